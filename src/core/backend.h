@@ -1,0 +1,118 @@
+// What a back end is asked, and what it answers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/error.h"
+#include "core/problem.h"
+#include "heedful/heedful.h"
+
+namespace heedful {
+
+struct Device {
+  heedful_device_type type = HEEDFUL_DEVICE_CPU;
+  int32_t index = 0;
+};
+
+// One call's resources. A back end takes the same path whether it measures, prepares or runs, and only skips
+// the work itself, so the workspace it asks for is the one it uses.
+class Call {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  Call(Device device, const heedful_context& context) : device_(device), context_(context) {}
+
+  Device device() const { return device_; }
+  const heedful_context& context() const { return context_; }
+  bool runs() const { return context_.action == HEEDFUL_RUN; }
+
+  // A piece of the workspace, not initialised; null unless the call runs. Take all pieces before any work.
+  template <class T>
+  T* take(int64_t count) {
+    size_t bytes = 0;
+    const size_t begin = round_up(taken_, kAlignment);
+    if (__builtin_mul_overflow(count, sizeof(T), &bytes) || __builtin_add_overflow(begin, bytes, &taken_) ||
+        taken_ > kMostBytes) {
+      fail(HEEDFUL_OUT_OF_MEMORY, "the workspace would not fit the address space");
+    }
+    if (!runs() || bytes == 0) return nullptr;
+    if (context_.workspace == nullptr || workspace_bytes() > context_.workspace_bytes) {
+      fail(HEEDFUL_INVALID_ARGUMENT, "workspace has ", context_.workspace_bytes,
+           " bytes, which is too few: ask for its size with HEEDFUL_MEASURE");
+    }
+    const size_t skip = -reinterpret_cast<uintptr_t>(context_.workspace) % kAlignment;
+    return reinterpret_cast<T*>(static_cast<char*>(context_.workspace) + skip + begin);
+  }
+
+  size_t workspace_bytes() const { return taken_ == 0 ? 0 : taken_ + kAlignment; }
+
+ private:
+  static constexpr size_t kMostBytes = size_t{1} << 62;
+
+  Device device_;
+  heedful_context context_;
+  size_t taken_ = 0;
+};
+
+// What a back end must serve. results and gradients hold what is known of them so far.
+struct Request {
+  const Problem& problem;
+  const Results& results;
+  const Gradients& gradients;
+  Device device;
+  bool needs_backward = false;
+};
+
+// Any size of the problem may be 0, except that heads, kv_heads and the head sizes are at least 1.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Why it cannot serve, or nothing if it can. Only asked about its own type of device.
+  virtual std::optional<std::string> decline(const Request& request) const = 0;
+  virtual void forward(const Problem& problem, const Results& results, Call& call) const = 0;
+  virtual void backward(const Problem& problem, const Results& results, const Gradients& gradients,
+                        Call& call) const = 0;
+};
+
+// One part of a merge. d_out and d_lse are results of the backward pass.
+struct Part {
+  View out, lse, d_out, d_lse;
+};
+
+struct MergeProblem {
+  int64_t outer_batch = 1;
+  int64_t inner_batch = 1;
+  int64_t heads = 0;
+  int64_t rows = 0;
+  int64_t value_dim = 0;
+  std::span<const Part> parts;
+};
+
+// The operations beside attention. Each type of device has one implementation, so there is no dispatch.
+class Companions {
+ public:
+  virtual ~Companions() = default;
+
+  // The weights have queries.longest rows and keys.longest columns.
+  virtual void scores(const Problem& problem, const View& weights, Call& call) const = 0;
+  virtual void scores_backward(const Problem& problem, const Gradients& gradients, Call& call) const = 0;
+  virtual void merge(const MergeProblem& problem, const Results& merged, Call& call) const = 0;
+  virtual void merge_backward(const MergeProblem& problem, const Gradients& gradients, Call& call) const = 0;
+  // Lines for heedful_info.
+  virtual std::string info() const = 0;
+};
+
+// Each is defined in its own folder, and exists if the build has HEEDFUL_WITH_<its name>.
+const Backend& cpu_backend();
+const Backend& hopper_backend();
+const Backend& portable_backend();
+const Backend& cudnn_backend();
+const Companions& cpu_companions();
+const Companions& cuda_companions();
+
+}  // namespace heedful

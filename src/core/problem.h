@@ -1,0 +1,89 @@
+// A validated call, as plain data that kernels can take by value.
+#pragma once
+
+#include "core/view.h"
+
+namespace heedful {
+
+// A window side without a limit. Finite sides and diagonals are clamped well below it, so sums never wrap.
+constexpr int64_t kUnbounded = int64_t{1} << 62;
+constexpr int64_t kFarthest = int64_t{1} << 60;
+
+// Where the queries, or the keys, of each sequence lie.
+struct Side {
+  int32_t rows = 0;     // the size of the row axis: T or S; packed: the total; paged: pages * page size
+  int32_t longest = 0;  // no sequence is longer: rows, or less if packed with a bias, mask or weights
+  int32_t typical = 0;  // the caller's hint for the longest, else longest; for speed alone
+  View lengths;
+  View offsets;
+  View segments;
+};
+
+struct Dropout {
+  uint32_t threshold = 0;  // the rate in units of 2^-16; 0 is off and 65536 drops all
+  double keep_scale = 1;   // 1 / (1 - threshold / 65536), or 0 if all is dropped
+  int64_t seed = 0;
+  View seeds;              // instead of seed
+  int64_t origin[4] = {};  // sequence, head, query, key
+  View origins;            // added to origin
+  int64_t steps[3] = {};   // outer, inner, head
+};
+
+struct Problem {
+  int64_t outer_batch = 1;
+  int64_t inner_batch = 1;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int32_t head_dim = 0;
+  int32_t value_dim = 0;  // 0 for scores
+  View q, k, v;
+
+  Side queries, keys;
+  View kv_starts;
+  View page_table;
+  int32_t page_size = 0;
+  int64_t pool_pages = 0;
+
+  int64_t window_left = kUnbounded;
+  int64_t window_right = kUnbounded;  // causal is 0
+  bool bottom_right = true;           // neither diagonal nor diagonals was given
+  int64_t diagonal = 0;
+  View diagonals;
+  View mask;
+  int32_t mask_block_rows = 1;
+  int32_t mask_block_keys = 1;
+
+  double scale = 1;
+  double softcap = 0;  // 0 is off
+  View bias, alibi, sinks;
+  Dropout dropout;
+
+  bool deterministic = false;
+  bool allow_tf32 = false;
+
+  HEEDFUL_INLINE DType dtype() const { return q.dtype; }
+  HEEDFUL_INLINE int64_t sequences() const { return outer_batch * inner_batch; }
+  HEEDFUL_INLINE int64_t group() const { return heads / kv_heads; }
+  HEEDFUL_INLINE BatchIndex batch_index(int64_t sequence) const {
+    return {sequence / inner_batch, sequence % inner_batch};
+  }
+  // Whether sequences can differ in their lengths or diagonals.
+  HEEDFUL_INLINE bool ragged() const {
+    return queries.lengths.given() || queries.offsets.given() || keys.lengths.given() ||
+           keys.offsets.given() || kv_starts.given() || diagonals.given();
+  }
+};
+
+// lse and lse_residual may be absent, except that the backward pass always has lse. The exact log-sum-exp is
+// their sum.
+struct Results {
+  View out, lse, lse_residual;
+};
+
+// Only d_out is always given. d_bias and d_sinks are summed over the axes on which their own stride is 0.
+struct Gradients {
+  View d_out, d_lse;
+  View d_q, d_k, d_v, d_bias, d_sinks;
+};
+
+}  // namespace heedful

@@ -1,0 +1,115 @@
+// How GPU back ends name, compile and launch their kernels.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/backend.h"
+#include "cuda/kernels/tensor_map.h"
+
+namespace heedful::cuda {
+
+struct DeviceInfo {
+  int arch = 0;  // 90 for sm_90
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that one block can have
+  int64_t l2_bytes = 0;
+};
+
+// Why no kernel can run on this device (no driver, no NVRTC, no such device), and how to mend it.
+std::optional<std::string> unavailable(int device_index);
+const DeviceInfo& device_info(int device_index);
+
+// A variant of a kernel. `header` defines
+//
+//   template <class Config> struct <name> {
+//     using Params = ...;
+//     static constexpr int kThreads, kBlocksPerMultiprocessor;
+//     static HEEDFUL_DEVICE void run(const Params&);
+//   };
+//
+// and Config is generated with one constant for each set(): a bool, an int or a DType. All strings are
+// literals, so that finding a loaded kernel allocates nothing.
+class KernelSpec {
+ public:
+  enum class Kind : uint8_t { kBool, kInt, kDType };
+  struct Constant {
+    const char* name;
+    int32_t value;
+    Kind kind;
+  };
+
+  // For example ("cuda/kernels/hopper/forward.cuh", "hopper::Forward"); the name is within heedful::cuda.
+  KernelSpec(const char* header, const char* name) : header_(header), name_(name) {}
+
+  KernelSpec& set(const char* name, bool value) { return add({name, value ? 1 : 0, Kind::kBool}); }
+  KernelSpec& set(const char* name, int value) { return add({name, value, Kind::kInt}); }
+  KernelSpec& set(const char* name, DType value) { return add({name, static_cast<int>(value), Kind::kDType}); }
+
+  const char* header() const { return header_; }
+  const char* name() const { return name_; }
+  std::span<const Constant> constants() const { return {constants_.data(), count_}; }
+
+ private:
+  KernelSpec& add(Constant constant) {
+    constants_.at(count_++) = constant;
+    return *this;
+  }
+
+  const char* header_;
+  const char* name_;
+  std::array<Constant, 40> constants_{};
+  size_t count_ = 0;
+};
+
+struct Grid {
+  int64_t blocks = 0;  // below 2^31; nothing is launched for 0
+  int threads = 0;
+  int shared_bytes = 0;
+  // The kernel may start while the one before it still runs; it must call wait_for_previous_kernel() before
+  // it touches global memory. Ignored below sm_90.
+  bool starts_early = false;
+};
+
+// A tiled TMA map with the 128-byte swizzle. Elements outside it read as zeros.
+struct TensorMapShape {
+  const void* base = nullptr;
+  int element_bytes = 2;
+  int rank = 0;
+  std::array<uint64_t, 5> sizes{};
+  std::array<uint64_t, 5> stride_bytes{};  // the first is implied, and ignored
+  std::array<uint32_t, 5> box{};
+};
+
+// Queues a call's work on its stream, with its device's context current while it lives. It only compiles
+// when the call prepares, and does nothing when the call measures.
+class Launcher {
+ public:
+  explicit Launcher(Call& call);
+  ~Launcher();
+  Launcher(const Launcher&) = delete;
+  Launcher& operator=(const Launcher&) = delete;
+
+  Call& call() const { return call_; }
+  const DeviceInfo& device() const { return device_; }
+
+  template <class Params>
+  void launch(const KernelSpec& spec, const Grid& grid, const Params& params) {
+    static_assert(sizeof(Params) <= 4096, "kernel parameters are limited to 4 KB");
+    launch_bytes(spec, grid, &params);
+  }
+
+  void zero(void* data, size_t bytes);
+  TensorMap tensor_map(const TensorMapShape& shape) const;
+
+ private:
+  void launch_bytes(const KernelSpec& spec, const Grid& grid, const void* params);
+
+  Call& call_;
+  const DeviceInfo& device_;
+  bool pushed_context_ = false;
+};
+
+}  // namespace heedful::cuda
