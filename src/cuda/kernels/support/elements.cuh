@@ -1,0 +1,133 @@
+// Reads and writes floating tensors whose dtype is known only at run time.
+#pragma once
+
+#include "cuda/kernels/ptx/common.cuh"
+#include "cuda/kernels/support/params.h"
+
+namespace heedful::cuda {
+
+struct alignas(16) Bytes16 {
+  uint32_t word[4];
+};
+
+HEEDFUL_DEVICE float minus_infinity() { return float_from_bits(0xff800000U); }
+
+HEEDFUL_DEVICE float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634F); }
+HEEDFUL_DEVICE float fast_log(float x) { return fast_log2(x) * 0.6931471805599453F; }
+
+HEEDFUL_DEVICE uint32_t pack_as(DType dtype, float low, float high) {
+  return dtype == DType::kBfloat16 ? pack<DType::kBfloat16>(low, high) : pack<DType::kFloat16>(low, high);
+}
+
+HEEDFUL_DEVICE float unpack_as(DType dtype, uint32_t pair, int half) {
+  return dtype == DType::kBfloat16 ? unpack<DType::kBfloat16>(pair, half)
+                                   : unpack<DType::kFloat16>(pair, half);
+}
+
+HEEDFUL_DEVICE float load_element(const View& view, int64_t offset) {
+  if (view.dtype == DType::kFloat32) return static_cast<const float*>(view.data)[offset];
+  return unpack_as(view.dtype, static_cast<const uint16_t*>(view.data)[offset], 0);
+}
+
+HEEDFUL_DEVICE void store_element(const View& view, int64_t offset, float x) {
+  if (view.dtype == DType::kFloat32) {
+    static_cast<float*>(view.data)[offset] = x;
+  } else {
+    static_cast<uint16_t*>(view.data)[offset] = static_cast<uint16_t>(pack_as(view.dtype, x, 0));
+  }
+}
+
+// `left` counts the columns from the piece's first to the row's end; the others read as 0.
+HEEDFUL_DEVICE void load_piece(float (&x)[kPiece], const Rows& from, int64_t offset, int64_t left) {
+  const View& view = from.view;
+  if (!from.aligned || left < kPiece) {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) x[i] = i < left ? load_element(view, offset + i * view.column) : 0;
+  } else if (view.dtype == DType::kFloat32) {
+    const auto* source = reinterpret_cast<const Bytes16*>(static_cast<const float*>(view.data) + offset);
+    const Bytes16 halves[2] = {source[0], source[1]};
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) x[i] = float_from_bits(halves[i / 4].word[i % 4]);
+  } else {
+    const Bytes16 pairs = *reinterpret_cast<const Bytes16*>(static_cast<const uint16_t*>(view.data) + offset);
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) x[i] = unpack_as(view.dtype, pairs.word[i / 2], i % 2);
+  }
+}
+
+HEEDFUL_DEVICE Bytes16 bytes_of(const float* x) {
+  return {{bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])}};
+}
+
+HEEDFUL_DEVICE void store_piece(const Rows& to, int64_t offset, int64_t left, const float (&x)[kPiece]) {
+  const View& view = to.view;
+  if (!to.aligned || left < kPiece) {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) {
+      if (i < left) store_element(view, offset + i * view.column, x[i]);
+    }
+  } else if (view.dtype == DType::kFloat32) {
+    auto* target = reinterpret_cast<Bytes16*>(static_cast<float*>(view.data) + offset);
+    target[0] = bytes_of(x);
+    target[1] = bytes_of(x + 4);
+  } else {
+    Bytes16 pairs;
+    HEEDFUL_UNROLL
+    for (int i = 0; i < 4; ++i) pairs.word[i] = pack_as(view.dtype, x[2 * i], x[2 * i + 1]);
+    *reinterpret_cast<Bytes16*>(static_cast<uint16_t*>(view.data) + offset) = pairs;
+  }
+}
+
+// The sum over each group of `lanes` neighbours, the same in all of them.
+HEEDFUL_DEVICE float sum_over_lanes(float x, int lanes) {
+  for (int distance = 1; distance < lanes; distance *= 2) x += shuffle_xor(x, distance);
+  return x;
+}
+
+// A thread's row of a RowGrid.
+struct GridRow {
+  BatchIndex batch;
+  int64_t head = 0;
+  int64_t row = 0;
+  int first_column = 0;
+  bool exists = false;  // threads without a row still take part in shuffles
+
+  HEEDFUL_DEVICE int64_t in(const View& view, int column = 0) const {
+    return view.offset(batch, head, row, column);
+  }
+};
+
+// Calls visit(GridRow) equally often in all threads of a block.
+template <class Visit>
+HEEDFUL_DEVICE void for_each_row(const RowGrid& grid, Visit visit) {
+  const int shift = lowest_bit(grid.lanes);
+  const int64_t block_rows = kSupportThreads >> shift;
+  for (int64_t first = block_index() * block_rows; first < grid.count; first += block_count() * block_rows) {
+    int64_t index = first + (thread_index() >> shift);
+    GridRow at;
+    at.exists = index < grid.count;
+    at.first_column = (thread_index() & (grid.lanes - 1)) * kPiece;
+    at.head = grid.heads.peel(index);
+    at.row = grid.rows.peel(index);
+    at.batch.inner = grid.inner.peel(index);
+    at.batch.outer = index;
+    visit(at);
+  }
+}
+
+// The dot product of a row of two tensors, or 0 if not `wanted`. All lanes call it.
+HEEDFUL_DEVICE float row_dot(const RowGrid& grid, const GridRow& at, const Rows& a, const Rows& b,
+                             bool wanted) {
+  float sum = 0;
+  for (int column = at.first_column; wanted && column < grid.columns; column += grid.lanes * kPiece) {
+    float x[kPiece];
+    float y[kPiece];
+    load_piece(x, a, at.in(a.view, column), grid.columns - column);
+    load_piece(y, b, at.in(b.view, column), grid.columns - column);
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) sum = multiply_add(x[i], y[i], sum);
+  }
+  return sum_over_lanes(sum, grid.lanes);
+}
+
+}  // namespace heedful::cuda

@@ -1,0 +1,74 @@
+// Writes the rows that no sequence uses, which the attention kernels never visit.
+#pragma once
+
+#include "core/sequence.h"
+#include "cuda/kernels/support/elements.cuh"
+
+namespace heedful::cuda::support {
+
+template <class Config>
+struct FillPadding {
+  using Params = PaddingParams;
+  static constexpr int kThreads = kSupportThreads;
+  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kWarps = kThreads / 32;
+
+  // In a packed tensor the row belongs to the last sequence that begins at or before it, if to any.
+  static HEEDFUL_DEVICE bool is_used(const Params& p, const Side& side, BatchIndex batch, int32_t row) {
+    if (side.offsets.given()) {
+      if (p.problem.inner_batch == 0) return false;
+      for (int64_t end = p.problem.inner_batch; end - batch.inner > 1;) {
+        const int64_t middle = (batch.inner + end) / 2;
+        const bool begun = side.offsets.integer(side.offsets.offset({batch.outer, middle})) <= row;
+        batch.inner = begun ? middle : batch.inner;
+        end = begun ? end : middle;
+      }
+    }
+    const Sequence s = sequence_of(p.problem, batch);
+    const int32_t position = row - (p.of_keys ? s.kv_first_row : s.q_first_row);
+    return p.of_keys ? position >= s.kv_start && position < s.kv_length
+                     : position >= 0 && position < s.q_length;
+  }
+
+  // A warp clears the rows first_row + i for each bit i of `rows`.
+  static HEEDFUL_DEVICE void clear(const Rows& to, int columns, int64_t heads, BatchIndex batch,
+                                   int64_t first_row, uint32_t rows) {
+    const float zeros[kPiece] = {};
+    const int pieces = ceil_div(columns, kPiece);
+    int piece = thread_index() % 32;
+    for (int64_t head = 0;; piece += 32) {
+      head += piece / pieces;
+      piece %= pieces;
+      if (head >= heads) return;
+      for (uint32_t left = rows; left != 0; left &= left - 1) {
+        const int column = piece * kPiece;
+        store_piece(to, to.view.offset(batch, head, first_row + lowest_bit(left), column), columns - column,
+                    zeros);
+      }
+    }
+  }
+
+  static HEEDFUL_DEVICE void run(const Params& p) {
+    const Side& side = p.of_keys ? p.problem.keys : p.problem.queries;
+    const int warp = thread_index() / 32;
+    const int64_t tiles = ceil_div(side.rows, Params::kBlockRows);
+    for (int64_t tile = block_index(); tile < p.lines * tiles; tile += block_count()) {
+      const int64_t line = tile / tiles;
+      const BatchIndex batch = side.offsets.given() ? BatchIndex{line, 0} : p.problem.batch_index(line);
+      const int64_t first_row = (tile - line * tiles) * Params::kBlockRows;
+      const int64_t row = first_row + thread_index() % 32;
+      const bool unused = row < side.rows && !is_used(p, side, batch, static_cast<int32_t>(row));
+
+      const uint32_t rows = ballot(unused) & (0x01010101U << warp);
+      for (int i = 0; i < 2 && rows != 0; ++i) {
+        if (p.zeroed[i].view.given()) clear(p.zeroed[i], p.columns[i], p.heads, batch, first_row, rows);
+      }
+      for (int64_t head = warp; unused && head < p.heads; head += kWarps) {
+        if (p.lse.given()) *p.lse.at<float>(batch, head, row) = minus_infinity();
+        if (p.lse_residual.given()) *p.lse_residual.at<float>(batch, head, row) = 0;
+      }
+    }
+  }
+};
+
+}  // namespace heedful::cuda::support

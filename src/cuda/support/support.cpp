@@ -1,0 +1,231 @@
+#include "cuda/support/support.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <limits>
+
+#include "cuda/kernels/support/params.h"
+
+namespace heedful::cuda {
+namespace {
+
+constexpr int64_t kVectorBytes = 16;
+
+// The kernels loop over what the grid leaves.
+Grid grid_for(int64_t blocks) {
+  constexpr int64_t kMostBlocks = int64_t{1} << 24;
+  return {.blocks = std::min(blocks, kMostBlocks), .threads = kSupportThreads};
+}
+
+Rows rows_of(const View& view, const Extents& extents) { return {view, rows_are_aligned(view, extents)}; }
+
+// A thread takes two pieces where it can, so that finding its row costs less than reading it.
+RowGrid row_grid(const Extents& e) {
+  const auto lanes = std::bit_ceil(static_cast<uint64_t>(ceil_div<int64_t>(e.columns, 2 * int64_t{kPiece})));
+  return {.count = e.outer * e.inner * e.heads * e.rows,
+          .heads = Divisor(e.heads),
+          .rows = Divisor(e.rows),
+          .inner = Divisor(e.inner),
+          .columns = static_cast<int32_t>(e.columns),
+          .lanes = static_cast<int32_t>(std::min<uint64_t>(lanes, 32))};
+}
+
+Grid grid_for(const RowGrid& rows) {
+  return grid_for(ceil_div<int64_t>(rows.count, kSupportThreads / rows.lanes));
+}
+
+void fill_padding(Launcher& launcher, PaddingParams& params, const Side& side, const Extents& extents) {
+  params.lines = extents.outer * extents.inner;
+  params.heads = extents.heads;
+  launcher.launch(KernelSpec("cuda/kernels/support/padding.cuh", "support::FillPadding"),
+                  grid_for(params.lines * ceil_div(side.rows, PaddingParams::kBlockRows)), params);
+}
+
+void launch_merge(Launcher& launcher, const char* kernel, const MergeProblem& problem, const View& out,
+                  const View& lse) {
+  constexpr const char* kHeader = "cuda/kernels/support/merge.cuh";
+  const Extents extents{problem.outer_batch, problem.inner_batch, problem.heads, problem.rows,
+                        problem.value_dim};
+  const auto count = static_cast<int64_t>(problem.parts.size());
+  const bool tabulated = count > MergeParts::kMost;
+  MergePart* const table = tabulated ? launcher.call().take<MergePart>(count) : nullptr;
+
+  MergeParams params{.grid = row_grid(extents), .parts = {}, .out = rows_of(out, extents), .lse = lse};
+  for (int64_t first = 0; first < count; first += MergeParts::kMost) {
+    params.parts.count = std::min<int64_t>(count - first, MergeParts::kMost);
+    for (int64_t i = 0; i < params.parts.count; ++i) {
+      const Part& part = problem.parts[first + i];
+      params.parts.parts[i] = {rows_of(part.out, extents), rows_of(part.d_out, extents), part.lse,
+                               part.d_lse};
+    }
+    if (!tabulated) break;
+    params.parts.table = table != nullptr ? table + first : nullptr;
+    launcher.launch(KernelSpec(kHeader, "support::TabulateParts"), {.blocks = 1, .threads = 32},
+                    params.parts);
+  }
+  params.parts.table = table;
+  params.parts.count = count;
+  launcher.launch(KernelSpec(kHeader, kernel), grid_for(params.grid), params);
+}
+
+}  // namespace
+
+Extents query_extents(const Problem& problem, int64_t columns) {
+  const int64_t inner = problem.queries.offsets.given() ? 1 : problem.inner_batch;
+  return {problem.outer_batch, inner, problem.heads, problem.queries.rows, columns};
+}
+
+Extents key_extents(const Problem& problem, int64_t columns) {
+  if (problem.page_table.given())
+    return {1, problem.pool_pages, problem.kv_heads, problem.page_size, columns};
+  const int64_t inner = problem.keys.offsets.given() ? 1 : problem.inner_batch;
+  return {problem.outer_batch, inner, problem.kv_heads, problem.keys.rows, columns};
+}
+
+bool rows_are_aligned(const View& view, const Extents& extents) {
+  const int64_t elements = kVectorBytes / size_of(view.dtype);
+  const auto fits = [&](int64_t stride, int64_t size) {
+    return size <= 1 || (stride >= 0 && stride % elements == 0);
+  };
+  return (view.column == 1 || extents.columns <= 1) &&
+         reinterpret_cast<uintptr_t>(view.data) % kVectorBytes == 0 && fits(view.outer, extents.outer) &&
+         fits(view.inner, extents.inner) && fits(view.head, extents.heads) && fits(view.row, extents.rows);
+}
+
+View compact_view(Call& call, DType dtype, const Extents& extents) {
+  int64_t elements = round_up(extents.columns, kVectorBytes / size_of(dtype));
+  const auto stride_of = [&](int64_t size) {
+    const int64_t stride = size == 1 ? 0 : elements;
+    if (__builtin_mul_overflow(elements, size, &elements)) elements = std::numeric_limits<int64_t>::max();
+    return stride;
+  };
+  View view{.dtype = dtype, .column = extents.columns == 1 ? 0 : 1};
+  view.row = stride_of(extents.rows);
+  view.head = stride_of(extents.heads);
+  view.inner = stride_of(extents.inner);
+  view.outer = stride_of(extents.outer);
+  if (dtype == DType::kFloat32) {
+    view.data = call.take<float>(elements);
+  } else {
+    view.data = call.take<uint16_t>(elements);
+  }
+  return view;
+}
+
+View compact_row_values(Call& call, const Problem& problem) {
+  const Extents e = query_extents(problem, 1);
+  View view = compact_view(call, DType::kFloat32, {e.outer, e.inner, e.heads, 1, e.rows});
+  std::swap(view.row, view.column);
+  return view;
+}
+
+void copy(Launcher& launcher, const View& from, const View& to, const Extents& extents) {
+  sum_parts(launcher, from, 1, 0, to, extents);
+}
+
+void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t part_stride, const View& to,
+               const Extents& extents) {
+  const View& from = first_part;
+  const int64_t row_pieces = ceil_div<int64_t>(extents.columns, kPiece);
+  CopyParams params{.from = rows_of(from, extents),
+                    .to = rows_of(to, extents),
+                    .axes = {{Divisor(row_pieces), from.column * kPiece, to.column * kPiece, kPiece},
+                             {Divisor(extents.rows), from.row, to.row},
+                             {Divisor(extents.heads), from.head, to.head},
+                             {Divisor(extents.inner), from.inner, to.inner},
+                             {Divisor(extents.outer), from.outer, to.outer}},
+                    .pieces = extents.outer * extents.inner * extents.heads * extents.rows * row_pieces,
+                    .columns = extents.columns,
+                    .part_stride = part_stride,
+                    .parts = parts};
+  if (part_stride * size_of(from.dtype) % kVectorBytes != 0) params.from.aligned = false;
+
+  // Neighbouring threads take neighbouring elements of the tensor that they cannot move in whole pieces.
+  const bool follows_source = std::abs(from.column) > 1;
+  std::ranges::stable_sort(params.axes, {}, [&](const CopyParams::Axis& axis) {
+    if (axis.size.value() == 1) return std::numeric_limits<int64_t>::max();
+    return std::abs(follows_source ? axis.from : axis.to);
+  });
+  launcher.launch(KernelSpec("cuda/kernels/support/copy.cuh", "support::Copy"),
+                  grid_for(ceil_div<int64_t>(params.pieces, kSupportThreads)), params);
+}
+
+void fill_query_padding(Launcher& launcher, const Problem& problem, const View& rows, int64_t columns,
+                        const View& lse, const View& lse_residual) {
+  const Side& side = problem.queries;
+  if (!side.lengths.given() && !side.offsets.given()) return;
+  if (!rows.given() && !lse.given() && !lse_residual.given()) return;
+  const Extents extents = query_extents(problem, columns);
+  PaddingParams params;
+  params.problem = problem;
+  params.zeroed[0] = rows_of(rows, extents);
+  params.columns[0] = static_cast<int32_t>(columns);
+  params.lse = lse;
+  params.lse_residual = lse_residual;
+  fill_padding(launcher, params, side, extents);
+}
+
+void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v) {
+  const Side& side = problem.keys;
+  if (!side.lengths.given() && !side.offsets.given() && !problem.kv_starts.given()) return;
+  if (!d_k.given() && !d_v.given()) return;
+  const Extents extents = key_extents(problem, problem.head_dim);
+  PaddingParams params;
+  params.problem = problem;
+  params.zeroed[0] = rows_of(d_k, extents);
+  params.zeroed[1] = rows_of(d_v, key_extents(problem, problem.value_dim));
+  params.columns[0] = problem.head_dim;
+  params.columns[1] = problem.value_dim;
+  params.of_keys = true;
+  fill_padding(launcher, params, side, extents);
+}
+
+void row_deltas(Launcher& launcher, const Problem& problem, const Results& results,
+                const Gradients& gradients, const View& deltas) {
+  const Extents extents = query_extents(problem, problem.value_dim);
+  const DeltasParams params{.grid = row_grid(extents),
+                            .out = rows_of(results.out, extents),
+                            .d_out = rows_of(gradients.d_out, extents),
+                            .lse = results.lse,
+                            .d_lse = gradients.d_lse,
+                            .deltas = deltas};
+  launcher.launch(KernelSpec("cuda/kernels/support/deltas.cuh", "support::Deltas"), grid_for(params.grid),
+                  params);
+}
+
+void sinks_gradient(Launcher& launcher, const Problem& problem, const Results& results,
+                    const Gradients& gradients) {
+  if (!gradients.d_sinks.given()) return;
+  const View deltas = compact_row_values(launcher.call(), problem);
+  row_deltas(launcher, problem, results, gradients, deltas);
+  sinks_gradient_from_deltas(launcher, problem, results, deltas, gradients.d_sinks);
+}
+
+void sinks_gradient_from_deltas(Launcher& launcher, const Problem& problem, const Results& results,
+                                const View& deltas, const View& d_sinks) {
+  if (!d_sinks.given()) return;
+  const SinksParams params{.problem = problem,
+                           .lse = results.lse,
+                           .lse_residual = results.lse_residual,
+                           .deltas = deltas,
+                           .d_sinks = d_sinks,
+                           .inner = d_sinks.inner == 0 ? 1 : problem.inner_batch,
+                           .heads = d_sinks.head == 0 ? 1 : problem.heads};
+  const int64_t outer = d_sinks.outer == 0 ? 1 : problem.outer_batch;
+  launcher.launch(KernelSpec("cuda/kernels/support/sinks.cuh", "support::SinksGradient"),
+                  {.blocks = outer * params.inner * params.heads,
+                   .threads = SinksParams::kThreads,
+                   .shared_bytes = SinksParams::kThreads / 32 * sizeof(float)},
+                  params);
+}
+
+void merge(Launcher& launcher, const MergeProblem& problem, const Results& merged) {
+  launch_merge(launcher, "support::Merge", problem, merged.out, merged.lse);
+}
+
+void merge_backward(Launcher& launcher, const MergeProblem& problem, const Gradients& gradients) {
+  launch_merge(launcher, "support::MergeBackward", problem, gradients.d_out, gradients.d_lse);
+}
+
+}  // namespace heedful::cuda

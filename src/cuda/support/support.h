@@ -1,0 +1,54 @@
+// What every GPU back end needs around its main kernels: repacking, padding and small reductions.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/launcher.h"
+
+namespace heedful::cuda {
+
+// The sizes that go with a View's strides.
+struct Extents {
+  int64_t outer, inner, heads, rows, columns;
+};
+
+// Of q-like and k-like tensors as they are stored: inner is 1 if they are packed, and paged ones are the
+// pool.
+Extents query_extents(const Problem& problem, int64_t columns);
+Extents key_extents(const Problem& problem, int64_t columns);
+
+// Whether columns are neighbours, and each row begins at a multiple of 16 bytes, with no negative stride.
+bool rows_are_aligned(const View& view, const Extents& extents);
+
+// Takes workspace for a tensor whose axes lie in the order of Extents, with rows padded to 16 bytes.
+View compact_view(Call& call, DType dtype, const Extents& extents);
+
+// Between any strides and floating dtypes.
+void copy(Launcher& launcher, const View& from, const View& to, const Extents& extents);
+
+// Sums fp32 tensors that lie part_stride elements apart, in order.
+void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t part_stride, const View& to,
+               const Extents& extents);
+
+// These write zeros, and -inf to lse, in all rows that no sequence uses. Any of the tensors may be absent.
+void fill_query_padding(Launcher& launcher, const Problem& problem, const View& rows, int64_t columns,
+                        const View& lse, const View& lse_residual);
+void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v);
+
+// Writes d_out . out - d_lse, or 0 where lse is -inf, to an fp32 tensor shaped like lse.
+void row_deltas(Launcher& launcher, const Problem& problem, const Results& results,
+                const Gradients& gradients, const View& deltas);
+
+// Both repeat bit for bit, and do nothing if d_sinks is absent. The first takes workspace for the deltas.
+void sinks_gradient(Launcher& launcher, const Problem& problem, const Results& results,
+                    const Gradients& gradients);
+void sinks_gradient_from_deltas(Launcher& launcher, const Problem& problem, const Results& results,
+                                const View& deltas, const View& d_sinks);
+
+// Takes workspace for an fp32 tensor shaped like lse.
+View compact_row_values(Call& call, const Problem& problem);
+
+void merge(Launcher& launcher, const MergeProblem& problem, const Results& merged);
+void merge_backward(Launcher& launcher, const MergeProblem& problem, const Gradients& gradients);
+
+}  // namespace heedful::cuda
