@@ -98,10 +98,11 @@ HEEDFUL_DEVICE void tma_prefetch(const TensorMap& map, const int32_t (&at)[4]) {
 
 // Linear copies: addresses and sizes are multiples of 16 bytes.
 HEEDFUL_DEVICE void bulk_load(uint32_t destination, const void* source, uint32_t bytes, Mbarrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   destination),
-               "l"(source), "r"(bytes), "r"(shared_address(&barrier))
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 HEEDFUL_DEVICE void bulk_store(void* destination, uint32_t source, uint32_t bytes) {
@@ -111,9 +112,10 @@ HEEDFUL_DEVICE void bulk_store(void* destination, uint32_t source, uint32_t byte
 }
 
 HEEDFUL_DEVICE void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
-               "r"(source), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
+      "r"(source), "r"(bytes)
+      : "memory");
 }
 
 HEEDFUL_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

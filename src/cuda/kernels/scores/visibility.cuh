@@ -1,0 +1,106 @@
+// Hides the scores of a tile that is not wholly visible: by position, by mask and by segment.
+#pragma once
+
+#include "cuda/kernels/scores/mask_bits.cuh"
+#include "cuda/kernels/scores/place.cuh"
+
+namespace heedful::cuda {
+
+// One bit for each element of a fragment. Finding them needs no score, so it can overlap the product.
+template <int kCount>
+class Visibility {
+ public:
+  template <class Config, bool kKeyRows>
+  HEEDFUL_DEVICE void find(const Place<kKeyRows>& place, bool read_tables = true) {
+    by_position(place);
+    if (!read_tables) return;
+    if constexpr (Config::kMask) by_mask(place);
+    if constexpr (Config::kSegments) by_segment(place);
+  }
+
+  HEEDFUL_DEVICE void hide(float (&scores)[kCount]) const {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if ((bits_[half_of(i)][bit_of(i) / 32] & (1U << bit_of(i) % 32)) == 0) scores[i] = -infinity();
+    }
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kCount, 64);
+
+  HEEDFUL_DEVICE static constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
+
+  // The bits, in one word, of this thread's columns before `column`.
+  HEEDFUL_DEVICE static uint32_t before(int column, int word) {
+    column = clamped(column, 0, 2 * kCount);
+    const int count = 2 * (column / 8) + clamped(column % 8 - lane_column(), 0, 2) - 32 * word;
+    return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1;
+  }
+
+  template <bool kKeyRows>
+  HEEDFUL_DEVICE void by_position(const Place<kKeyRows>& place) {
+    const Sequence& sequence = place.sequence;
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int32_t row = place.first_row() + lane_row(half);
+      const Range seen =
+          kKeyRows ? sequence.queries_seeing({row, row + 1}) : sequence.keys_seen_by({row, row + 1});
+      HEEDFUL_UNROLL
+      for (int word = 0; word < kWords; ++word) {
+        bits_[half][word] =
+            before(seen.end - place.first_column(), word) & ~before(seen.begin - place.first_column(), word);
+      }
+    }
+  }
+
+  HEEDFUL_DEVICE void keep_if(int i, bool visible) {
+    if (!visible) bits_[half_of(i)][bit_of(i) / 32] &= ~(1U << bit_of(i) % 32);
+  }
+
+  template <bool kKeyRows>
+  HEEDFUL_DEVICE void by_mask(const Place<kKeyRows>& place) {
+    const auto sixteen = [&](int query, int key) {
+      return mask_bits(place.problem, place.sequence.batch, place.head, place.query(query),
+                       place.first_key + key, place.sequence.kv_length);
+    };
+    if constexpr (kKeyRows) {
+      ColumnValues<uint32_t, kCount>([&](int query) {
+        return sixteen(query, 0);
+      }).for_each([&](int i, uint32_t keys) { keep_if(i, (keys >> lane_row(half_of(i)) & 1) != 0); });
+    } else {
+      // Each lane of a row reads every fourth run of 16 keys, for both of its rows.
+      constexpr int kRuns = kCount / 8;
+      uint32_t held[ceil_div(kRuns, 4)];
+      HEEDFUL_UNROLL
+      for (int n = 0; n < ceil_div(kRuns, 4); ++n) {
+        const int key = 64 * n + 8 * lane_column();
+        held[n] = sixteen(lane_row(0), key) | sixteen(lane_row(1), key) << 16;
+      }
+      HEEDFUL_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        const uint32_t pairs = shuffle(held[run / 4], (lane() & ~3) + run % 4) >> lane_column() & 0x03030303U;
+        const uint32_t hidden = ~(pairs | pairs >> 6);
+        bits_[0][run / 8] &= ~((hidden & 15) << 4 * (run % 8));
+        bits_[1][run / 8] &= ~((hidden >> 16 & 15) << 4 * (run % 8));
+      }
+    }
+  }
+
+  template <bool kKeyRows>
+  HEEDFUL_DEVICE void by_segment(const Place<kKeyRows>& place) {
+    const auto segment = [&](bool of_key, int n) {
+      const View& ids = of_key ? place.problem.keys.segments : place.problem.queries.segments;
+      const int32_t row =
+          of_key ? place.sequence.kv_first_row + place.key(n) : place.sequence.q_first_row + place.query(n);
+      return ids.integer(ids.offset(place.sequence.batch, 0, row));
+    };
+    const int64_t of_row[2] = {segment(kKeyRows, lane_row(0)), segment(kKeyRows, lane_row(1))};
+    ColumnValues<int64_t, kCount>([&](int column) {
+      return segment(!kKeyRows, column);
+    }).for_each([&](int i, int64_t id) { keep_if(i, id == of_row[half_of(i)] && id >= 0); });
+  }
+
+  uint32_t bits_[2][kWords] = {};
+};
+
+}  // namespace heedful::cuda
