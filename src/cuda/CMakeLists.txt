@@ -1,0 +1,31 @@
+# The sources that NVRTC compiles at run time travel inside the library.
+set(root ${PROJECT_SOURCE_DIR}/src)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${root} kernels/*.cuh kernels/*.h)
+foreach(name base dropout modifiers problem sequence view)
+  list(APPEND kernel_sources core/${name}.h)
+endforeach()
+list(TRANSFORM kernel_sources PREPEND ${root}/ OUTPUT_VARIABLE kernel_files)
+set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp)
+add_custom_command(
+  OUTPUT ${embedded}
+  COMMAND ${CMAKE_COMMAND} -DROOT=${root} "-DFILES=${kernel_sources}" -DOUTPUT=${embedded}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
+  DEPENDS embed.cmake ${kernel_files}
+  COMMENT "Embedding the kernel sources"
+  VERBATIM)
+add_custom_target(heedful_embedded_headers DEPENDS ${embedded})
+add_dependencies(heedful_objects heedful_embedded_headers)
+
+target_sources(heedful_objects PRIVATE
+  binary.cpp compiler.cpp devices.cpp disk_cache.cpp driver.cpp info.cpp launcher.cpp program.cpp
+  shared_library.cpp variants.cpp ${embedded})
+target_link_libraries(heedful_objects PUBLIC ${CMAKE_DL_LIBS})
+
+foreach(folder support hopper portable decode)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+if(HEEDFUL_CUDNN AND EXISTS ${root}/cudnn/CMakeLists.txt)
+  add_subdirectory(../cudnn ${PROJECT_BINARY_DIR}/src/cudnn)
+endif()

@@ -1,0 +1,138 @@
+#include "cuda/devices.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "core/settings.h"
+#include "cuda/driver.h"
+#include "cuda/integer_setting.h"
+#include "cuda/lazy.h"
+
+namespace heedful::cuda {
+namespace {
+
+constexpr int kOldestArch = 80;
+constexpr int kKiB = 1024;
+constexpr int64_t kMiB = 1 << 20;
+
+struct Card {
+  std::string name;
+  DeviceInfo info;
+  int handle = 0;
+  Lazy<api::Context> context;
+};
+
+struct Cards {
+  bool offline = false;
+  std::vector<Card> list;
+};
+
+void describe_typical(std::string_view arch, Card& card) {
+  static constexpr std::array kArchs = {"80", "86", "89", "90", "100", "120"};
+  static constexpr std::array kNames = {"A100", "RTX 3090", "RTX 4090", "H100", "B200", "RTX 5090"};
+  static constexpr std::array<DeviceInfo, kArchs.size()> kInfos = {{{80, 108, 163 * kKiB, 40 * kMiB},
+                                                                    {86, 82, 99 * kKiB, 6 * kMiB},
+                                                                    {89, 128, 99 * kKiB, 72 * kMiB},
+                                                                    {90, 132, 227 * kKiB, 50 * kMiB},
+                                                                    {100, 148, 227 * kKiB, 126 * kMiB},
+                                                                    {120, 170, 99 * kKiB, 96 * kMiB}}};
+  const size_t which = index_among("HEEDFUL_OFFLINE_ARCH", arch, kArchs);
+  card.name = concat("offline, like the ", kNames.at(which));
+  card.info = kInfos.at(which);
+}
+
+void describe_real(const Driver& cuda, int index, Card& card) {
+  cuda.check(cuda.device(&card.handle, index), "finding a GPU");
+  const auto attribute = [&](int which) {
+    int value = 0;
+    cuda.check(cuda.device_attribute(&value, which, card.handle), "asking about a GPU");
+    return value;
+  };
+  std::array<char, 256> name{};
+  cuda.check(cuda.device_name(name.data(), name.size() - 1, card.handle), "asking for a GPU's name");
+  card.name = name.data();
+  card.info = {attribute(api::kCapabilityMajor) * 10 + attribute(api::kCapabilityMinor),
+               attribute(api::kMultiprocessorCount), attribute(api::kMostSharedBytesPerBlock),
+               attribute(api::kL2Bytes)};
+}
+
+Cards find_cards() {
+  const std::optional<int64_t> shared_kib = integer_setting("HEEDFUL_SHARED_KB", 99, 1024);
+  const std::string_view offline_arch = setting("HEEDFUL_OFFLINE_ARCH");
+  Cards cards{!offline_arch.empty(), {}};
+  cards.list = std::vector<Card>(cards.offline ? 1 : load_driver().library.devices);
+  for (int index = 0; Card& card : cards.list) {
+    if (cards.offline) {
+      describe_typical(offline_arch, card);
+    } else {
+      describe_real(driver(), index++, card);
+    }
+    if (shared_kib)
+      card.info.shared_bytes = lesser(card.info.shared_bytes, static_cast<int>(*shared_kib) * kKiB);
+  }
+  return cards;
+}
+
+Cards& cards() {
+  static constinit Lazy<Cards> found;
+  return found.get(find_cards);
+}
+
+Card& card(int device_index) {
+  if (const std::optional<std::string> reason = missing_device(device_index)) {
+    fail(device_count() == 0 ? HEEDFUL_MISSING_LIBRARY : HEEDFUL_INVALID_ARGUMENT, *reason);
+  }
+  return cards().list[device_index];
+}
+
+}  // namespace
+
+bool offline() { return cards().offline; }
+
+int device_count() { return static_cast<int>(cards().list.size()); }
+
+std::optional<std::string> missing_device(int device_index) {
+  if (device_index >= 0 && device_index < device_count()) return std::nullopt;
+  if (offline())
+    return concat("there is no GPU ", device_index, ": HEEDFUL_OFFLINE_ARCH describes only GPU 0");
+  if (!load_driver().failure.empty()) return load_driver().failure;
+  return concat("there is no GPU ", device_index, ": the driver shows ", device_count(),
+                "; see nvidia-smi and CUDA_VISIBLE_DEVICES");
+}
+
+const DeviceInfo& device_info(int device_index) { return card(device_index).info; }
+
+const std::string& device_name(int device_index) { return card(device_index).name; }
+
+api::Context primary_context(int device_index) {
+  Card& chosen = card(device_index);
+  return chosen.context.get([&] {
+    api::Context context = nullptr;
+    driver().check(driver().retain_primary_context(&context, chosen.handle), "creating the GPU's context");
+    return context;
+  });
+}
+
+const Loaded<Compiler>& load_compiler() {
+  static constinit Lazy<Loaded<Compiler>> loaded;
+  return loaded.get([] { return Compiler::load(offline() ? 0 : load_driver().library.cuda_version); });
+}
+
+std::optional<std::string> unavailable(int device_index) {
+  if (std::optional<std::string> reason = missing_device(device_index)) return reason;
+  const Card& chosen = cards().list[device_index];
+  if (chosen.info.arch < kOldestArch) {
+    return concat(chosen.name, " is sm_", chosen.info.arch, ", but the kernels need sm_", kOldestArch,
+                  " or later");
+  }
+  const Loaded<Compiler>& compiler = load_compiler();
+  if (!compiler.failure.empty()) return compiler.failure;
+  if (compiler.library.target_for(chosen.info.arch) == 0) {
+    return concat(compiler.library.name(), " at ", compiler.library.path(), " cannot compile for sm_",
+                  chosen.info.arch, ": install a newer one, and name it in HEEDFUL_NVRTC");
+  }
+  return std::nullopt;
+}
+
+}  // namespace heedful::cuda

@@ -1,0 +1,53 @@
+// The kernels that this process has asked for. Finding one takes no lock and allocates nothing. They are
+// never unloaded, as a CUDA graph may still hold them.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "cuda/binary.h"
+#include "cuda/driver_api.h"
+#include "cuda/launcher.h"
+#include "cuda/lazy.h"
+
+namespace heedful::cuda {
+
+class Variant {
+ public:
+  struct Built {
+    std::string entry;
+    Binary binary;
+    bool compiled = false;  // rather than read from disk
+  };
+
+  static Variant& find(const KernelSpec& spec, int arch);
+  static std::vector<const Variant*> all();
+
+  const KernelSpec& spec() const { return spec_; }
+
+  // Reads it from disk or compiles it, once. Only callers that want this same variant wait.
+  const Built& build();
+  const Built* built() const { return built_.peek(); }
+
+  // Loaded on the device, whose context must be current, and allowed that much shared memory.
+  api::Function function(int device_index, int shared_bytes);
+
+ private:
+  struct OnDevice {
+    Lazy<api::Function> function;
+    std::atomic<int> allowed_shared_bytes = 0;
+    ProcessLock raising;
+  };
+
+  Variant(const KernelSpec& spec, int arch);
+  bool is(const KernelSpec& spec, int arch) const;
+
+  KernelSpec spec_;
+  int arch_;
+  Variant* next_ = nullptr;
+  Lazy<Built> built_;
+  std::vector<OnDevice> devices_;
+};
+
+}  // namespace heedful::cuda
