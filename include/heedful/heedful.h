@@ -70,7 +70,7 @@ typedef struct heedful_tensor {
   heedful_device_type device_type;
   int32_t device_index;
   int64_t sizes[HEEDFUL_MAX_RANK];
-  int64_t strides[HEEDFUL_MAX_RANK]; /* in elements; an input's may be zero or negative */
+  int64_t strides[HEEDFUL_MAX_RANK]; /* in elements; only an input's may be zero or negative */
 } heedful_tensor;
 
 typedef struct heedful_optional_int {
@@ -205,7 +205,7 @@ HEEDFUL_API heedful_status heedful_scores_backward(const heedful_problem* proble
                                                    const heedful_gradients* gradients,
                                                    heedful_context* context);
 
-/* Writes merged->out, in any floating dtype of the parts' precision class, and merged->lse. */
+/* Writes merged->out, which is fp64 exactly if the parts are, and merged->lse if that is given. */
 HEEDFUL_API heedful_status heedful_merge(const heedful_parts* parts, const heedful_results* merged,
                                          heedful_context* context);
 
@@ -215,12 +215,13 @@ HEEDFUL_API heedful_status heedful_merge_backward(const heedful_parts* parts,
                                                   heedful_context* context);
 
 /* Validates the problem alone and says what out and lse must look like: dtype, device, sizes and compact
- * strides. It needs no device, so a tracer can call it. */
+ * strides. Without v, out describes the weights. It needs no device, so a tracer can call it. */
 HEEDFUL_API heedful_status heedful_describe_results(const heedful_problem* problem, heedful_results* results);
 
 /* Sets *chosen to the back end that would run, or to AUTO if there is none. *text gets a line
  * "name: reason\n" for each of the others, and lasts until this thread's next call. results and gradients
- * may be NULL; with gradients, a back end must serve both passes. */
+ * may be NULL, and an absent out, lse or d_out counts as compact; with gradients, a back end must serve both
+ * passes. */
 HEEDFUL_API heedful_status heedful_explain(const heedful_problem* problem, const heedful_results* results,
                                            const heedful_gradients* gradients, heedful_backend* chosen,
                                            const char** text);

@@ -12,7 +12,7 @@ constexpr int64_t kFarthest = int64_t{1} << 60;
 // Where the queries, or the keys, of each sequence lie.
 struct Side {
   int32_t rows = 0;     // the size of the row axis: T or S; packed: the total; paged: pages * page size
-  int32_t longest = 0;  // no sequence is longer: rows, or less if packed with a bias, mask or weights
+  int32_t longest = 0;  // no sequence is longer: rows; packed or paged: T or S of a bias, mask or weights
   int32_t typical = 0;  // the caller's hint for the longest, else longest; for speed alone
   View lengths;
   View offsets;

@@ -1,0 +1,394 @@
+#include "core/validate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace heedful {
+namespace {
+
+int32_t row_count(const char* name, const char* axis, int64_t size) {
+  if (size < 0 || size > kMostRows) {
+    refuse(name, " has ", axis, " = ", size, ", but lengths must be from 0 to 2^31 - 1");
+  }
+  return static_cast<int32_t>(size);
+}
+
+int32_t head_size(const char* name, const heedful_tensor& tensor) {
+  const int64_t size = size_from_end(tensor, 1);
+  if (size < 1 || size > kLargestHead) {
+    refuse(name, " has head size ", size, ", but it must be from 1 to ", kLargestHead);
+  }
+  return static_cast<int32_t>(size);
+}
+
+int64_t window_side(const char* name, const heedful_optional_int& side) {
+  if (side.given == 0) return kUnbounded;
+  if (side.value < 0) {
+    refuse(name, " is ", side.value, ", but must not be negative; leave a side out to make it unbounded");
+  }
+  return side.value > 2 * kFarthest ? kUnbounded : side.value;
+}
+
+int32_t block_size(const char* name, const heedful_optional_int& size, bool has_mask) {
+  if (size.given == 0) return 1;
+  if (!has_mask) refuse(name, " is given, but needs a mask");
+  if (size.value < 1) refuse(name, " is ", size.value, ", but must be at least 1");
+  return static_cast<int32_t>(std::min(size.value, kMostRows));
+}
+
+int32_t typical_length(const heedful_optional_int& hint, int32_t longest) {
+  return hint.given == 0 ? longest : static_cast<int32_t>(clamped<int64_t>(hint.value, 1, longest));
+}
+
+// The kernels compute in the dtype of lse.
+double largest_number(DType dtype) {
+  return dtype == DType::kFloat64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+}
+
+}  // namespace
+
+CheckedProblem::CheckedProblem(const heedful_problem& source, Operation operation, bool runs,
+                               const heedful_tensor* weights)
+    : source_(source), operation_(operation), tensors_("q", source.q, runs) {
+  if (source.reserved != 0) refuse("reserved is ", source.reserved, ", but must be 0");
+  read_batch();
+  read_queries();
+  read_keys();
+  read_score_sizes(weights);
+  read_lengths();
+  read_modifiers();
+  read_mask();
+  read_window();
+  read_dropout();
+  problem_.deterministic = source.deterministic != 0;
+  problem_.allow_tf32 = source.allow_tf32 != 0;
+}
+
+Shape CheckedProblem::batch() const {
+  return batch_axes(batch_rank_, problem_.outer_batch, problem_.inner_batch);
+}
+
+// For an option that may leave out all its batch axes.
+Shape CheckedProblem::batch_or_none(const heedful_tensor& tensor, int other_axes) const {
+  return tensor.rank == other_axes ? Shape() : batch().or_ones();
+}
+
+Shape CheckedProblem::batch_of(bool packed) const {
+  if (!packed) return batch();
+  return batch_rank_ == 2 ? Shape() + batch()[0] : Shape();
+}
+
+Axis CheckedProblem::query_rows() const {
+  return {given(source_.q_offsets) ? "total" : "T", &View::row, problem_.queries.rows};
+}
+
+Axis CheckedProblem::key_rows() const {
+  return {given(source_.kv_offsets) ? "total" : "S", &View::row, problem_.keys.rows};
+}
+
+Shape CheckedProblem::query_shape(const char* features, int64_t size) const {
+  return batch_of(given(source_.q_offsets)) + query_rows() + heads() + Axis{features, &View::column, size};
+}
+
+Shape CheckedProblem::key_shape(const char* features, int64_t size) const {
+  const Shape rows = given(source_.page_table) ? Shape() + Axis{"pool", &View::inner, problem_.pool_pages} +
+                                                     Axis{"page size", &View::row, problem_.page_size}
+                                               : batch_of(given(source_.kv_offsets)) + key_rows();
+  return rows + Axis{"Hk", &View::head, problem_.kv_heads} + Axis{features, &View::column, size};
+}
+
+Shape CheckedProblem::out_shape() const {
+  return operation_ == Operation::kScores ? score_shape() : query_shape("Dv", problem_.value_dim);
+}
+
+Shape CheckedProblem::lse_shape() const {
+  return batch_of(given(source_.q_offsets)) + heads() + query_rows();
+}
+
+Shape CheckedProblem::score_shape() const {
+  return batch() + heads() + Axis{"T", &View::row, problem_.queries.longest} +
+         Axis{"S", &View::column, problem_.keys.longest};
+}
+
+Shape CheckedProblem::sinks_shape() const { return batch_or_none(source_.sinks, 1) + heads(); }
+
+void CheckedProblem::read_batch() {
+  const heedful_tensor& q = source_.q;
+  if (!given(source_.q_offsets)) {
+    check_outline("q", q, kFloats, 3, 5, "(B, T, H, D), where B is at most two axes");
+    batch_rank_ = q.rank - 3;
+    problem_.outer_batch = size_from_end(q, 5);
+    problem_.inner_batch = size_from_end(q, 4);
+    return;
+  }
+  const heedful_tensor& offsets = source_.q_offsets;
+  check_outline("q_offsets", offsets, kIntegers, 1, 2, "(B + 1)");
+  if (size_from_end(offsets, 1) == 0) refuse("q_offsets has no entry, but must have B + 1");
+  batch_rank_ = offsets.rank;
+  check_outline(
+      "q", q, kFloats, batch_rank_ + 2, batch_rank_ + 2,
+      batch_rank_ == 1 ? "(total, H, D) with q_offsets" : "(B1, total, H, D) with 2-axis q_offsets");
+  problem_.outer_batch = size_from_end(q, 4);
+  problem_.inner_batch = size_from_end(offsets, 1) - 1;
+}
+
+void CheckedProblem::read_queries() {
+  const heedful_tensor& q = source_.q;
+  problem_.queries.rows = row_count("q", "T", size_from_end(q, 3));
+  problem_.heads = size_from_end(q, 2);
+  if (problem_.heads == 0) refuse("q has 0 heads, but must have at least 1");
+  problem_.head_dim = head_size("q", q);
+  problem_.q = tensors_.required("q", q, query_shape("D", problem_.head_dim), kFloats);
+}
+
+void CheckedProblem::read_keys() {
+  const heedful_tensor& k = source_.k;
+  const DTypes dtypes = {problem_.dtype()};
+  if (given(source_.page_table)) {
+    read_pages();
+  } else {
+    const bool packed = given(source_.kv_offsets);
+    if (packed && batch_rank_ == 0) refuse("kv_offsets is given, so q must have a batch axis or q_offsets");
+    const char* axes = "(B, S, Hk, D), with the batch axes of q";
+    if (given(source_.q_offsets)) axes = "(B, S, Hk, D), or come with kv_offsets or a page_table";
+    if (packed)
+      axes = batch_rank_ == 1 ? "(total, Hk, D) with kv_offsets" : "(B1, total, Hk, D) with kv_offsets";
+    const int rank = batch_rank_ + (packed ? 2 : 3);
+    check_outline("k", k, dtypes, rank, rank, axes);
+    problem_.keys.rows = row_count("k", "S", size_from_end(k, 3));
+  }
+  problem_.kv_heads = size_from_end(k, 2);
+  if (problem_.kv_heads == 0 || problem_.heads % problem_.kv_heads != 0) {
+    refuse("k has ", problem_.kv_heads, " heads, but their number must divide q's ", problem_.heads,
+           " heads");
+  }
+  problem_.k = tensors_.required("k", k, key_shape("D", problem_.head_dim), dtypes);
+
+  if (operation_ == Operation::kScores) {
+    check_absent("v", source_.v, "for scores");
+    return;
+  }
+  problem_.v = tensors_.required("v", source_.v, key_shape("Dv", Axis::kAny), dtypes);
+  problem_.value_dim = head_size("v", source_.v);
+}
+
+void CheckedProblem::read_pages() {
+  check_absent("kv_offsets", source_.kv_offsets, "with a page_table");
+  if (!given(source_.kv_lengths)) refuse("page_table is given, but needs kv_lengths");
+  check_outline("k", source_.k, {problem_.dtype()}, 4, 4, "(pool, page size, Hk, D) with a page_table");
+  problem_.pool_pages = source_.k.sizes[0];
+  problem_.page_size = row_count("k", "page size", source_.k.sizes[1]);
+  if (problem_.page_size == 0) refuse("k has page size 0, but it must be at least 1");
+  problem_.page_table = tensors_.required("page_table", source_.page_table,
+                                          batch().or_ones() + Axis{"pages", &View::column}, kIntegers);
+  const int64_t pages = size_from_end(source_.page_table, 1);
+  if (pages > kMostRows / problem_.page_size) {
+    refuse("page_table has ", pages, " pages of ", problem_.page_size,
+           " keys, but lengths must be below 2^31");
+  }
+  problem_.keys.rows = static_cast<int32_t>(pages * problem_.page_size);
+}
+
+// T and S of the weights, the bias and the mask. Where packing or paging leaves one open, the first of these
+// that has it decides, and the others must agree.
+void CheckedProblem::read_score_sizes(const heedful_tensor* weights) {
+  const bool has_mask = given(source_.mask);
+  problem_.mask_block_rows = block_size("mask_block_rows", source_.mask_block_rows, has_mask);
+  problem_.mask_block_keys = block_size("mask_block_keys", source_.mask_block_keys, has_mask);
+  const auto open_size = [&](const char* axis, int place, int32_t rows, int32_t block) {
+    if (weights != nullptr) return row_count("weights", axis, size_from_end(*weights, place));
+    const int64_t bias_size = given(source_.bias) ? size_from_end(source_.bias, place) : 1;
+    if (bias_size != 1) return row_count("bias", axis, bias_size);
+    const int64_t mask_size = has_mask ? row_count("mask", axis, size_from_end(source_.mask, place)) : 1;
+    return mask_size == 1 ? rows : row_count("mask", axis, std::min(mask_size * block, kMostRows));
+  };
+  Side& queries = problem_.queries;
+  Side& keys = problem_.keys;
+  const bool keys_open = given(source_.kv_offsets) || given(source_.page_table);
+  queries.longest =
+      given(source_.q_offsets) ? open_size("T", 2, queries.rows, problem_.mask_block_rows) : queries.rows;
+  keys.longest = keys_open ? open_size("S", 1, keys.rows, problem_.mask_block_keys) : keys.rows;
+  queries.typical = typical_length(source_.max_q_len, std::min(queries.longest, queries.rows));
+  keys.typical = typical_length(source_.max_kv_len, std::min(keys.longest, keys.rows));
+
+  check_count("the batch sizes, H, the longer of T and S, and the head size",
+              {problem_.outer_batch, problem_.inner_batch, problem_.heads,
+               std::max({queries.rows, queries.longest, keys.rows, keys.longest}),
+               std::max(problem_.head_dim, problem_.value_dim)});
+  if (operation_ == Operation::kScores || given(source_.bias)) {
+    check_count("the batch sizes, H, T and S",
+                {problem_.outer_batch, problem_.inner_batch, problem_.heads, queries.longest, keys.longest});
+  }
+}
+
+void CheckedProblem::read_lengths() {
+  const auto each_sequence = [&] { return batch().or_ones(); };
+  const auto offsets = [&] {
+    return batch_of(true).or_ones() + Axis{"B + 1", &View::inner, problem_.inner_batch + 1};
+  };
+  Side& queries = problem_.queries;
+  Side& keys = problem_.keys;
+  queries.lengths = tensors_.optional("q_lengths", source_.q_lengths, each_sequence, kIntegers);
+  keys.lengths = tensors_.optional("kv_lengths", source_.kv_lengths, each_sequence, kIntegers);
+  problem_.kv_starts = tensors_.optional("kv_starts", source_.kv_starts, each_sequence, kIntegers);
+  queries.offsets = tensors_.optional("q_offsets", source_.q_offsets, offsets, kIntegers);
+  keys.offsets = tensors_.optional("kv_offsets", source_.kv_offsets, offsets, kIntegers);
+
+  if (given(source_.q_segments) != given(source_.kv_segments)) {
+    refuse(given(source_.q_segments) ? "q_segments is given, but needs kv_segments"
+                                     : "kv_segments is given, but needs q_segments");
+  }
+  const auto each_query = [&] { return batch_of(queries.offsets.given()).or_ones() + query_rows(); };
+  const auto each_key = [&] { return batch_of(keys.offsets.given()).or_ones() + key_rows(); };
+  queries.segments = tensors_.optional("q_segments", source_.q_segments, each_query, kIntegers);
+  keys.segments = tensors_.optional("kv_segments", source_.kv_segments, each_key, kIntegers);
+
+  // An empty pool has no page to which the GPU could clamp a page number.
+  if (problem_.page_table.given() && problem_.pool_pages == 0) keys.rows = 0;
+}
+
+void CheckedProblem::read_modifiers() {
+  const double largest = largest_number(problem_.dtype());
+  const char* precision = name_of(lse_dtype(problem_.dtype()));
+  problem_.scale = source_.scale.given != 0 ? source_.scale.value : 1 / std::sqrt(problem_.head_dim);
+  if (!(std::abs(problem_.scale) <= largest)) {
+    refuse("scale is ", problem_.scale, ", but must be finite in ", precision);
+  }
+  if (source_.softcap.given != 0) {
+    problem_.softcap = source_.softcap.value;
+    if (!(problem_.softcap > 1 / largest && problem_.softcap <= largest)) {
+      refuse("softcap is ", problem_.softcap, ", but must be positive and finite in ", precision);
+    }
+  }
+  const auto bias = [&] { return score_shape().or_ones(); };
+  const auto alibi = [&] { return batch_or_none(source_.alibi, 1) + heads(); };
+  problem_.bias = tensors_.optional("bias", source_.bias, bias, own_or_fp32());
+  problem_.alibi = tensors_.optional("alibi", source_.alibi, alibi, {DType::kFloat32});
+  problem_.sinks = tensors_.optional("sinks", source_.sinks, [&] { return sinks_shape(); }, own_or_fp32());
+}
+
+void CheckedProblem::read_mask() {
+  const auto shape = [&] {
+    const int32_t rows = problem_.mask_block_rows;
+    const int32_t keys = problem_.mask_block_keys;
+    return (batch() + heads() +
+            Axis{rows == 1 ? "T" : "T / mask_block", &View::row, ceil_div(problem_.queries.longest, rows)} +
+            Axis{keys == 1 ? "S" : "S / mask_block", &View::column, ceil_div(problem_.keys.longest, keys)})
+        .or_ones();
+  };
+  problem_.mask = tensors_.optional("mask", source_.mask, shape, {DType::kBool});
+}
+
+void CheckedProblem::read_window() {
+  problem_.window_left = window_side("window_left", source_.window_left);
+  problem_.window_right = window_side("window_right", source_.window_right);
+  if (source_.causal != 0) problem_.window_right = 0;
+
+  const auto shape = [&] { return batch_or_none(source_.diagonals, 0); };
+  problem_.diagonals = tensors_.optional("diagonals", source_.diagonals, shape, kIntegers);
+  if (source_.diagonal.given != 0) {
+    check_absent("diagonals", source_.diagonals, "when diagonal is given");
+    problem_.diagonal = source_.diagonal.value;
+    if (problem_.diagonal < -kFarthest || problem_.diagonal > kFarthest) {
+      refuse("diagonal is ", problem_.diagonal, ", but must be from -2^60 to 2^60");
+    }
+  }
+  problem_.bottom_right = source_.diagonal.given == 0 && !problem_.diagonals.given();
+
+  const Side& queries = problem_.queries;
+  const Side& keys = problem_.keys;
+  const bool matters =
+      problem_.window_left != kUnbounded || problem_.window_right != kUnbounded || problem_.alibi.given();
+  const bool square = !queries.offsets.given() && !keys.offsets.given() && queries.rows == keys.rows;
+  if (problem_.bottom_right && matters && square && queries.rows > 1 && keys.lengths.given() &&
+      !queries.lengths.given()) {
+    refuse("kv_lengths is given without q_lengths, and T = S = ", queries.rows,
+           ", so the default diagonal would align the last padded query with the last used key: give "
+           "q_lengths too, or a diagonal (0 is top-left)");
+  }
+}
+
+void CheckedProblem::read_dropout() {
+  constexpr double kUnits = 65536;
+  const double rate = source_.dropout;
+  if (!(rate >= 0 && rate <= 1)) refuse("dropout is ", rate, ", but must be from 0 to 1");
+
+  Dropout& dropout = problem_.dropout;
+  const auto seeds = [&] { return batch_or_none(source_.seeds, 0); };
+  const auto origins = [] { return Shape() + Axis{"indices", &View::column, 4}; };
+  dropout.seeds = tensors_.optional("seeds", source_.seeds, seeds, kIntegers);
+  dropout.origins = tensors_.optional("dropout_origins", source_.dropout_origins, origins, kIntegers);
+  if (source_.seed.given != 0) {
+    check_absent("seeds", source_.seeds, "when seed is given");
+    dropout.seed = source_.seed.value;
+  }
+  if (rate == 0) return;
+  if (tensors_.runs() && source_.seed.given == 0 && !dropout.seeds.given()) {
+    refuse("dropout is ", rate, ", so a seed must be given");
+  }
+
+  dropout.threshold = static_cast<uint32_t>(std::lround(rate * kUnits));
+  dropout.keep_scale = dropout.threshold == kUnits ? 0 : kUnits / (kUnits - dropout.threshold);
+  std::ranges::copy(source_.dropout_origin, dropout.origin);
+  const std::array<int64_t, 3> default_steps = {problem_.inner_batch, 1, 1};
+  for (int i = 0; i < 3; ++i) {
+    const heedful_optional_int& step = source_.dropout_steps[i];
+    dropout.steps[i] = step.given != 0 ? step.value : default_steps[i];
+  }
+}
+
+Results CheckedProblem::results(const heedful_results& results, Role role) const {
+  const auto shape = [&] { return lse_shape(); };
+  const DTypes lse = {lse_dtype(problem_.dtype())};
+  Results checked;
+  checked.out = tensors_.required("out", results.out, out_shape(), own_or_fp32(), role);
+  checked.lse = role == Role::kInput ? tensors_.required("lse", results.lse, shape(), lse)
+                                     : tensors_.optional("lse", results.lse, shape, lse, role);
+  checked.lse_residual = tensors_.optional("lse_residual", results.lse_residual, shape, lse, role);
+  if (!checked.lse.given()) check_absent("lse_residual", results.lse_residual, "without lse");
+  return checked;
+}
+
+View CheckedProblem::weights(const heedful_tensor& weights) const {
+  return tensors_.required("weights", weights, score_shape(), own_or_fp32(), Role::kResult);
+}
+
+Gradients CheckedProblem::gradients(const heedful_gradients& gradients) const {
+  if (problem_.page_table.given()) refuse("page_table is given, but pages serve the forward pass only");
+  if (operation_ == Operation::kScores) {
+    check_absent("d_lse", gradients.d_lse, "for scores");
+    check_absent("d_v", gradients.d_v, "for scores");
+  }
+  if (!problem_.bias.given()) check_absent("d_bias", gradients.d_bias, "without a bias");
+  if (!problem_.sinks.given()) check_absent("d_sinks", gradients.d_sinks, "without sinks");
+
+  const auto result = [&](const char* name, const heedful_tensor& tensor, const View& input, auto shape) {
+    return tensors_.optional(name, tensor, shape, {input.dtype, DType::kFloat32}, Role::kResult);
+  };
+  const Problem& p = problem_;
+  Gradients g;
+  g.d_out = tensors_.required("d_out", gradients.d_out, out_shape(), own_or_fp32());
+  g.d_lse = tensors_.optional("d_lse", gradients.d_lse, [&] { return lse_shape(); }, {lse_dtype(p.dtype())});
+  g.d_q = result("d_q", gradients.d_q, p.q, [&] { return query_shape("D", p.head_dim); });
+  g.d_k = result("d_k", gradients.d_k, p.k, [&] { return key_shape("D", p.head_dim); });
+  g.d_v = result("d_v", gradients.d_v, p.v, [&] { return key_shape("Dv", p.value_dim); });
+  g.d_bias =
+      result("d_bias", gradients.d_bias, p.bias, [&] { return score_shape().sized_like(source_.bias); });
+  g.d_sinks =
+      result("d_sinks", gradients.d_sinks, p.sinks, [&] { return sinks_shape().sized_like(source_.sinks); });
+  // A stride of 0 on an empty axis must not pass for a sum into one element.
+  if (g.d_bias.given() && !has_elements(gradients.d_bias)) g.d_bias = {};
+  if (g.d_sinks.given() && !has_elements(gradients.d_sinks)) g.d_sinks = {};
+  return g;
+}
+
+heedful_tensor CheckedProblem::compact_out() const {
+  return compact_tensor(out_shape(), problem_.dtype(), device());
+}
+
+heedful_tensor CheckedProblem::compact_lse() const {
+  return compact_tensor(lse_shape(), lse_dtype(problem_.dtype()), device());
+}
+
+}  // namespace heedful
