@@ -1,0 +1,155 @@
+// heedful._native: the C ABI for Python. It knows no framework, and sees arrays as addresses and strides.
+#include "convert.h"
+
+namespace heedful::python {
+namespace {
+
+// Runs call(context) as a Python Context asks, and returns the size of the workspace.
+template <class Call>
+size_t perform(nb::handle where, const Call& call) {
+  Items items(where);
+  const auto action = items.next_as<heedful_action>();
+  const nb::handle allocate = items.next();
+  auto context = sized<heedful_context>();
+  context.stream = to_address(items.next());
+  context.threads = items.next_as<int32_t>();
+
+  nb::object workspace;
+  if (action == HEEDFUL_RUN) {
+    context.action = HEEDFUL_MEASURE;
+    check(call(&context));
+    if (context.workspace_bytes > 0) {
+      workspace = allocate(context.workspace_bytes);
+      context.workspace = to_address(Items(workspace).next());
+    }
+  }
+  context.action = action;
+  heedful_status status = HEEDFUL_OK;
+  {
+    const nb::gil_scoped_release release;
+    status = call(&context);
+  }
+  check(status);
+  return context.workspace_bytes;
+}
+
+nb::tuple forward(const heedful_problem& problem, nb::handle layouts, bool for_backward, nb::handle where) {
+  heedful_results results = to_results(layouts);
+  results.for_backward = static_cast<int32_t>(for_backward);
+  const size_t bytes = perform(where, [&](heedful_context* context) {
+    results.backend = HEEDFUL_BACKEND_AUTO;
+    return heedful_forward(&problem, &results, context);
+  });
+  return nb::make_tuple(results.backend, bytes);
+}
+
+size_t backward(const heedful_problem& problem, nb::handle result_layouts, nb::handle gradient_layouts,
+                heedful_backend backend, nb::handle where) {
+  heedful_results results = to_results(result_layouts);
+  results.backend = backend;
+  const heedful_gradients gradients = to_gradients(gradient_layouts);
+  return perform(where, [&](heedful_context* context) {
+    return heedful_backward(&problem, &results, &gradients, context);
+  });
+}
+
+size_t scores(const heedful_problem& problem, nb::handle layout, nb::handle where) {
+  const heedful_tensor weights = to_tensor("weights", layout);
+  return perform(where,
+                 [&](heedful_context* context) { return heedful_scores(&problem, &weights, context); });
+}
+
+size_t scores_backward(const heedful_problem& problem, nb::handle layouts, nb::handle where) {
+  const heedful_gradients gradients = to_gradients(layouts);
+  return perform(where, [&](heedful_context* context) {
+    return heedful_scores_backward(&problem, &gradients, context);
+  });
+}
+
+void validate(const heedful_problem& problem) {
+  auto results = sized<heedful_results>();
+  check(heedful_describe_results(&problem, &results));
+}
+
+nb::tuple explain(const heedful_problem& problem, nb::handle result_layouts, nb::handle gradient_layouts) {
+  const bool training = !gradient_layouts.is_none();
+  heedful_results results = to_results(result_layouts);
+  results.for_backward = static_cast<int32_t>(training);
+  const heedful_gradients gradients = training ? to_gradients(gradient_layouts) : heedful_gradients{};
+  heedful_backend chosen = HEEDFUL_BACKEND_AUTO;
+  const char* text = nullptr;
+  check(heedful_explain(&problem, &results, training ? &gradients : nullptr, &chosen, &text));
+  if (chosen == HEEDFUL_BACKEND_AUTO) return nb::make_tuple(nb::none(), text);
+  return nb::make_tuple(heedful_backend_name(chosen), text);
+}
+
+// Owns the arrays that a heedful_parts points to.
+struct Parts {
+  std::vector<heedful_tensor> outs, lses, d_outs, d_lses;
+
+  [[nodiscard]] heedful_parts view() const {
+    const bool with_gradients = !d_outs.empty();
+    if (lses.size() != outs.size() ||
+        (with_gradients && (d_outs.size() != outs.size() || d_lses.size() != outs.size()))) {
+      throw std::invalid_argument("outs has " + std::to_string(outs.size()) +
+                                  " parts, so lses must too, not " + std::to_string(lses.size()));
+    }
+    auto parts = sized<heedful_parts>();
+    parts.count = static_cast<int64_t>(outs.size());
+    parts.outs = outs.data();
+    parts.lses = lses.data();
+    parts.d_outs = d_outs.data();
+    parts.d_lses = d_lses.data();
+    return parts;
+  }
+};
+
+size_t merge(nb::handle outs, nb::handle lses, nb::handle merged_layouts, nb::handle where) {
+  const Parts owner{to_tensors("outs", outs), to_tensors("lses", lses), {}, {}};
+  const heedful_parts parts = owner.view();
+  const heedful_results merged = to_results(merged_layouts);
+  return perform(where, [&](heedful_context* context) { return heedful_merge(&parts, &merged, context); });
+}
+
+size_t merge_backward(nb::handle outs, nb::handle lses, nb::handle d_out, nb::handle d_lse, nb::handle d_outs,
+                      nb::handle d_lses, nb::handle where) {
+  const Parts owner{to_tensors("outs", outs), to_tensors("lses", lses), to_tensors("d_outs", d_outs),
+                    to_tensors("d_lses", d_lses)};
+  const heedful_parts parts = owner.view();
+  auto gradients = sized<heedful_gradients>();
+  gradients.d_out = to_tensor("d_out", d_out);
+  gradients.d_lse = to_tensor("d_lse", d_lse);
+  return perform(
+      where, [&](heedful_context* context) { return heedful_merge_backward(&parts, &gradients, context); });
+}
+
+const char* info() {
+  const char* text = nullptr;
+  check(heedful_info(&text));
+  return text;
+}
+
+void define(nb::module_& module) {
+  const auto given = nb::arg();
+  const auto optional = nb::arg().none();
+  nb::class_<heedful_problem>(module, "Problem")
+      .def("__init__",
+           [](heedful_problem* self, nb::handle arrays, nb::handle settings, nb::handle describe) {
+             new (self) heedful_problem(to_problem(arrays, settings, describe));
+           })
+      .def("validate", validate)
+      .def("forward", forward)
+      .def("backward", backward)
+      .def("scores", scores)
+      .def("scores_backward", scores_backward)
+      .def("explain", explain, given, optional);
+  module.def("merge", merge);
+  module.def("merge_backward", merge_backward, given, given, given, optional, given, given, given);
+  module.def("info", info);
+  module.def("version", heedful_version);
+}
+
+}  // namespace
+}  // namespace heedful::python
+
+NB_MODULE(_native, module) { heedful::python::define(module); }  // NOLINT: the macro's own code

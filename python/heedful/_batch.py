@@ -1,0 +1,184 @@
+"""Any number of batch axes, on the two of the C ABI.
+
+Neighbouring axes are folded into one where that expands no bias or mask; otherwise the first axis becomes a
+loop. Only the framework's own reshape, broadcast_to and stack are used, so its autodiff follows along.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from heedful._options import Arrays, Settings
+
+Run: TypeAlias = Callable[..., Sequence[Any]]
+"""run(arrays, settings, *extras) gives arrays that start with the batch axes, or None in their place."""
+
+# How many axes follow the batch axes; other arrays have none.
+_OWN_AXES = dict.fromkeys(("q", "k", "v", "bias", "mask"), 3) | dict.fromkeys(
+    ("sinks", "alibi", "q_segments", "kv_segments", "page_table", "dropout_origins"), 1
+)
+_BATCH_IS_OPTIONAL = ("sinks", "alibi", "diagonals", "seeds")
+
+
+def batch_rank(arrays: Arrays) -> int:
+    """Packed sequences count as the last batch axis."""
+    return int(arrays.q.ndim) - (3 if arrays.q_offsets is None else 2)
+
+
+def has_batch_axes(arrays: Arrays, name: str) -> bool:
+    array = getattr(arrays, name)
+    if array is None or name == "dropout_origins" or (name in ("k", "v") and arrays.page_table is not None):
+        return False
+    return name not in _BATCH_IS_OPTIONAL or array.ndim != _OWN_AXES.get(name, 0)
+
+
+def dropout_steps(arrays: Arrays, settings: Settings) -> list[int]:
+    """How far each batch axis, and then the head axis, moves the dropout mask."""
+    if settings.dropout_steps is not None:
+        return list(settings.dropout_steps)
+    batch = list(arrays.q.shape[:-3])
+    if arrays.q_offsets is not None:
+        batch.append(arrays.q_offsets.shape[-1] - 1)
+    return [*(math.prod(batch[axis + 1 :]) for axis in range(len(batch))), 1]
+
+
+def _check_batch_axes(arrays: Arrays, name: str, batch: tuple[int, ...]) -> None:
+    """Folding would hide these faults from the core."""
+    shape = tuple(getattr(arrays, name).shape)
+    offsets = {"q": "q", "q_segments": "q", "k": "kv", "v": "kv", "kv_segments": "kv"}.get(name)
+    packed = offsets is not None and getattr(arrays, f"{offsets}_offsets") is not None
+    rank = batch_rank(arrays) + _OWN_AXES.get(name, 0) - packed
+    may_broadcast = name not in ("k", "v")
+    sizes = zip(shape, batch, strict=False)
+    if len(shape) != rank or not all(own == full or (own == 1 and may_broadcast) for own, full in sizes):
+        raise ValueError(
+            f"{name} has shape {shape}, but must have {rank} axes, and start with q's batch axes {batch}"
+            + (", any of which may be 1" if may_broadcast else "")
+        )
+
+
+def _is_uniform(array: Any, axes: range, batch: tuple[int, ...]) -> bool:
+    return all(array.shape[a] == 1 for a in axes) or all(array.shape[a] == batch[a] for a in axes)
+
+
+def _folded_step(axes: range, batch: tuple[int, ...], steps: list[int]) -> int | None:
+    """The dropout step of `axes` as one axis, or None if they do not move the mask evenly."""
+    moving = [axis for axis in axes if batch[axis] > 1]
+    step = steps[moving[-1]] if moving else 0
+    even = all(steps[axis] == step * math.prod(batch[axis + 1 : axes.stop]) for axis in moving)
+    return step if even else None
+
+
+def _find_groups(arrays: Arrays, settings: Settings, batch: tuple[int, ...]) -> list[range] | None:
+    count = len(batch)
+    splits = [[range(split), range(split, count)] for split in range(count - 1, 0, -1)]
+    if count < batch_rank(arrays):
+        splits = [[range(count)]]
+    large = [array for array in (arrays.bias, arrays.mask) if array is not None]
+    steps = dropout_steps(arrays, settings)
+    for groups in splits:
+        uniform = all(_is_uniform(array, axes, batch) for array in large for axes in groups)
+        even = settings.dropout == 0 or all(_folded_step(axes, batch, steps) is not None for axes in groups)
+        if 0 in batch or (uniform and even):
+            return groups
+    return None
+
+
+def _fold(xp: Any, array: Any, groups: list[range], batch: tuple[int, ...]) -> Any:
+    shape = list(array.shape)
+    for axes in groups:
+        if not _is_uniform(array, axes, batch):
+            shape[axes.start : axes.stop] = batch[axes.start : axes.stop]
+    folded = [math.prod(shape[axes.start : axes.stop]) for axes in groups]
+    return xp.broadcast_to(array, shape).reshape((*folded, *shape[len(batch) :]))
+
+
+def _unfold(array: Any, groups: list[range], batch: tuple[int, ...]) -> Any:
+    shape: list[int] = []
+    for size, axes in zip(array.shape, groups, strict=False):
+        sizes = batch[axes.start : axes.stop]
+        shape += sizes if size == math.prod(sizes) else [1] * len(sizes)
+    return array.reshape((*shape, *array.shape[len(groups) :]))
+
+
+def _loop(
+    xp: Any, run: Run, arrays: Arrays, settings: Settings, extras: Sequence[Any], batched: list[str]
+) -> tuple[Any, ...]:
+    def pick(array: Any, index: int) -> Any:
+        return None if array is None else array[0 if array.shape[0] == 1 else index]
+
+    step, *steps = dropout_steps(arrays, settings)
+    first, *origin = settings.dropout_origin or (0, 0, 0, 0)
+    results = []
+    for index in range(arrays.q.shape[0]):
+        part = arrays._replace(**{name: pick(getattr(arrays, name), index) for name in batched})
+        moved = settings._replace(dropout_origin=(first + step * index, *origin), dropout_steps=tuple(steps))
+        results.append(fold_batch(xp, run, part, moved, *(pick(extra, index) for extra in extras)))
+    return tuple(None if parts[0] is None else xp.stack(list(parts)) for parts in zip(*results, strict=True))
+
+
+def fold_batch(xp: Any, run: Run, arrays: Arrays, settings: Settings, *extras: Any) -> tuple[Any, ...]:
+    """Calls `run` with at most two batch axes. `xp` is the framework's module, and `extras` have q's batch.
+
+    If `run` is a backward pass, the gradient of a bias may come back with a broadcast axis not yet summed,
+    and sinks must have batch axes.
+    """
+    if batch_rank(arrays) <= 2:
+        return tuple(run(arrays, settings, *extras))
+    packed = arrays.q_offsets is not None or arrays.kv_offsets is not None
+    batch = tuple(arrays.q.shape[: batch_rank(arrays) - packed])
+    batched = [name for name in Arrays._fields if has_batch_axes(arrays, name)]
+    for name in batched:
+        _check_batch_axes(arrays, name, batch)
+    groups = _find_groups(arrays, settings, batch)
+    if groups is None:
+        return _loop(xp, run, arrays, settings, extras, batched)
+
+    steps = dropout_steps(arrays, settings)
+    steps[: len(batch)] = [_folded_step(axes, batch, steps) or 0 for axes in groups]
+    results = run(
+        arrays._replace(**{name: _fold(xp, getattr(arrays, name), groups, batch) for name in batched}),
+        settings._replace(dropout_steps=tuple(steps) if settings.dropout else None),
+        *(None if extra is None else _fold(xp, extra, groups, batch) for extra in extras),
+    )
+    return tuple(None if result is None else _unfold(result, groups, batch) for result in results)
+
+
+def fold_merge(
+    run: Callable[[list[Any], list[Any]], Sequence[Any]], array_type: Any, outs: Any, lses: Any
+) -> tuple[Any, Any]:
+    """Checks the arguments of merge(), and calls `run` with lists of arrays with at most two batch axes."""
+    outs, lses = list(outs), list(lses)
+    if not outs or len(outs) != len(lses):
+        raise ValueError(
+            f"outs has {len(outs)} parts and lses {len(lses)}, but both must have one or more each"
+        )
+    for part in (*outs, *lses):
+        if not isinstance(part, array_type):
+            raise ValueError(f"outs and lses must hold arrays, not {type(part).__name__}")
+    batch = tuple(outs[0].shape[:-3])
+    if len(batch) <= 2:
+        out, lse = run(outs, lses)
+        return out, lse
+
+    def flat(part: Any) -> Any:
+        if tuple(part.shape[: len(batch)]) != batch:
+            raise ValueError(
+                f"a part has shape {tuple(part.shape)}, but must start with the batch axes {batch}"
+            )
+        return part.reshape((math.prod(batch), *part.shape[len(batch) :]))
+
+    out, lse = run([flat(part) for part in outs], [flat(part) for part in lses])
+    return out.reshape((*batch, *out.shape[1:])), lse.reshape((*batch, *lse.shape[1:]))
+
+
+def first_folded(xp: Any, arrays: Arrays, settings: Settings) -> tuple[Arrays, Settings]:
+    """The first problem that fold_batch would run, for explain()."""
+    problems = []
+
+    def record(arrays: Arrays, settings: Settings) -> tuple[()]:
+        problems.append((arrays, settings))
+        return ()
+
+    fold_batch(xp, record, arrays, settings)
+    return problems[0]

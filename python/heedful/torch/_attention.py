@@ -1,0 +1,155 @@
+"""The native functions of heedful.torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from heedful import _abi, _batch, _shapes
+from heedful._explanation import Explanation
+from heedful._options import (
+    DIFFERENTIABLE,
+    Arrays,
+    Settings,
+    is_wide,
+    lists_options,
+    needs_seed,
+    read_options,
+    require_values,
+)
+from heedful.torch import _dispatch, _kernels, _operators
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from heedful._options import Options
+
+
+def autocast(arrays: Arrays) -> Arrays:
+    """Lowers q, k and v as autocast does for PyTorch's attention, which leaves fp64 alone."""
+    device_type = arrays.q.device.type
+    if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
+        return arrays
+    dtype = torch.get_autocast_dtype(device_type)
+
+    def cast(tensor: Tensor | None, kept: torch.dtype) -> Tensor | None:
+        if tensor is None or not tensor.is_floating_point() or tensor.dtype in (kept, torch.float64):
+            return tensor
+        return tensor.to(dtype)
+
+    lowered = [cast(tensor, dtype) for tensor in (arrays.q, arrays.k, arrays.v)]
+    return Arrays(*lowered, cast(arrays.bias, torch.float32), cast(arrays.sinks, torch.float32), *arrays[5:])
+
+
+def _checked(arrays: Arrays) -> Arrays:
+    if arrays.q.is_nested:
+        raise ValueError("q is a nested tensor; give its values(), with its offsets() as q_offsets")
+    if arrays.alibi is not None and arrays.alibi.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi requires a gradient, but its slopes have none; detach them, or train a bias")
+    return autocast(arrays) if torch._C._is_any_autocast_enabled() else arrays
+
+
+def seeded(arrays: Arrays, settings: Settings) -> Arrays:
+    """Draws a missing seed on the device, so that each replay of a CUDA graph draws anew."""
+    if not needs_seed(arrays, settings):
+        return arrays
+    return arrays._replace(seeds=torch.randint(2**63 - 1, (), device=arrays.q.device))
+
+
+def attend(
+    arrays: Arrays,
+    settings: Settings,
+    out_dtype: torch.dtype | None = None,
+    with_lse: bool = False,
+    heads_first: bool = False,
+) -> tuple[Tensor, Any]:
+    """attention() on options already read. With `heads_first`, out lies in memory as (B, H, T, Dv)."""
+    arrays = seeded(_checked(arrays), settings)
+    wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
+    if _batch.batch_rank(arrays) <= 2:
+        return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)
+
+    def run(arrays: Arrays, settings: Settings) -> tuple[Tensor, Any]:
+        return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)
+
+    out, lse = _batch.fold_batch(torch, run, arrays, settings)
+    return out, lse
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options[Tensor]],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    return_lse: Literal[True],
+    **options: Unpack[Options[Tensor]],
+) -> tuple[Tensor, Tensor]: ...
+@lists_options
+def attention(
+    q: Any, k: Any, v: Any, *, out_dtype: Any = None, return_lse: bool = False, **options: Any
+) -> Any:
+    """Attention of q (B, T, H, D) over k (B, S, Hk, D) and v (B, S, Hk, Dv).
+
+    Returns out (B, T, H, Dv), or with `return_lse` (out, lse), where lse is (B, H, T). Both have gradients,
+    which reach q, k, v, bias and sinks. docs/contract.md explains the options.
+    """
+    require_values(v)
+    out, lse = attend(*read_options(Tensor, q, k, v, **options), out_dtype, return_lse)
+    return (out, lse) if return_lse else out
+
+
+@lists_options
+def scores(
+    q: Tensor, k: Tensor, *, out_dtype: torch.dtype | None = None, **options: Unpack[Options[Tensor]]
+) -> Tensor:
+    """The attention weights after dropout, (B, H, T, S). For packed sequences T and S are the two maxima."""
+    arrays, settings = read_options(Tensor, q, k, None, **options)
+    arrays = seeded(_checked(arrays), settings)
+    wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
+
+    def run(arrays: Arrays, settings: Settings) -> tuple[Tensor]:
+        return (_operators.scores(*arrays, *settings, wide),)
+
+    weights: Tensor = _batch.fold_batch(torch, run, arrays, _shapes.with_packed_sizes(arrays, settings))[0]
+    return weights
+
+
+def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
+    """(out, lse) over the union of disjoint key sets, from those of each set. Give sinks to one set only."""
+    return _batch.fold_merge(_operators.merge, Tensor, outs, lses)
+
+
+@lists_options
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    **options: Unpack[Options[Tensor]],
+) -> Explanation:
+    """Which back end attention() would run with these arguments, and why the others would not."""
+    require_values(v)
+    arrays, settings = read_options(Tensor, q, k, v, **options)
+    arrays, settings = _batch.first_folded(torch, _checked(arrays), settings)
+    inputs = zip(DIFFERENTIABLE, arrays, strict=False)
+    trained = [name for name, x in inputs if x is not None and x.requires_grad and torch.is_grad_enabled()]
+    wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
+    settings = _kernels.with_global_settings(arrays.q, settings)
+    return _abi.explain(arrays, settings, _kernels.describe, wide, trained)

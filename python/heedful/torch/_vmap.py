@@ -1,0 +1,92 @@
+"""vmap rules: the mapped axis becomes one more batch axis, in front."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful import _batch
+from heedful._options import DIFFERENTIABLE, Arrays, Settings, split_arguments
+
+
+def _in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    """A tensor that is not mapped gets an axis of `size`, without a copy."""
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+
+def _loop(operator: Any, size: int, axes: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    def call(index: int) -> Any:
+        pairs = zip(arguments, axes, strict=True)
+        return operator(*(x.select(axis, index) if isinstance(axis, int) else x for x, axis in pairs))
+
+    calls = [call(index) for index in range(size)]
+    return torch.utils._pytree.tree_map(lambda *xs: None if xs[0] is None else torch.stack(xs), *calls)
+
+
+def _lifted(arrays: Arrays, axes: Arrays, size: int, trained: Sequence[str]) -> Arrays:
+    """Gives each array the mapped axis, at full size if the core or a gradient of its own needs that."""
+    changed = {}
+    for name, tensor, axis in zip(Arrays._fields, arrays, axes, strict=True):
+        if tensor is None:
+            continue
+        changed[name] = _in_front(tensor, axis, size if name in ("q", "k", "v", *trained) else 1)
+    return arrays._replace(**changed)
+
+
+def _one_sample(arrays: Arrays) -> Arrays:
+    return Arrays(*(None if x is None else x.new_empty(()).expand(x.shape[1:]) for x in arrays))
+
+
+def problem_rule(
+    operator: Any, size: int, axes: Sequence[Any], arguments: Sequence[Any], wanted: Sequence[bool] = ()
+) -> Any:
+    """For an operator that takes a problem, and then tensors with q's batch axes and other values."""
+    original, settings, rest = split_arguments(arguments)
+    array_axes, _, rest_axes = split_arguments(axes)
+    shared = ("dropout_origins", *(("k", "v") if original.page_table is not None else ()))
+    if any(getattr(array_axes, name) is not None for name in shared):
+        return _loop(operator, size, axes, arguments)
+
+    trained = [name for name, want in zip(DIFFERENTIABLE, wanted, strict=False) if want]
+    arrays = _lifted(original, array_axes, size, trained)
+    sample = _one_sample(arrays)
+    new_axes = (slice(None), *[None] * _batch.batch_rank(sample))
+    for name, tensor in arrays._asdict().items():
+        if name in shared:
+            arrays = arrays._replace(**{name: getattr(original, name)})
+        elif tensor is not None and not _batch.has_batch_axes(sample, name):
+            arrays = arrays._replace(**{name: tensor[new_axes]})
+    if settings.dropout:
+        settings = settings._replace(dropout_steps=(0, *_batch.dropout_steps(sample, settings)))
+    places = [place for place, value in enumerate(rest) if isinstance(value, Tensor)]
+
+    def run(arrays: Arrays, settings: Settings, *tensors: Tensor) -> Any:
+        replaced = dict(zip(places, tensors, strict=True))
+        results = operator(*arrays, *settings, *(replaced.get(place, x) for place, x in enumerate(rest)))
+        return (results,) if isinstance(results, Tensor) else results
+
+    extras = [_in_front(rest[place], rest_axes[place], size) for place in places]
+    results = _batch.fold_batch(torch, run, arrays, settings, *extras)
+    if wanted:
+        return tuple(
+            None if gradient is None else gradient.sum_to_size(lifted.shape).reshape(size, *one.shape)
+            for gradient, lifted, one in zip(results, arrays, sample, strict=False)
+        )
+    return results[0] if len(results) == 1 else results
+
+
+def gradients_rule(operator: Any, size: int, axes: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    """For a backward operator, whose last argument says which gradients are wanted."""
+    return problem_rule(operator, size, axes, arguments, arguments[-1])
+
+
+def merge_rule(operator: Any, size: int, axes: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    """For merge and its backward pass, whose tensors all have the same batch axes."""
+    tree_map = torch.utils._pytree.tree_map
+    tensors = tree_map(lambda x, axis: None if x is None else _in_front(x, axis, size), arguments, axes)
+    if tensors[0][0].ndim <= 5:
+        return operator(*tensors)
+    outer = tensors[0][0].shape[:2]
+    results = operator(*tree_map(lambda x: None if x is None else x.flatten(0, 1), tensors))
+    return tree_map(lambda x: x.unflatten(0, outer), results)
