@@ -1,0 +1,48 @@
+// The tensors that a case stands for.
+#pragma once
+
+#include <vector>
+
+#include "harness/array.h"
+#include "harness/case.h"
+
+namespace harness {
+
+// A test may change the values before it runs them.
+struct Inputs {
+  Case test;
+  Arrays arrays;
+
+  const Array& operator[](const std::string& name) const { return find(arrays, name); }
+};
+
+Inputs make_inputs(const Case& test);
+
+// The results that the case asks for, as zeros.
+Arrays blank_results(const Inputs& inputs);
+
+inline int64_t dropout_seed(const Case& test) { return test.seed * 7919 - 12345; }
+
+// The used part of one sequence.
+class Sequence {
+ public:
+  Sequence(const Inputs& inputs, int64_t outer_index, int64_t inner_index);
+
+  // Where a query lies in q and the like, and a key in k and v.
+  Index query(int64_t head, int64_t i) const { return {outer, inner, head, q_first_ + i, 0}; }
+  Index key(int64_t head, int64_t j) const;
+  // Where a key lies in kv_segments.
+  Index key_entry(int64_t j) const { return {outer, inner, 0, kv_first_ + j, 0}; }
+
+  int64_t outer, inner;
+  int64_t q_length, kv_start, kv_length;
+
+ private:
+  const Array* page_table_;
+  int64_t page_size_;
+  int64_t q_first_, kv_first_;
+};
+
+std::vector<Sequence> sequences_of(const Inputs& inputs);
+
+}  // namespace harness

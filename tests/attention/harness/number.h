@@ -1,0 +1,45 @@
+// The dtypes of the C ABI, held in doubles.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+
+#include "heedful/heedful.h"
+
+namespace harness {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+heedful_dtype dtype_named(const std::string& name);
+int bytes_of(heedful_dtype dtype);
+
+// The distance from 1 to the next number.
+double epsilon_of(heedful_dtype dtype);
+double lowest_of(heedful_dtype dtype);
+
+// To the nearest number with `digits` bits after the point and exponents within +-`range`, ties to even.
+inline double rounded_to_bits(double x, int digits, int range) {
+  const auto exponent = static_cast<int>(std::bit_cast<uint64_t>(x) >> 52 & 0x7ff) - 1023;
+  if (exponent > range) return x * kInfinity;
+  const auto place = static_cast<uint64_t>(std::max(exponent, 1 - range) + 52 - digits + 1023);
+  const double carrier = 1.5 * std::bit_cast<double>(place << 52);  // its last bit is worth the result's
+  const double y = (x + carrier) - carrier;
+  return std::abs(y) < std::bit_cast<double>(static_cast<uint64_t>(range + 1024) << 52) ? y : y * kInfinity;
+}
+
+inline double rounded(double x, heedful_dtype dtype) {
+  if (dtype == HEEDFUL_BFLOAT16) return rounded_to_bits(x, 7, 127);
+  if (dtype == HEEDFUL_FLOAT16) return rounded_to_bits(x, 10, 15);
+  return dtype == HEEDFUL_FLOAT32 ? static_cast<float>(x) : x;
+}
+
+void encode(double x, heedful_dtype dtype, unsigned char* place);
+// For the floating dtypes.
+double decode(const unsigned char* place, heedful_dtype dtype);
+
+}  // namespace harness
