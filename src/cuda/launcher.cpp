@@ -88,17 +88,18 @@ void Launcher::zero(void* data, size_t bytes) {
 
 TensorMap Launcher::tensor_map(const TensorMapShape& shape) const {
   static constexpr std::array<uint32_t, 5> kSteps = {1, 1, 1, 1, 1};
-  TensorMap map;
   // The driver refuses an empty tensor, which no kernel reads.
-  if (!call_.runs() || std::count(shape.sizes.begin(), shape.sizes.begin() + shape.rank, 0) > 0) return map;
+  if (!call_.runs() || std::count(shape.sizes.begin(), shape.sizes.begin() + shape.rank, 0) > 0) return {};
+  // Not the returned object itself, which g++ may put in a temporary less aligned than the driver requires.
+  std::array<TensorMap, 1> map;
   const int narrow_type = shape.element_bytes == 1 ? api::kMapUint8 : api::kMapUint16;
   const Driver& cuda = driver();
   const api::Result result = cuda.encode_tensor_map(
-      &map, shape.element_bytes == 4 ? api::kMapFloat32 : narrow_type, shape.rank, shape.base,
+      map.data(), shape.element_bytes == 4 ? api::kMapFloat32 : narrow_type, shape.rank, shape.base,
       shape.sizes.data(), shape.stride_bytes.data() + 1, shape.box.data(), kSteps.data(),
       api::kMapInterleaveNone, api::kMapSwizzle128, api::kMapPromote128, api::kMapFillZero);
   if (result != 0) cuda.raise(result, concat("making a tensor map of ", describe(shape)));
-  return map;
+  return map[0];
 }
 
 }  // namespace heedful::cuda
