@@ -1,0 +1,253 @@
+// mbarriers and asynchronous copies. The copy engine touches shared memory when it is issued, under an agent
+// of its own, so any access before the wait for it is a race. Its signal, or its write to global memory,
+// comes late.
+#include <algorithm>
+#include <cstring>
+
+#include "cuda/kernels/ptx/ampere.cuh"
+#include "cuda/kernels/ptx/hopper.cuh"
+#include "device_memory.h"
+#include "machine.h"
+#include "tiled_map.h"
+
+namespace heedful::emulator {
+namespace {
+
+// An initialised Mbarrier holds this plus its index in the block's list.
+constexpr uint64_t kBarrierSignature = 0x6d62617200000000;
+constexpr int64_t kMostCounted = (1 << 20) - 1;
+constexpr uint32_t kRowBytes = 128;
+
+std::string name_of(const MemoryBarrier& barrier) {
+  return concat("the mbarrier at offset ", barrier.address - SharedMemory::kFirstAddress);
+}
+
+MemoryBarrier& state_of(const cuda::Mbarrier& barrier) {
+  const uint32_t address = cuda::shared_address(&barrier);
+  touch_shared(address, sizeof(barrier), Access::Kind::kLoad);
+  auto& barriers = running_block().memory_barriers;
+  const uint64_t index = barrier.state - kBarrierSignature;
+  if (index >= barriers.size() || barriers[index].address != address) {
+    fault("an mbarrier was never initialised, or was overwritten");
+  }
+  return barriers[index];
+}
+
+void try_to_complete(MemoryBarrier& barrier) {
+  if (barrier.missing_arrivals != 0 || barrier.missing_bytes != 0) return;
+  barrier.missing_arrivals = barrier.arrivals;
+  ++barrier.phase;
+  if (barrier.agent != 0) barrier.arriving.seen[barrier.agent] = barrier.phase;
+  barrier.completed = barrier.arriving;
+  wake(barrier.waiters);
+}
+
+// Where a copy that signals `barrier` may write.
+uint8_t* claim(uint32_t destination, uint32_t bytes, MemoryBarrier& barrier, const Site& site) {
+  SharedMemory& shared = *running_block().shared;
+  if (barrier.agent == 0) barrier.agent = shared.add_agent("a copy on " + name_of(barrier));
+  const Access access{Access::Kind::kAsyncStore, barrier.agent, 0, barrier.phase + 1, site};
+  return shared.touch(destination, bytes, access, running_warp().clock);
+}
+
+void check_bulk(const void* global, uint32_t shared, uint32_t bytes) {
+  check_alignment("a bulk copy's global address", reinterpret_cast<uintptr_t>(global), 16);
+  check_alignment("a bulk copy's shared address", shared, 16);
+  check_alignment("a bulk copy's size", bytes, 16);
+  if (bytes != 0) check_global(global, bytes);
+}
+
+void start_bulk_store(void* destination, uint32_t source, uint32_t bytes, bool adds) {
+  check_bulk(destination, source, bytes);
+  Lane& lane = *running_lane;
+  Warp& warp = *lane.warp;
+  SharedMemory& shared = *warp.block->shared;
+  if (warp.bulk_agent == 0) warp.bulk_agent = shared.add_agent(concat("a bulk store of warp ", warp.index));
+  const Access access{Access::Kind::kAsyncLoad, warp.bulk_agent, 0, ++warp.bulk_time, running_site()};
+  const uint8_t* data = shared.touch(source, bytes, access, warp.clock);
+  lane.bulk_stores.push_back(
+      {static_cast<uint8_t*>(destination), {data, data + bytes}, adds, lane.bulk_groups, access.time});
+  if (lands_early()) lane.bulk_stores.back().land();
+}
+
+TiledMap decode(const cuda::TensorMap& map) {
+  static_assert(sizeof(TiledMap) <= sizeof(map));
+  if (Fiber::on_a_stack(&map)) fault("a tensor map was copied out of the kernel's parameters");
+  TiledMap tiled;
+  std::memcpy(static_cast<void*>(&tiled), &map, sizeof(tiled));
+  if (tiled.signature != TiledMap::kSignature) fault("a tensor map was never encoded");
+  return tiled;
+}
+
+// One row of a box, with zeros outside the tensor. Addresses wrap around at 64 bits.
+std::array<uint8_t, kRowBytes> read_row(const TiledMap& map, const int32_t (&at)[4], uint32_t row) {
+  std::array<uint8_t, kRowBytes> bytes{};
+  uint64_t address = map.base;
+  for (int axis = 1; axis < 4; ++axis) {
+    const auto coordinate = static_cast<uint64_t>(int64_t{at[axis]} + row % map.box[axis]);
+    if (coordinate >= map.sizes[axis]) return bytes;
+    address += coordinate * map.stride_bytes[axis];
+    row /= map.box[axis];
+  }
+  const int64_t begin = greater<int64_t>(at[0], 0);
+  const int64_t end = lesser(int64_t{at[0]} + map.box[0], static_cast<int64_t>(map.sizes[0]));
+  if (begin >= end) return bytes;
+  const uint64_t element = map.stride_bytes[0];
+  const auto* source = reinterpret_cast<const void*>(address + begin * element);
+  check_global(source, (end - begin) * element);
+  std::memcpy(&bytes[(begin - at[0]) * element], source, (end - begin) * element);
+  return bytes;
+}
+
+}  // namespace
+
+void Delivery::land() const {
+  if (barrier->phase != phase)
+    fault(name_of(*barrier), " ended its phase before a copy: too few bytes were expected");
+  barrier->missing_bytes -= bytes;
+  try_to_complete(*barrier);
+}
+
+void BulkStore::land() {
+  if (adds) {
+    auto* sums = reinterpret_cast<float*>(destination);
+    const auto* terms = reinterpret_cast<const float*>(data.data());
+    for (size_t i = 0; i < data.size() / sizeof(float); ++i) sums[i] += terms[i];
+  } else {
+    std::copy(data.begin(), data.end(), destination);
+  }
+  data.clear();
+}
+
+}  // namespace heedful::emulator
+
+namespace heedful::cuda {
+
+using namespace emulator;
+
+void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  if (arrivals < 1 || arrivals > kMostCounted) fault("an mbarrier cannot count ", arrivals, " arrivals");
+  const uint32_t address = shared_address(&barrier);
+  touch_shared(address, sizeof(barrier), Access::Kind::kStore);
+  auto& barriers = running_block().memory_barriers;
+  barrier.state = kBarrierSignature + barriers.size();
+  MemoryBarrier& state = barriers.emplace_back();
+  state.address = address;
+  state.arrivals = state.missing_arrivals = arrivals;
+}
+
+void mbarrier_arrive(Mbarrier& barrier) { mbarrier_arrive_expecting(barrier, 0); }
+
+void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes) {
+  MemoryBarrier& state = state_of(barrier);
+  if (state.missing_arrivals == 0) fault(name_of(state), " gets more than its ", state.arrivals, " arrivals");
+  state.missing_bytes += bytes;
+  if (state.missing_bytes > kMostCounted)
+    fault(name_of(state), " cannot count ", state.missing_bytes, " bytes");
+  --state.missing_arrivals;
+  running_warp().release(state.arriving);
+  try_to_complete(state);
+}
+
+void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
+  if (parity > 1) fault("a parity is 0 or 1, not ", parity);
+  MemoryBarrier& state = state_of(barrier);
+  wait_until(
+      state.waiters, [&] { return state.phase % 2 != parity; },
+      [&] {
+        return concat(name_of(state), ", whose phase ", state.phase, " lacks ", state.missing_arrivals,
+                      " of ", state.arrivals, " arrivals and ", state.missing_bytes, " bytes");
+      });
+  running_warp().clock.join(state.completed);
+}
+
+void fence_shared_for_async() {
+  Warp& warp = running_warp();
+  std::copy_n(warp.clock.seen.begin(), warp.block->warps.size(), warp.clock.fenced.begin());
+  ++warp.clock.seen[warp.index];
+}
+
+void prefetch_tensor_map(const TensorMap& map) { decode(map); }
+
+void tma_load(uint32_t destination, const TensorMap& map, const int32_t (&at)[4], Mbarrier& barrier,
+              Eviction /*eviction*/) {
+  const TiledMap tiled = decode(map);
+  if (tiled.rank != 4) fault("tma_load is given a map of rank ", tiled.rank);
+  if (tiled.box[0] * tiled.stride_bytes[0] != kRowBytes) fault("only boxes 128 bytes wide are emulated");
+  check_alignment("a box's shared address", destination, kRowBytes);
+  check_alignment("a box's first column, in bytes,", at[0] * tiled.stride_bytes[0], 16);
+
+  MemoryBarrier& state = state_of(barrier);
+  const uint32_t rows = tiled.box[1] * tiled.box[2] * tiled.box[3];
+  uint8_t* box = claim(destination, rows * kRowBytes, state, running_site());
+  for (uint32_t row = 0; row < rows; ++row) {
+    const auto bytes = read_row(tiled, at, row);
+    for (uint32_t chunk = 0; chunk < kRowBytes; chunk += 16) {
+      std::memcpy(box + (swizzled(destination + row * kRowBytes + chunk) - destination), &bytes[chunk], 16);
+    }
+  }
+  deliver_later({&state, rows * kRowBytes, state.phase});
+}
+
+void bulk_load(uint32_t destination, const void* source, uint32_t bytes, Mbarrier& barrier) {
+  check_bulk(source, destination, bytes);
+  if (bytes == 0) return;
+  MemoryBarrier& state = state_of(barrier);
+  std::memcpy(claim(destination, bytes, state, running_site()), source, bytes);
+  deliver_later({&state, bytes, state.phase});
+}
+
+void bulk_store(void* destination, uint32_t source, uint32_t bytes) {
+  start_bulk_store(destination, source, bytes, false);
+}
+void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
+  start_bulk_store(destination, source, bytes, true);
+}
+
+// The destination counts as written both now, with poison, and at the wait.
+void emulated::copy_async(uint32_t address, int bytes, const void* source, int source_bytes) {
+  if (source_bytes < 0 || source_bytes > bytes) fault("cannot copy ", source_bytes, " bytes into ", bytes);
+  check_alignment("a copy's shared address", address, bytes);
+  AsyncCopy copy{address, static_cast<uint32_t>(bytes), running_lane->async_groups, running_site()};
+  if (source_bytes != 0) {
+    check_alignment("a copy's global address", reinterpret_cast<uintptr_t>(source), bytes);
+    check_global(source, source_bytes);
+    std::memcpy(copy.data.data(), source, source_bytes);
+  }
+  std::memset(touch_shared(address, bytes, Access::Kind::kStore, copy.site), kPoison, bytes);
+  running_lane->async_copies.push_back(copy);
+}
+
+void commit_copies() { ++running_lane->async_groups; }
+
+void emulated::wait_for_copies(int pending) {
+  std::erase_if(running_lane->async_copies, [pending](const AsyncCopy& copy) {
+    if (copy.group + pending >= running_lane->async_groups) return false;
+    uint8_t* destination = touch_shared(copy.destination, copy.bytes, Access::Kind::kStore, copy.site);
+    if (std::count(destination, destination + copy.bytes, kPoison) != copy.bytes) {
+      fault("missing wait: the destination of a copy_async was written while in flight");
+    }
+    std::memcpy(destination, copy.data.data(), copy.bytes);
+    return true;
+  });
+}
+
+void bulk_commit() { ++running_lane->bulk_groups; }
+
+void emulated::bulk_wait(int pending, bool written) {
+  Lane& lane = *running_lane;
+  auto& stores = lane.bulk_stores;
+  size_t done = 0;
+  for (; done < stores.size() && stores[done].group + pending < lane.bulk_groups; ++done) {
+    uint32_t& seen = lane.warp->clock.seen[lane.warp->bulk_agent];
+    seen = greater(seen, stores[done].time);
+  }
+  // Nothing orders them among themselves.
+  for (; written && done > 0; --done) {
+    const auto store = stores.begin() + random_below(done);
+    store->land();
+    stores.erase(store);
+  }
+}
+
+}  // namespace heedful::cuda
