@@ -1,0 +1,20 @@
+if(NOT HEEDFUL_CUDA)
+  return()
+endif()
+
+# The product's launch code, but with kernel sources read from disk, so that the test kernels are among them.
+set(launch_code "$<FILTER:$<TARGET_OBJECTS:heedful_objects>,INCLUDE,src/cuda/[a-z_]+[.]cpp>")
+add_executable(primitives_test copies_test.cpp device.cpp faults_test.cpp products_test.cpp warps_test.cpp
+  "$<FILTER:${launch_code},EXCLUDE,embedded_headers>")
+set_target_properties(primitives_test PROPERTIES UNITY_BUILD ON)
+target_include_directories(primitives_test PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(primitives_test PRIVATE HEEDFUL_PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
+target_compile_options(primitives_test PRIVATE -O0)
+target_link_libraries(primitives_test PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS})
+
+add_test(NAME primitives.gpu COMMAND primitives_test)
+if(HEEDFUL_EMULATOR_ENVIRONMENT)
+  add_dependencies(primitives_test heedful_emulator)
+  add_test(NAME primitives.emulator COMMAND primitives_test)
+  set_tests_properties(primitives.emulator PROPERTIES ENVIRONMENT "${HEEDFUL_EMULATOR_ENVIRONMENT}")
+endif()
