@@ -78,7 +78,7 @@ HEEDFUL_DEVICE void add_release(uint32_t* counter, uint32_t value) {
 // Spins until *counter >= value, and acquires.
 HEEDFUL_DEVICE void wait_until_at_least(const uint32_t* counter, uint32_t value) {
   uint32_t seen = 0;
-  do {
+  do {  // NOLINT(bugprone-infinite-loop): the assembly writes `seen`
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
   } while (seen < value);
 }
