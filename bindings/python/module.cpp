@@ -1,5 +1,6 @@
 // heedful._native: the C ABI for Python. It knows no framework, and sees arrays as addresses and strides.
 #include "convert.h"
+#include "core_limits.h"
 
 namespace heedful::python {
 namespace {
@@ -147,6 +148,12 @@ void define(nb::module_& module) {
   module.def("merge_backward", merge_backward, given, given, given, optional, given, given, given);
   module.def("info", info);
   module.def("version", heedful_version);
+  module.def("multiply_in_registers", multiply_in_registers, nb::call_guard<nb::gil_scoped_release>());
+  module.def("read_in_order", [](nb::handle address, size_t bytes) {
+    const void* data = to_address(address);
+    const nb::gil_scoped_release release;
+    return read_in_order(data, bytes);
+  });
 }
 
 }  // namespace

@@ -98,6 +98,13 @@ def _backward(arrays: Arrays, settings: Settings, *given: _Array | None) -> list
     return gradients
 
 
+def _check_gradient(name: str, gradient: Any, result: _Array) -> None:
+    if not isinstance(gradient, np.ndarray) or gradient.shape != result.shape:
+        raise ValueError(
+            f"{name} has shape {np.shape(gradient)}, but must be an array of shape {result.shape}"
+        )
+
+
 def _summed_like(gradient: _Array, array: _Array) -> _Array:
     """Sums over the batch axes that folding left over."""
     if gradient.shape == array.shape:
@@ -162,11 +169,9 @@ def attention_vjp(
     out, lse, residual = _forward(arrays, settings, dtype, for_backward=True)
 
     def vjp(d_out: _Array, d_lse: _Array | None = None) -> tuple[_Array, ...]:
-        for name, gradient, result in (("d_out", d_out, out), ("d_lse", d_lse, lse)):
-            if getattr(gradient, "shape", None) != result.shape and (gradient is not None or result is out):
-                raise ValueError(
-                    f"{name} has shape {np.shape(gradient)}, but must be an array of {result.shape}"
-                )
+        _check_gradient("d_out", d_out, out)
+        if d_lse is not None:
+            _check_gradient("d_lse", d_lse, lse)
         spread = arrays
         if _batch.batch_rank(arrays) > 2 and arrays.sinks is not None and arrays.sinks.ndim == 1:
             spread = arrays._replace(sinks=arrays.sinks[(None,) * _batch.batch_rank(arrays)])

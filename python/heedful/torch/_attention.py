@@ -40,8 +40,9 @@ def autocast(arrays: Arrays) -> Arrays:
             return tensor
         return tensor.to(dtype)
 
-    lowered = [cast(tensor, dtype) for tensor in (arrays.q, arrays.k, arrays.v)]
-    return Arrays(*lowered, cast(arrays.bias, torch.float32), cast(arrays.sinks, torch.float32), *arrays[5:])
+    q, k, v = (cast(tensor, dtype) for tensor in (arrays.q, arrays.k, arrays.v))
+    bias, sinks = cast(arrays.bias, torch.float32), cast(arrays.sinks, torch.float32)
+    return arrays._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
 
 
 def _checked(arrays: Arrays) -> Arrays:

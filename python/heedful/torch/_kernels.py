@@ -135,6 +135,5 @@ def merge_backward(
 ) -> None:
     """`parts` is outs and lses; `d_parts` is their gradients, to fill."""
     outs, lses, d_outs, d_lses = (_layouts(*tensors) for tensors in (*parts, *d_parts))
-    _native.merge_backward(
-        outs, lses, describe("d_out", d_out), *_layouts(d_lse), d_outs, d_lses, _context(d_out)
-    )
+    given = _layouts(d_out, d_lse)
+    _native.merge_backward(outs, lses, given[0], given[1], d_outs, d_lses, _context(d_out))

@@ -1,0 +1,5 @@
+import sys
+
+from heedful._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""`heedful bench`, and the workloads that `heedful warmup` shares with it."""

@@ -1,0 +1,149 @@
+"""Time, memory and the limits of the hardware, on a GPU and on the CPU. Times are in seconds."""
+
+import collections
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+
+from heedful import _abi, _native
+from heedful._bench.workloads import DTYPES, Workload
+
+Step: TypeAlias = Callable[[], Any]
+
+# A large bf16 matrix product in FLOP/s, and a copy in bytes/s, as recorded beside the peers' times.
+_RECORDED_LIMITS = {"H100": (790e12, 3.0e12), "H200": (790e12, 4.3e12)}
+
+
+class Gpu:
+    def __init__(self, repeats: int | None) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.repeats = repeats or 15
+        name = torch.cuda.get_device_name()
+        self.description = f"{name}, cuDNN {torch.backends.cudnn.version()}"
+        # The PCIe and NVL cards of these names are slower than those that were recorded.
+        self.card = next((card for card in _RECORDED_LIMITS if card in name.split()), None)
+        if {"PCIe", "NVL"} & set(name.split()):
+            self.card = None
+        self._flush = torch.empty(128 << 20, dtype=torch.uint8, device=self.device)
+        self._limits = _RECORDED_LIMITS[self.card] if self.card else self._measure_limits()
+
+    def _measure_limits(self) -> tuple[float, float]:
+        matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=self.device)
+        product, copy = self.times([lambda: matrix @ matrix, matrix.clone])
+        return 2 * 8192**3 / product, 2 * matrix.nbytes / copy
+
+    def limits(self, workload: Workload) -> tuple[float, float]:
+        """FLOP/s and bytes/s. Exact fp32 takes three TF32 products, at half the rate."""
+        flops, bandwidth = self._limits
+        return flops / 6 if workload.dtype == "fp32" else flops, bandwidth
+
+    def _time(self, step: Step) -> float:
+        step()
+        torch.cuda.synchronize()
+        time.sleep(0.05)  # so that each starts at full clocks, whatever ran before
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(self.repeats)]
+        for start, end in events:
+            self._flush.zero_()
+            torch.cuda._sleep(1_500_000)  # the host queues the whole call meanwhile
+            start.record()
+            step()
+            end.record()
+        torch.cuda.synchronize()
+        return float(statistics.median(start.elapsed_time(end) for start, end in events)) / 1e3
+
+    def times(self, steps: Sequence[Step]) -> list[float]:
+        """The median time of each on the device, with a cold L2."""
+        return [self._time(step) for step in steps]
+
+    def peak_bytes(self, step: Step) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+
+    def kernel_times(self, step: Step) -> dict[str, float]:
+        calls = 3
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(calls):
+                step()
+            torch.cuda.synchronize()
+        times: dict[str, float] = collections.defaultdict(float)
+        for event in profile.events() or ():
+            if event.device_type == torch.autograd.DeviceType.CUDA:
+                times[event.name] += event.time_range.elapsed_us() / calls / 1e6
+        return times
+
+
+class Cpu:
+    card = None
+
+    def __init__(self, repeats: int | None) -> None:
+        self.device = torch.device("cpu")
+        self.repeats = repeats or 5
+        self._threads = torch.get_num_threads()
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(
+            (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU"
+        )
+        self.description = f"{name}, {self._threads} thread{'s' * (self._threads > 1)}"
+
+    def _best_rate(self, work: Callable[[int], float]) -> float:
+        """`work` runs on each thread at once, and returns how much it did."""
+        rates = []
+        with ThreadPoolExecutor(self._threads) as pool:
+            for _ in range(7):
+                start = time.perf_counter()
+                rates.append(sum(pool.map(work, range(self._threads))) / (time.perf_counter() - start))
+        return max(rates)
+
+    def limits(self, workload: Workload) -> tuple[float, float]:
+        """FLOP/s in registers, and bytes/s of a read as large as the forward pass's, measured now."""
+        dtype = _abi.DTYPES[DTYPES[workload.dtype]]
+        parts = torch.ones(self._threads, workload.bytes[0] // self._threads + 64, dtype=torch.uint8)
+        size = parts.shape[1]
+        passes = min(1000, 1 + (128 << 20) // size)
+
+        def read(thread: int) -> float:
+            address = parts[thread].data_ptr()
+            for _ in range(passes):
+                _native.read_in_order(address, size)
+            return size * passes
+
+        return self._best_rate(lambda _: _native.multiply_in_registers(dtype, 1 << 20)), self._best_rate(read)
+
+    def times(self, steps: Sequence[Step]) -> list[float]:
+        """The median time of each. They take turns, so that other load on the machine hits all alike."""
+
+        def seconds(step: Step) -> float:
+            start = time.perf_counter()
+            step()
+            return time.perf_counter() - start
+
+        samples: list[list[float]] = [[] for _ in steps]
+        for _ in range(self.repeats):
+            for times, step in zip(samples, steps, strict=True):
+                turn = [seconds(step)]
+                while sum(turn) < 0.02:
+                    turn.append(seconds(step))
+                times += turn
+        return [statistics.median(times) for times in samples]
+
+    def peak_bytes(self, step: Step) -> int:
+        return cpu_peak_bytes(step)
+
+
+def cpu_peak_bytes(step: Step) -> int:
+    """The most that `step` holds at once of PyTorch's allocator, which gives heedful its workspace too."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak

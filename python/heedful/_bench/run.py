@@ -1,0 +1,231 @@
+"""`heedful bench`: checks and times each workload, and prints its rows as they come."""
+
+import argparse
+import contextlib
+import functools
+import math
+import multiprocessing
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import heedful
+import heedful.torch
+from heedful._bench import check, flags, peers, recorded, report
+from heedful._bench.inputs import Inputs
+from heedful._bench.machines import Cpu, Gpu, Step
+from heedful._bench.prepare import prepare_all
+from heedful._bench.report import Row
+from heedful._bench.workloads import Workload
+
+_WRONG = "WRONG"
+
+
+@contextlib.contextmanager
+def _noting_failure(row: Row) -> Iterator[None]:
+    """One implementation's failure must not cost the others their figures."""
+    try:
+        yield
+    except Exception as error:
+        message = "; ".join(str(error).strip().splitlines())
+        row.note = f"failed: {message}" if row.implementation == "heedful" else f"declined: {message[:90]}"
+
+
+@contextlib.contextmanager
+def _deterministic(wanted: bool) -> Iterator[None]:
+    """PyTorch's kernels know only the global switch."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch._C._set_deterministic_algorithms(wanted)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)
+
+
+def _check(row: Row, reference: check.Reference, call: peers.Call) -> None:
+    errors = reference.errors(call)
+    row.error = max(errors.values(), key=lambda error: math.inf if math.isnan(error) else error)
+    if not row.error <= check.LIMITS[reference.inputs.workload.dtype]:
+        row.note = f"{_WRONG}: " + ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+
+
+class _Contender:
+    """One implementation on one workload."""
+
+    def __init__(self, row: Row, inputs: Inputs, call: peers.Call, d_out: torch.Tensor) -> None:
+        self.row = row
+        self.passes: list[Step] = [call]
+        self.whole: Step = call
+        out = call()
+        if leaves := list(inputs.trained.values()):
+            self.passes.append(lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True))
+            self.whole = lambda: torch.autograd.grad(call(), leaves, d_out)
+            self.passes[1]()
+
+
+class _Benchmark:
+    def __init__(self, arguments: argparse.Namespace, machine: Gpu | Cpu, drift: float | None) -> None:
+        self.machine, self.backend, self.profile = machine, arguments.backend, arguments.profile
+        self.peers = peers.chosen_peers(arguments.peers, machine.device)
+        self.records = recorded.records(machine.card)
+        self.table = report.Table(with_records=bool(self.records))
+        self.drift = drift  # this card's time over the recorded one's
+
+    def _contenders(self, inputs: Inputs, rows: Sequence[Row]) -> list[_Contender]:
+        reference = check.Reference(inputs)
+        d_out = torch.randn_like(reference.d_out)
+        ours: Callable[[Inputs], peers.Call] = functools.partial(peers.heedful_call, backend=self.backend)
+        contenders = []
+        for row, make in zip(rows, [ours, *self.peers.values()], strict=True):
+            with _noting_failure(row):
+                call = make(inputs)
+                if make is ours:
+                    _check(row, reference, peers.heedful_call(inputs, self.backend, check.SEED))
+                    chosen = heedful.torch.explain(**peers.heedful_arguments(inputs, self.backend))
+                    row.backend = chosen.backend or ""
+                elif "dropout" not in inputs.workload.extras:
+                    _check(row, reference, call)
+                contenders.append(_Contender(row, inputs, call, d_out))
+        return contenders
+
+    def _measure(self, workload: Workload, rows: Sequence[Row]) -> list[str]:
+        """Fills the rows, and returns the lines of the profile."""
+        contenders = self._contenders(Inputs(workload, self.machine.device), rows)
+        times = iter(self.machine.times([step for contender in contenders for step in contender.passes]))
+        lines = []
+        for contender in contenders:
+            row = contender.row
+            for name, step, flops in zip(
+                ("forward", "backward"), contender.passes, workload.flops, strict=False
+            ):
+                seconds = next(times)
+                setattr(row, f"{name}_us", seconds * 1e6)
+                setattr(row, f"{name}_tflops", flops / seconds / 1e12)
+                if self.profile and isinstance(self.machine, Gpu):
+                    for kernel, seconds in self.machine.kernel_times(step).items():
+                        lines.append(
+                            f"    {row.implementation:10}{name:9}{seconds * 1e6:9.1f} us  {kernel[:90]}"
+                        )
+            row.peak_mib = self.machine.peak_bytes(contender.whole) / 2**20
+        return lines
+
+    def _compare(self, workload: Workload, ours: Row, others: Sequence[Row]) -> None:
+        timed = [row for row in others if row.total_us]
+        for row in timed:
+            if self.machine.card and (row.workload, row.implementation) == recorded.CALIBRATION:
+                self.drift = row.total_us / recorded.calibration_us(self.machine.card)
+        if not ours.total_us:
+            return
+        flops, bandwidth = self.machine.limits(workload)
+        ours.limit_tflops, ours.limit_gb_per_s = flops / 1e12, bandwidth / 1e9
+        floor = max(sum(workload.flops) / flops, sum(workload.bytes) / bandwidth)
+        ours.speed_vs_floor = floor * 1e6 / ours.total_us
+        if timed:
+            best = min(timed, key=lambda row: row.total_us)
+            ours.best_peer, ours.speed_vs_peer = best.implementation, best.total_us / ours.total_us
+            for name in ("forward", "backward")[: 1 + workload.train]:
+                fastest = min(getattr(row, f"{name}_us") for row in timed)
+                setattr(ours, f"{name}_speed_vs_peer", fastest / getattr(ours, f"{name}_us"))
+        if record := self.records.get(workload.name):
+            ours.recorded_peer = record.best_peer
+            ours.speed_vs_recorded_peer = record.best_peer_us * self.scale / ours.total_us
+            ours.speed_vs_target = record.target_us * self.scale / ours.total_us
+
+    @property
+    def scale(self) -> float:
+        """What recorded times are multiplied by."""
+        return self.drift if self.drift and abs(self.drift - 1) > 0.05 else 1.0
+
+    def run(self, workload: Workload) -> list[Row]:
+        rows = [Row(workload.name, name) for name in ("heedful", *self.peers)]
+        ours, profile = rows[0], []
+        with _noting_failure(ours), _deterministic("deterministic" in workload.extras):
+            profile = self._measure(workload, rows)
+            self._compare(workload, ours, rows[1:])
+        if isinstance(self.machine, Cpu) and ours.limit_tflops:
+            profile.append(f"  limits: {ours.limit_tflops:.3g} TF/s, {ours.limit_gb_per_s:.3g} GB/s")
+        print(*map(self.table.line, rows), *profile, sep="\n", flush=True)
+        return rows
+
+    def remarks(self) -> list[str]:
+        lines = ["Speeds are the other's time over heedful's: above 1, heedful is faster."]
+        if self.records and self.drift:
+            lines.append(
+                f"cuDNN took {self.drift:.3f} of its recorded time; records are scaled by {self.scale:.3f}."
+            )
+        elif self.records:
+            lines.append(
+                "Recorded times are from another run, unscaled: add llama3-8k and cudnn to calibrate."
+            )
+        return lines
+
+
+def _machine(arguments: argparse.Namespace) -> Gpu | Cpu:
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    if arguments.device == "cpu" or (arguments.device is None and not torch.cuda.is_available()):
+        if arguments.profile:
+            raise ValueError("--profile shows GPU kernels, but this run is on the CPU")
+        return Cpu(arguments.repeats)
+    if not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but PyTorch finds no GPU")
+    return Gpu(arguments.repeats)
+
+
+def _gpu_is_lost(machine: Gpu | Cpu) -> bool:
+    """After a fault in a kernel, CUDA refuses everything for the rest of the process."""
+    if isinstance(machine, Gpu):
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+    return False
+
+
+def _run_from(
+    first: int, arguments: argparse.Namespace, rows: list[Row], drift: float | None = None
+) -> tuple[list[Row], str]:
+    """Runs the workloads from number `first` on. Returns `rows` with theirs, and the run's title."""
+    start = time.perf_counter()
+    warnings.filterwarnings("ignore", module="torch|heedful._bench")  # each declining peer warns at length
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    machine = _machine(arguments)
+    workloads = flags.chosen_workloads(arguments, machine.device.type)
+    benchmark = _Benchmark(arguments, machine, drift)
+    title = f"heedful {heedful.__version__}, PyTorch {torch.__version__}, {machine.description}"
+    print(title, flush=True)
+    if isinstance(machine, Gpu):
+        print("compiling kernels", end="", flush=True)
+        prepare_all(workloads[first:], machine.device.index, arguments.backend)  # failures show in their rows
+        print(f": {time.perf_counter() - start:.1f} s")
+    print(benchmark.table.heading())
+    for number, workload in enumerate(workloads[first:], first + 1):
+        shape = "" if workload.name == workload.summary() else f": {workload.summary()}"
+        print(f"[{number}/{len(workloads)}] {workload.name}{shape}", flush=True)
+        rows += benchmark.run(workload)
+        if arguments.csv:
+            report.write_csv(rows, arguments.csv)
+        if number < len(workloads) and _gpu_is_lost(machine):
+            print("A kernel faulted; going on in a new process.", flush=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                return pool.submit(_run_from, number, arguments, rows, benchmark.drift).result()
+    print("", *benchmark.remarks(), *report.summary(rows), sep="\n", flush=True)
+    return rows, title
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if heedful failed or was wrong on any workload."""
+    start = time.perf_counter()
+    rows, title = _run_from(0, arguments, [])
+    print(f"{time.perf_counter() - start:.0f} s")
+    if arguments.plot:
+        report.plot(rows, title, arguments.plot)
+    if failed := [row.workload for row in rows if row.implementation == "heedful" and row.note]:
+        print(f"heedful failed or was wrong on: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
