@@ -94,7 +94,7 @@ bool rows_are_aligned(const View& view, const Extents& extents) {
 }
 
 View compact_view(Call& call, DType dtype, const Extents& extents) {
-  int64_t elements = round_up(extents.columns, kVectorBytes / size_of(dtype));
+  int64_t elements = round_up<int64_t>(extents.columns, kPiece);
   const auto stride_of = [&](int64_t size) {
     const int64_t stride = size == 1 ? 0 : elements;
     if (__builtin_mul_overflow(elements, size, &elements)) elements = std::numeric_limits<int64_t>::max();
@@ -118,6 +118,21 @@ View compact_row_values(Call& call, const Problem& problem) {
   View view = compact_view(call, DType::kFloat32, {e.outer, e.inner, e.heads, 1, e.rows});
   std::swap(view.row, view.column);
   return view;
+}
+
+View aligned_input(Launcher& launcher, const View& view, DType dtype, const Extents& extents) {
+  if (!view.given() || (view.dtype == dtype && rows_are_aligned(view, extents))) return view;
+  const View compact = compact_view(launcher.call(), dtype, extents);
+  copy(launcher, view, compact, extents);
+  return compact;
+}
+
+Problem with_aligned_inputs(Launcher& launcher, const Problem& problem) {
+  Problem aligned = problem;
+  aligned.q = aligned_input(launcher, problem.q, problem.dtype(), query_extents(problem, problem.head_dim));
+  aligned.k = aligned_input(launcher, problem.k, problem.dtype(), key_extents(problem, problem.head_dim));
+  aligned.v = aligned_input(launcher, problem.v, problem.dtype(), key_extents(problem, problem.value_dim));
+  return aligned;
 }
 
 void copy(Launcher& launcher, const View& from, const View& to, const Extents& extents) {

@@ -20,8 +20,13 @@ Extents key_extents(const Problem& problem, int64_t columns);
 // Whether columns are neighbours, and each row begins at a multiple of 16 bytes, with no negative stride.
 bool rows_are_aligned(const View& view, const Extents& extents);
 
-// Takes workspace for a tensor whose axes lie in the order of Extents, with rows padded to 16 bytes.
+// Takes workspace for a tensor whose axes lie in the order of Extents, with rows padded to 8 elements.
 View compact_view(Call& call, DType dtype, const Extents& extents);
+
+// The tensor itself if it has this dtype and aligned rows, else such a copy in the workspace.
+View aligned_input(Launcher& launcher, const View& view, DType dtype, const Extents& extents);
+// The same for q, k and v.
+Problem with_aligned_inputs(Launcher& launcher, const Problem& problem);
 
 // Between any strides and floating dtypes.
 void copy(Launcher& launcher, const View& from, const View& to, const Extents& extents);

@@ -6,15 +6,42 @@
 
 namespace heedful::cuda {
 
-// Remembers the softcap's derivative for the backward pass, in half the registers.
+// As good as the inputs' type needs.
+template <DType kType>
+HEEDFUL_DEVICE float tanh_for(float x) {
+  if constexpr (kType != DType::kFloat32) return fast_tanh(x);
+  // Near 0 the quotient cancels, and the series needs few terms.
+  const float square = x * x;
+  float series = multiply_add(square, -1382.0F / 155925, 62.0F / 2835);
+  series = multiply_add(square, series, -17.0F / 315);
+  series = multiply_add(square, series, 2.0F / 15);
+  series = multiply_add(square, series, -1.0F / 3);
+  const float quotient = multiply_add(-2, fast_reciprocal(fast_exp2(x * (2 * kLog2E)) + 1), 1);
+  return magnitude(x) < 0.4F ? multiply_add(x * square, series, x) : quotient;
+}
+
+// Remembers the softcap's derivative for the backward pass; for 16-bit inputs, in half the registers.
 template <class Config, int kCount>
-struct Slopes {
-  uint32_t pairs[Config::kSoftcap ? kCount / 2 : 1];
+class Slopes {
+ public:
+  // For elements i, which is even, and i + 1.
+  HEEDFUL_DEVICE void set(int i, float first, float second) {
+    if constexpr (kPacked) {
+      words_[i / 2] = pack<DType::kFloat16>(first, second);
+    } else {
+      words_[i] = bits_of(first);
+      words_[i + 1] = bits_of(second);
+    }
+  }
 
   HEEDFUL_DEVICE float times(int i, float x) const {
-    if constexpr (Config::kSoftcap) return x * unpack<DType::kFloat16>(pairs[i / 2], i % 2);
-    return x;
+    if constexpr (!Config::kSoftcap) return x;
+    return x * (kPacked ? unpack<DType::kFloat16>(words_[i / 2], i % 2) : float_from_bits(words_[i]));
   }
+
+ private:
+  static constexpr bool kPacked = Config::kType != DType::kFloat32;
+  uint32_t words_[Config::kSoftcap ? (kPacked ? kCount / 2 : kCount) : 1];
 };
 
 template <bool kKeyRows, int kCount>
@@ -51,16 +78,15 @@ HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Place<kKeyRows>& pla
   }
 }
 
-// A tiled bias is the kernel's to add, after this.
-template <class Config, bool kKeyRows, int kCount>
-HEEDFUL_DEVICE void modify(float (&scores)[kCount], Slopes<Config, kCount>& slopes,
-                           const Place<kKeyRows>& place, const ScoreConstants& constants) {
+template <class Config, int kCount>
+HEEDFUL_DEVICE void scale_and_cap(float (&scores)[kCount], Slopes<Config, kCount>& slopes,
+                                  const ScoreConstants& constants) {
   HEEDFUL_UNROLL
   for (int i = 0; i < kCount; i += 2) {
     if constexpr (Config::kSoftcap) {
-      scores[i] = fast_tanh(scores[i] * constants.before);
-      scores[i + 1] = fast_tanh(scores[i + 1] * constants.before);
-      slopes.pairs[i / 2] = pack<DType::kFloat16>(softcap_slope(scores[i]), softcap_slope(scores[i + 1]));
+      scores[i] = tanh_for<Config::kType>(scores[i] * constants.before);
+      scores[i + 1] = tanh_for<Config::kType>(scores[i + 1] * constants.before);
+      slopes.set(i, softcap_slope(scores[i]), softcap_slope(scores[i + 1]));
     }
     if constexpr (Config::kScaleFirst) {
       // Both passes must round alike, since a huge logit's last bit is a factor of its weight.
@@ -69,6 +95,13 @@ HEEDFUL_DEVICE void modify(float (&scores)[kCount], Slopes<Config, kCount>& slop
       scores[i + 1] = rounded_product(scores[i + 1], factor);
     }
   }
+}
+
+// A tiled bias is the kernel's to add, after this.
+template <class Config, bool kKeyRows, int kCount>
+HEEDFUL_DEVICE void modify(float (&scores)[kCount], Slopes<Config, kCount>& slopes,
+                           const Place<kKeyRows>& place, const ScoreConstants& constants) {
+  scale_and_cap(scores, slopes, constants);
   if constexpr (Config::kAlibi) add_alibi(scores, place);
   if constexpr (Config::kBias == kBiasByKey || Config::kBias == kBiasStrided) add_bias<Config>(scores, place);
 }

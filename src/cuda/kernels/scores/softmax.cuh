@@ -69,11 +69,17 @@ class Softmax {
     SplitLse<float> lse;
   };
 
+  // A row's state. All lanes ask for the sum together.
+  HEEDFUL_DEVICE float reference(int half) const { return reference_[half]; }
+  HEEDFUL_DEVICE float sum(int half) const { return row_sum(sum_[half]); }
+
   // `sink` is -inf if there is none.
-  HEEDFUL_DEVICE Row finish(int half, float sink) const {
-    const float top = maximum(reference_[half], sink);
-    const float shrink = fast_exp2((reference_[half] - finite_or_zero(top)) * kLog2E);
-    const float sum = row_sum(sum_[half]) * shrink + fast_exp2((sink - finite_or_zero(top)) * kLog2E);
+  HEEDFUL_DEVICE Row finish(int half, float sink) const { return finish(reference(half), sum(half), sink); }
+
+  HEEDFUL_DEVICE static Row finish(float reference, float sum_of_keys, float sink) {
+    const float top = maximum(reference, sink);
+    const float shrink = fast_exp2((reference - finite_or_zero(top)) * kLog2E);
+    const float sum = sum_of_keys * shrink + fast_exp2((sink - finite_or_zero(top)) * kLog2E);
     if (sum == 0) return {0, {-infinity(), 0}};
     return {shrink * fast_reciprocal(sum), split_lse(top, fast_log2(sum) * kLn2)};
   }

@@ -1,19 +1,13 @@
 // Reads and writes floating tensors whose dtype is known only at run time.
 #pragma once
 
-#include "cuda/kernels/ptx/common.cuh"
+#include "cuda/kernels/scores/store_rows.cuh"
 #include "cuda/kernels/support/params.h"
 
 namespace heedful::cuda {
 
-struct alignas(16) Bytes16 {
-  uint32_t word[4];
-};
-
-HEEDFUL_DEVICE float minus_infinity() { return float_from_bits(0xff800000U); }
-
-HEEDFUL_DEVICE float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634F); }
-HEEDFUL_DEVICE float fast_log(float x) { return fast_log2(x) * 0.6931471805599453F; }
+HEEDFUL_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+HEEDFUL_DEVICE float fast_log(float x) { return fast_log2(x) * kLn2; }
 
 HEEDFUL_DEVICE uint32_t pack_as(DType dtype, float low, float high) {
   return dtype == DType::kBfloat16 ? pack<DType::kBfloat16>(low, high) : pack<DType::kFloat16>(low, high);
@@ -25,8 +19,7 @@ HEEDFUL_DEVICE float unpack_as(DType dtype, uint32_t pair, int half) {
 }
 
 HEEDFUL_DEVICE float load_element(const View& view, int64_t offset) {
-  if (view.dtype == DType::kFloat32) return static_cast<const float*>(view.data)[offset];
-  return unpack_as(view.dtype, static_cast<const uint16_t*>(view.data)[offset], 0);
+  return load_float(view.data, view.dtype, offset);
 }
 
 HEEDFUL_DEVICE void store_element(const View& view, int64_t offset, float x) {
@@ -44,18 +37,18 @@ HEEDFUL_DEVICE void load_piece(float (&x)[kPiece], const Rows& from, int64_t off
     HEEDFUL_UNROLL
     for (int i = 0; i < kPiece; ++i) x[i] = i < left ? load_element(view, offset + i * view.column) : 0;
   } else if (view.dtype == DType::kFloat32) {
-    const auto* source = reinterpret_cast<const Bytes16*>(static_cast<const float*>(view.data) + offset);
-    const Bytes16 halves[2] = {source[0], source[1]};
+    const auto* source = reinterpret_cast<const Words4*>(static_cast<const float*>(view.data) + offset);
+    const Words4 halves[2] = {source[0], source[1]};
     HEEDFUL_UNROLL
     for (int i = 0; i < kPiece; ++i) x[i] = float_from_bits(halves[i / 4].word[i % 4]);
   } else {
-    const Bytes16 pairs = *reinterpret_cast<const Bytes16*>(static_cast<const uint16_t*>(view.data) + offset);
+    const Words4 pairs = *reinterpret_cast<const Words4*>(static_cast<const uint16_t*>(view.data) + offset);
     HEEDFUL_UNROLL
     for (int i = 0; i < kPiece; ++i) x[i] = unpack_as(view.dtype, pairs.word[i / 2], i % 2);
   }
 }
 
-HEEDFUL_DEVICE Bytes16 bytes_of(const float* x) {
+HEEDFUL_DEVICE Words4 words_of(const float* x) {
   return {{bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])}};
 }
 
@@ -67,14 +60,14 @@ HEEDFUL_DEVICE void store_piece(const Rows& to, int64_t offset, int64_t left, co
       if (i < left) store_element(view, offset + i * view.column, x[i]);
     }
   } else if (view.dtype == DType::kFloat32) {
-    auto* target = reinterpret_cast<Bytes16*>(static_cast<float*>(view.data) + offset);
-    target[0] = bytes_of(x);
-    target[1] = bytes_of(x + 4);
+    auto* target = reinterpret_cast<Words4*>(static_cast<float*>(view.data) + offset);
+    target[0] = words_of(x);
+    target[1] = words_of(x + 4);
   } else {
-    Bytes16 pairs;
+    Words4 pairs;
     HEEDFUL_UNROLL
     for (int i = 0; i < 4; ++i) pairs.word[i] = pack_as(view.dtype, x[2 * i], x[2 * i + 1]);
-    *reinterpret_cast<Bytes16*>(static_cast<uint16_t*>(view.data) + offset) = pairs;
+    *reinterpret_cast<Words4*>(static_cast<uint16_t*>(view.data) + offset) = pairs;
   }
 }
 

@@ -28,18 +28,18 @@ class PartWeights {
 
   HEEDFUL_DEVICE const MergePart& part(int64_t i) const { return parts_[i]; }
   // Such a part takes no part, whatever its output holds.
-  HEEDFUL_DEVICE bool empty(int64_t i) const { return lse(i) == minus_infinity(); }
+  HEEDFUL_DEVICE bool empty(int64_t i) const { return lse(i) == -infinity(); }
   HEEDFUL_DEVICE float weight(int64_t i) const { return fast_exp(lse(i) - largest_) / sum_; }
   HEEDFUL_DEVICE float merged_lse() const { return largest_ + fast_log(sum_); }
 
  private:
   HEEDFUL_DEVICE float lse(int64_t i) const {
-    return at_.exists ? load_element(parts_[i].lse, at_.in(parts_[i].lse)) : minus_infinity();
+    return at_.exists ? load_element(parts_[i].lse, at_.in(parts_[i].lse)) : -infinity();
   }
 
   const MergePart* parts_;
   const GridRow& at_;
-  float largest_ = minus_infinity();
+  float largest_ = -infinity();
   float sum_ = 0;
 };
 

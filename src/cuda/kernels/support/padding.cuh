@@ -64,7 +64,7 @@ struct FillPadding {
         if (p.zeroed[i].view.given()) clear(p.zeroed[i], p.columns[i], p.heads, batch, first_row, rows);
       }
       for (int64_t head = warp; unused && head < p.heads; head += kWarps) {
-        if (p.lse.given()) *p.lse.at<float>(batch, head, row) = minus_infinity();
+        if (p.lse.given()) *p.lse.at<float>(batch, head, row) = -infinity();
         if (p.lse_residual.given()) *p.lse_residual.at<float>(batch, head, row) = 0;
       }
     }

@@ -28,7 +28,7 @@ struct SinksGradient {
       const float lse = *p.lse.at<float>(batch, head, row);
       const float residual = p.lse_residual.given() ? *p.lse_residual.at<float>(batch, head, row) : 0;
       const float delta = *p.deltas.at<float>(batch, head, row);
-      sum -= lse == minus_infinity() ? 0 : fast_exp((sink - lse) - residual) * delta;
+      sum -= lse == -infinity() ? 0 : fast_exp((sink - lse) - residual) * delta;
     }
     return sum;
   }

@@ -1,0 +1,1 @@
+target_sources(heedful_objects PRIVATE decode.cpp)

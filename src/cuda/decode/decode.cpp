@@ -1,0 +1,141 @@
+#include "cuda/decode/decode.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/sequence.h"
+#include "cuda/kernels/decode/params.h"
+#include "cuda/portable/tiling.h"
+#include "cuda/support/score_options.h"
+#include "cuda/support/support.h"
+
+namespace heedful::cuda {
+namespace {
+
+using decoding::Params;
+using decoding::Tiling;
+
+// Packed sequences without a hint count as being of their mean length.
+int64_t usual_length(const Problem& problem, const Side& side) {
+  if (!side.offsets.given() || side.typical < side.rows) return side.typical;
+  return ceil_div<int64_t>(side.rows, std::max<int64_t>(problem.inner_batch, 1));
+}
+
+Tiling choose_tiling(const Problem& problem, int shared_bytes) {
+  constexpr int kStageBytes = 36 * 1024;
+  Tiling t{.dtype = problem.dtype(),
+           .head_dim = problem.head_dim,
+           .value_dim = problem.value_dim,
+           .slices = portable::slices_for(problem)};
+  const auto fragments = ceil_div<int64_t>(usual_length(problem, problem.queries) * problem.group(), 16);
+  t.row_warps =
+      std::min(static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(fragments, 4))), 8 / t.slices);
+  const int teams = std::max(4 / (t.slices * t.row_warps), 1);
+  // Large enough that a block's barrier costs little, and that every warp has 16 keys.
+  t.step = t.row_warps == 1 && t.slices == 1 ? 128 : 64;
+  while (t.step > 16 * teams && t.stage_bytes() > kStageBytes) t.step /= 2;
+  t.key_warps = teams;
+  while (t.stages > 1 && t.shared_bytes() > shared_bytes) --t.stages;
+  return t;
+}
+
+// Sets the shares, and says whether a line may lie in several.
+bool deal(Params& params, const Tiling& t, int64_t resident_blocks) {
+  const Problem& problem = params.problem;
+  const int64_t most_shares = std::max<int64_t>(resident_blocks / problem.kv_heads, 1);
+  const int64_t rows = usual_length(problem, problem.queries) * problem.group();
+  const int64_t lines = problem.sequences() * std::max<int64_t>(ceil_div<int64_t>(rows, t.rows()), 1);
+  if (problem.ragged()) {
+    params.line_cost = decoding::kLineCost;
+    const int64_t most_steps = lines * (ceil_div(problem.keys.longest, t.step) + params.line_cost);
+    params.shares = static_cast<int32_t>(std::min(most_shares, most_steps));
+    return params.shares > 1;
+  }
+
+  const Sequence s = sequence_of(problem, {});
+  const int64_t steps = std::max(ceil_div(s.keys_seen_by({0, s.q_length}).size(), t.step), 1);
+  params.quota = ceil_div(lines * steps, most_shares);
+  // Memory is the bound, and most of the multiprocessors fill it. Whole lines then save the merge.
+  const int64_t whole = ceil_div(lines, most_shares) * steps;
+  if (whole <= params.quota + std::max<int64_t>(params.quota / 8, 1)) params.quota = whole;
+  params.shares = static_cast<int32_t>(ceil_div(lines * steps, params.quota));
+  return params.quota % steps != 0;
+}
+
+// Takes the partial results' workspace, and counts the merge's threads.
+int64_t plan_merge(Call& call, Params& params, const Tiling& t) {
+  const Problem& problem = params.problem;
+  const int64_t most_rows = problem.queries.longest * problem.group();
+  params.tile_rows = t.rows();
+  params.used_rows = static_cast<int32_t>(std::min<int64_t>(most_rows, t.rows()));
+  params.partial_floats = t.partial_floats();
+  params.lines_by_sequence = most_rows <= t.rows() && problem.sequences() < params.shares;
+  params.line_count = params.lines_by_sequence ? static_cast<int32_t>(problem.sequences()) : params.shares;
+  // A lane reads four shares at once.
+  const auto lanes = static_cast<uint64_t>(ceil_div<int64_t>(params.shares / problem.sequences(), 4));
+  params.share_lanes = static_cast<int32_t>(std::min<uint64_t>(std::bit_ceil(lanes), 16));
+
+  const int64_t rows = problem.kv_heads * params.used_rows;
+  params.lines = call.take<decoding::SplitLine>(params.line_count);
+  params.partials = call.take<float>(int64_t{2} * params.shares * rows * params.partial_floats);
+  return params.line_count * rows * ceil_div(problem.value_dim, kPiece) * params.share_lanes;
+}
+
+}  // namespace
+
+// Up to 16 queries, tiles of one head's queries would be nearly empty; a few more pay if the group still fits
+// one block. Short keys leave nothing to split, so they only come here if their tile would be as empty.
+bool suits_decode(const Problem& problem) {
+  const int64_t queries = usual_length(problem, problem.queries);
+  // One long sequence among packed ones would read its keys once for each tile.
+  const bool unknown = problem.queries.offsets.given() && problem.queries.typical >= problem.queries.rows;
+  if (unknown) return queries <= 2;
+  if (queries <= 16) return queries <= 4 || problem.keys.typical >= 8 * queries;
+  return queries * problem.group() <= 64 && problem.keys.typical >= 1024;
+}
+
+void decode(Launcher& launcher, const Problem& problem, const Results& results) {
+  if (problem.sequences() > 0) {
+    const DeviceInfo& device = launcher.device();
+    const Tiling t = choose_tiling(problem, device.shared_bytes);
+    Params params;
+    params.problem = with_aligned_inputs(launcher, problem);
+    params.constants = score_constants(problem);
+    params.results = results;
+    params.page_size = Divisor(problem.page_size);
+    params.group = Divisor(problem.group());
+    params.kv_heads = Divisor(problem.kv_heads);
+    params.out_aligned = rows_are_aligned(results.out, query_extents(problem, problem.value_dim));
+    // A block's use of shared memory costs 1 KB more, and the registers hold 256 threads in any case.
+    const int resident =
+        std::min((device.shared_bytes + 1024) / (t.shared_bytes() + 1024), 256 / t.threads());
+    const bool splits = deal(params, t, int64_t{resident} * device.multiprocessors);
+    const int64_t merge_threads = splits ? plan_merge(launcher.call(), params, t) : 0;
+
+    KernelSpec spec("cuda/kernels/decode/decode.cuh", "decoding::Decode");
+    set_score_options(spec, problem);
+    spec.set("kTf32", false)
+        .set("kPaged", problem.page_table.given())
+        .set("kRagged", problem.ragged())
+        .set("kHeadDim", t.head_dim)
+        .set("kValueDim", t.value_dim)
+        .set("kSlices", t.slices)
+        .set("kRowWarps", t.row_warps)
+        .set("kKeyWarps", t.key_warps)
+        .set("kStep", t.step)
+        .set("kStages", t.stages);
+    launcher.launch(spec,
+                    {.blocks = params.shares * problem.kv_heads,
+                     .threads = t.threads(),
+                     .shared_bytes = t.shared_bytes()},
+                    params);
+    launcher.launch(KernelSpec("cuda/kernels/decode/merge.cuh", "decoding::Merge"),
+                    {.blocks = ceil_div<int64_t>(merge_threads, decoding::kMergeThreads),
+                     .threads = decoding::kMergeThreads,
+                     .starts_early = true},
+                    params);
+  }
+  fill_query_padding(launcher, problem, results.out, problem.value_dim, results.lse, results.lse_residual);
+}
+
+}  // namespace heedful::cuda

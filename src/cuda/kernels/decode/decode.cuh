@@ -1,0 +1,198 @@
+// Attention for few queries against many keys, at the speed of memory. A block reads one key head's keys and
+// values once for the whole group of query heads, through a ring of stages, for each line of its share.
+#pragma once
+
+#include "cuda/kernels/decode/row_scores.cuh"
+#include "cuda/kernels/decode/shares.cuh"
+#include "cuda/kernels/portable/products.cuh"
+
+namespace heedful::cuda::decoding {
+
+template <class Config>
+struct Decode {
+  using Params = decoding::Params;
+  static constexpr DType kType = Config::kType;
+  static constexpr Tiling kTiling{kType,           Config::kHeadDim,  Config::kValueDim,
+                                  Config::kSlices, Config::kRowWarps, Config::kKeyWarps,
+                                  Config::kStep,   Config::kStages};
+  static constexpr int kThreads = kTiling.threads();
+  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kRows = kTiling.rows();
+  static constexpr int kStep = Config::kStep;
+  static constexpr int kStages = Config::kStages;
+  static constexpr int kWarpKeys = kStep / Config::kKeyWarps;
+  static constexpr int kStageBytes = kTiling.stage_bytes();
+  static constexpr int kKeyBytes = kTiling.key_bytes();
+  static constexpr int kPartialFloats = kTiling.partial_floats();
+
+  using Keys = portable::Tile<kType, kStep, Config::kHeadDim, Config::kSlices>;
+  using Values = portable::Tile<kType, kStep, Config::kValueDim, Config::kSlices>;
+  using Out = portable::Accumulator<Config, 1, Config::kValueDim>;
+  using SequenceLines = Lines<kRows, kStep>;
+
+  // The part of one line that lies in the block's share.
+  struct Piece {
+    const Sequence& sequence;
+    int64_t kv_head;
+    int64_t first_row;
+    Range keys;
+  };
+
+  static HEEDFUL_DEVICE float* shared_partial(int key_warp, int row) {
+    return portable::shared_at<float>(0) + (key_warp * kRows + row) * kPartialFloats;
+  }
+
+  // Leaves each key warp's partial result in shared memory.
+  static HEEDFUL_DEVICE void attend(const Params& p, const Piece& piece) {
+    const Sequence& s = piece.sequence;
+    const int steps = ceil_div(piece.keys.size(), kStep);
+    const auto load = [&](int step, int stage) {
+      if (step < steps) {
+        const auto rows = [&](const View& view) {
+          return portable::key_rows<Config>(view, p.problem, p.page_size, s, piece.kv_head);
+        };
+        const int32_t first = piece.keys.begin + step * kStep;
+        Keys(stage * kStageBytes).template fill<kThreads>(rows(p.problem.k), first, piece.keys);
+        Values(stage * kStageBytes + kKeyBytes).template fill<kThreads>(rows(p.problem.v), first, piece.keys);
+      }
+      commit_copies();
+    };
+
+    const int warp = shuffle(thread_index() / 32, 0);
+    const int slice = warp % Config::kSlices;
+    const int team = warp / Config::kSlices;
+    const int warp_row = team % Config::kRowWarps * 16;
+    const int key_warp = team / Config::kRowWarps;
+    const auto row_at = [&](int n) { return row_of(p, s, piece.kv_head, piece.first_row + warp_row + n); };
+
+    portable::RegisterRows<kType, 1, Config::kHeadDim, Config::kSlices> q;
+    q.load(
+        [&](int n) -> const char* {
+          const Row row = row_at(n);
+          if (row.query == s.q_length) return nullptr;
+          return portable::StridedRows<kType>(p.problem.q, s.batch, row.head, s.q_first_row)
+              .row(row.query, 0);
+        },
+        slice);
+    const RowScores<Config> rows[2] = {{p, s, row_at(lane_row(0))}, {p, s, row_at(lane_row(1))}};
+    Softmax softmax;
+    Out out;
+
+    // The first rounds only load. One barrier a step shows a stage to all warps, and frees the one before.
+    HEEDFUL_NO_UNROLL
+    for (int step = 1 - kStages; step < steps; ++step) {
+      if constexpr (kStages == 1) {
+        sync_block();
+        load(step, 0);
+      }
+      wait_for_copies<greater(kStages - 2, 0)>();
+      sync_block();
+      if constexpr (kStages > 1) load(step + kStages - 1, (step + kStages - 1) % kStages);
+      if (step < 0) continue;
+
+      const int offset = step % kStages * kStageBytes;
+      const int tile_row = key_warp * kWarpKeys;
+      const uint32_t first_key =
+          static_cast<uint32_t>(piece.keys.begin + step * kStep) + tile_row + lane_column();
+      float scores[1][kWarpKeys / 2];
+      portable::multiply_rows<Config>(scores, q, Keys(offset), tile_row, slice);
+      portable::SliceExchange<Config::kSlices>(kStages * kStageBytes, team, slice).sum(scores);
+      Slopes<Config, kWarpKeys / 2> unused;
+      scale_and_cap(scores[0], unused, p.constants);
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kWarpKeys / 2; ++i) {
+        scores[0][i] = rows[half_of(i)].finish(scores[0][i], first_key + column_of(i));
+      }
+      softmax.absorb(scores[0], p.constants.unit, 0).apply(out.sums[0]);
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kWarpKeys / 2; ++i) {
+        if (Config::kDropout && !rows[half_of(i)].keeps(first_key + column_of(i))) scores[0][i] = 0;
+      }
+      out.add(scores, Values(offset + kKeyBytes), tile_row, slice);
+    }
+    wait_for_copies<0>();
+    sync_block();
+
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float* const to = shared_partial(key_warp, warp_row + lane_row(half));
+      const Floats2 totals{{softmax.reference(half), softmax.sum(half)}};
+      if (slice == 0 && lane_column() == 0)
+        *reinterpret_cast<Floats2*>(to + kPartialFloats - kPiece) = totals;
+      HEEDFUL_UNROLL
+      for (int i = 2 * half; i < Out::kCount; i += 4) {
+        const int column = Out::column(i, slice);
+        if (column >= Config::kValueDim) continue;
+        *reinterpret_cast<Floats2*>(to + column + lane_column()) = {{out.sums[0][i], out.sums[0][i + 1]}};
+      }
+    }
+    sync_block();
+  }
+
+  // Adds the key warps' results, and writes the rows, or their partial results if there is a slot.
+  static HEEDFUL_DEVICE void deliver(const Params& p, const Piece& piece, int slot) {
+    constexpr int kPieces = ceil_div(Config::kValueDim, kPiece);
+    HEEDFUL_NO_UNROLL
+    for (int item = thread_index(); item < kRows * kPieces; item += kThreads) {
+      const int row = item / kPieces;
+      const int column = item % kPieces * kPiece;
+      const Row at = row_of(p, piece.sequence, piece.kv_head, piece.first_row + row);
+      if (at.query == piece.sequence.q_length) break;
+      Partial total = Partial::read(shared_partial(0, row), column, kPartialFloats);
+      HEEDFUL_NO_UNROLL
+      for (int warp = 1; warp < Config::kKeyWarps; ++warp) {
+        total.add(Partial::read(shared_partial(warp, row), column, kPartialFloats));
+      }
+      if (slot >= 0) {
+        total.write(p.partial(slot, piece.kv_head, row), column, kPartialFloats);
+      } else {
+        total.finish(p, piece.sequence, at, column);
+      }
+    }
+  }
+
+  static HEEDFUL_DEVICE Share share_of(const Params& p, int share) {
+    if constexpr (Config::kRagged) return find_share<kThreads, SequenceLines>(p, share);
+    const SequenceLines lines(p, 0);
+    const int64_t sequence = share * p.quota / (lines.count * lines.cost);
+    return {p.quota, sequence, sequence * lines.count * lines.cost};
+  }
+
+  static HEEDFUL_DEVICE void run(const Params& p) {
+    let_next_kernel_start();
+    int64_t index = block_index();
+    const int64_t kv_head = p.kv_heads.peel(index);
+    const auto share = static_cast<int>(index);
+    const Share mine = share_of(p, share);
+    const int64_t begin = share * mine.quota;
+    const int64_t end = begin + mine.quota;
+    const bool records = p.lines != nullptr && kv_head == 0 && thread_index() == 0;
+    if (records && !p.lines_by_sequence) p.lines[share] = {};
+
+    int64_t start = mine.start;  // of the line
+    HEEDFUL_NO_UNROLL
+    for (int64_t sequence = mine.sequence; sequence < p.problem.sequences() && start < end; ++sequence) {
+      const SequenceLines lines(p, sequence);
+      HEEDFUL_NO_UNROLL
+      for (int32_t line = 0; line < lines.count && start < end; ++line, start += lines.cost) {
+        if (start + lines.cost <= begin) continue;
+        const auto key_at = [&](int64_t position) {
+          const int64_t step = clamped<int64_t>(position - start - p.line_cost, 0, lines.steps);
+          return lines.keys.begin + static_cast<int32_t>(lesser<int64_t>(step * kStep, lines.keys.size()));
+        };
+        const Piece piece{lines.sequence, kv_head, int64_t{line} * kRows, {key_at(begin), key_at(end)}};
+        int slot = -1;
+        if (start + lines.cost > end) slot = 2 * share + 1;
+        if (start < begin) slot = 2 * share;
+        if (records && start >= begin) {
+          const auto shares = static_cast<int32_t>(ceil_div(start + lines.cost - begin, mine.quota));
+          p.lines[p.lines_by_sequence ? sequence : share] = {sequence, line, share, shares};
+        }
+        attend(p, piece);
+        deliver(p, piece, slot);
+      }
+    }
+  }
+};
+
+}  // namespace heedful::cuda::decoding

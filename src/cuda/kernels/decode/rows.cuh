@@ -1,0 +1,73 @@
+// A decode line's rows, and how partial results of one become its result.
+#pragma once
+
+#include "core/sequence.h"
+#include "cuda/kernels/decode/params.h"
+#include "cuda/kernels/scores/softmax.cuh"
+#include "cuda/kernels/support/elements.cuh"
+
+namespace heedful::cuda::decoding {
+
+struct Row {
+  int64_t head;
+  int32_t query;  // q_length if the sequence has no such row
+};
+
+HEEDFUL_DEVICE Row row_of(const Params& p, const Sequence& s, int64_t kv_head, int64_t index) {
+  const int64_t head = kv_head * p.group.value() + p.group.peel(index);
+  return {head, static_cast<int32_t>(lesser<int64_t>(index, s.q_length))};
+}
+
+// One piece of a row's partial result.
+struct Partial {
+  float out[kPiece] = {};
+  float reference = -infinity();
+  float sum = 0;
+
+  static HEEDFUL_DEVICE Partial read(const float* row, int column, int partial_floats) {
+    const Floats4 low = *reinterpret_cast<const Floats4*>(row + column);
+    const Floats4 high = *reinterpret_cast<const Floats4*>(row + column + 4);
+    const Floats2 totals = *reinterpret_cast<const Floats2*>(row + partial_floats - kPiece);
+    Partial piece{{}, totals.value[0], totals.value[1]};
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) piece.out[i] = i < 4 ? low.value[i % 4] : high.value[i % 4];
+    return piece;
+  }
+
+  HEEDFUL_DEVICE void write(float* row, int column, int partial_floats) const {
+    *reinterpret_cast<Words4*>(row + column) = words_of(out);
+    *reinterpret_cast<Words4*>(row + column + 4) = words_of(out + 4);
+    if (column == 0) *reinterpret_cast<Floats2*>(row + partial_floats - kPiece) = {{reference, sum}};
+  }
+
+  HEEDFUL_DEVICE void add(const Partial& other) {
+    const float top = maximum(reference, other.reference);
+    const float offset = top == -infinity() ? 0 : top;
+    const float mine = fast_exp(reference - offset);
+    const float theirs = fast_exp(other.reference - offset);
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) out[i] = multiply_add(out[i], mine, other.out[i] * theirs);
+    sum = multiply_add(sum, mine, other.sum * theirs);
+    reference = top;
+  }
+
+  // Once it holds all the keys.
+  HEEDFUL_DEVICE void finish(const Params& p, const Sequence& s, Row row, int column) {
+    const View& sinks = p.problem.sinks;
+    const float sink = sinks.given() ? load_element(sinks, sinks.offset(s.batch, row.head)) : -infinity();
+    const Softmax::Row total = Softmax::finish(reference, sum, sink);
+    HEEDFUL_UNROLL
+    for (float& x : out) x *= total.factor * p.constants.keep_scale;
+
+    const Results& to = p.results;
+    const int32_t stored_row = s.q_first_row + row.query;
+    store_piece({to.out, p.out_aligned}, to.out.offset(s.batch, row.head, stored_row, column),
+                p.problem.value_dim - column, out);
+    if (column != 0) return;
+    if (to.lse.given()) *to.lse.at<float>(s.batch, row.head, stored_row) = total.lse.lse;
+    if (to.lse_residual.given())
+      *to.lse_residual.at<float>(s.batch, row.head, stored_row) = total.lse.residual;
+  }
+};
+
+}  // namespace heedful::cuda::decoding

@@ -1,0 +1,279 @@
+// What the portable kernels have in common: a block's warps, its tiles, and the way from tiles to scores.
+#pragma once
+
+#include "cuda/kernels/portable/products.cuh"
+#include "cuda/kernels/portable/schedule.cuh"
+#include "cuda/kernels/scores/gradient.cuh"
+#include "cuda/kernels/scores/visibility.cuh"
+
+namespace heedful::cuda::portable {
+
+template <class Config, Pass kPass>
+struct Block {
+  static constexpr DType kType = Config::kType;
+  static constexpr Tiling kTiling{kType,           Config::kHeadDim,  Config::kValueDim,
+                                  Config::kSlices, Config::kRowWarps, Config::kFragments,
+                                  Config::kStep,   Config::kStages,   Config::kOwnInRegisters};
+  static constexpr SharedMap kMap = shared_map(kPass, kTiling);
+  static constexpr bool kKeyRows = kPass == Pass::kKeyGradients || kPass == Pass::kAllGradients;
+  static constexpr bool kHasValues = Config::kValueDim > 0;  // scores has none
+  static constexpr int kThreads = kTiling.threads();
+  static constexpr int kRows = kTiling.own_rows();
+  static constexpr int kStep = Config::kStep;
+  static constexpr int kFragments = Config::kFragments;
+  static constexpr int kCount = kStep / 2;
+
+  using Scores = float[kFragments][kCount];
+  using HeadTile = Tile<kType, kStep, Config::kHeadDim, Config::kSlices>;
+  using ValueTile = Tile<kType, kStep, Config::kValueDim, Config::kSlices>;
+
+  // The shuffle lets the compiler keep these in uniform registers.
+  int warp = shuffle(thread_index() / 32, 0);
+  int slice = warp % Config::kSlices;
+  int warp_row = warp / Config::kSlices * 16 * kFragments;
+
+  static HEEDFUL_DEVICE HeadTile head_tile(int stage) {
+    return HeadTile(kMap.streamed_head + stage * kMap.stage_bytes);
+  }
+  static HEEDFUL_DEVICE ValueTile value_tile(int stage) {
+    return ValueTile(kMap.streamed_value + stage * kMap.stage_bytes);
+  }
+
+  HEEDFUL_DEVICE SliceExchange<Config::kSlices> exchange() const {
+    return {kMap.exchange, warp / Config::kSlices, slice};
+  }
+
+  // The block's own rows of one tensor, as left operands.
+  template <int kColumns, int kOffset>
+  class Own {
+   public:
+    HEEDFUL_DEVICE explicit Own(const Block& block) : warp_row_(block.warp_row), slice_(block.slice) {}
+
+    HEEDFUL_DEVICE void load(const StridedRows<kType>& source, int32_t first_row, Range used) {
+      if constexpr (kColumns > 0 && Config::kOwnInRegisters) {
+        const auto row_at = [&](int n) {
+          const int32_t row = first_row + warp_row_ + n;
+          return row >= used.begin && row < used.end ? source.row(row, 0) : nullptr;
+        };
+        registers_.load(row_at, slice_);
+      } else if constexpr (kColumns > 0) {
+        // The product for d_q reads whole panels of k.
+        constexpr int kFilledSlices = kPass == Pass::kAllGradients ? 4 : Config::kSlices;
+        Tile<kType, kRows, kColumns, kFilledSlices>(kOffset).template fill<kThreads>(source, first_row, used);
+      }
+    }
+
+    HEEDFUL_DEVICE void get(uint32_t (&m)[4], int fragment, int strip) const {
+      if constexpr (Config::kOwnInRegisters) {
+        registers_.get(m, fragment, strip);
+      } else {
+        Tile<kType, kRows, kColumns, Config::kSlices>(kOffset).load_left(m, warp_row_, 16 * fragment, slice_,
+                                                                         strip);
+      }
+    }
+
+   private:
+    int warp_row_, slice_;
+    RegisterRows<kType, kFragments, Config::kOwnInRegisters ? kColumns : 0, Config::kSlices> registers_;
+  };
+  using OwnHead = Own<Config::kHeadDim, kMap.own_head>;
+  using OwnValue = Own<Config::kValueDim, kMap.own_value>;
+
+  static HEEDFUL_DEVICE StridedRows<kType> query_rows(const View& view, const Sequence& s, int64_t head) {
+    return {view, s.batch, head, s.q_first_row};
+  }
+
+  // Starts to copy a step's keys and values.
+  static HEEDFUL_DEVICE void load_keys(const KernelParams& p, const Sequence& s, int64_t kv_head,
+                                       int32_t first_key, int stage) {
+    const auto rows = [&](const View& view) {
+      return key_rows<Config>(view, p.problem, p.page_size, s, kv_head);
+    };
+    const Range used{s.kv_start, s.kv_length};
+    head_tile(stage).template fill<kThreads>(rows(p.problem.k), first_key, used);
+    if constexpr (kHasValues) value_tile(stage).template fill<kThreads>(rows(p.problem.v), first_key, used);
+  }
+
+  // Writes the warp's rows of a result, times `factor`.
+  template <class Sums>
+  HEEDFUL_DEVICE void store(const Sums& sums, const View& view, int64_t first, int rows, float factor) const {
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      const int row = warp_row + 16 * m;
+      sums.store(m, view, first + row * view.row, rows - row, slice, {factor, factor});
+    }
+  }
+};
+
+// The scores that one warp holds in one step.
+template <class Config, bool kKeyRows>
+class WarpScores {
+ public:
+  static constexpr int kFragments = Config::kFragments;
+  static constexpr int kCount = Config::kStep / 2;
+  using Scores = float[kFragments][kCount];
+
+  HEEDFUL_DEVICE WarpScores(const KernelParams& p, const Sequence& s, int64_t head, int32_t first_query,
+                            int32_t first_key)
+      : p_(p), s_(s), head_(head), first_query_(first_query), first_key_(first_key) {}
+
+  HEEDFUL_DEVICE Place<kKeyRows> place(int fragment) const {
+    const int row = 16 * fragment;
+    return {p_.problem, s_, head_, first_query_ + (kKeyRows ? 0 : row), first_key_ + (kKeyRows ? row : 0)};
+  }
+
+  // Whether their positions hide all of them.
+  HEEDFUL_DEVICE bool hidden() const {
+    return first_query_ >= s_.q_length || first_key_ >= s_.kv_length || last_key() < s_.kv_start ||
+           first_key_ - last_query() > s_.highest || last_key() - first_query_ < s_.lowest;
+  }
+
+  // From products to scores, with -inf where they are hidden.
+  HEEDFUL_DEVICE void modify_and_hide(Scores& x, bool partial) {
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) modify(x[m], slopes_[m], place(m), p_.constants);
+    if (!partial && !on_edge()) return;
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      Visibility<kCount> visibility;
+      visibility.template find<Config>(place(m), partial);
+      visibility.hide(x[m]);
+    }
+  }
+
+  // From scores to weights. `rows` has huge(), and lse(fragment, i) and delta(fragment, i) of each element.
+  template <class Statistics>
+  HEEDFUL_DEVICE void to_weights(Scores& x, const Statistics& rows) const {
+    const bool huge = rows.huge();
+    if (huge) {
+      HEEDFUL_UNROLL
+      for (int m = 0; m < kFragments; ++m) subtract_huge_lse(x[m], p_.constants.unit, place(m), p_.results);
+    }
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      rebuild_weights(x[m], huge ? 1 : p_.constants.unit,
+                      [&](int i) { return exponent_offset(rows.lse(m, i), huge); });
+    }
+  }
+
+  // The backward pass of scores is given the weights' gradient. Where a weight is 0 it may hold anything.
+  HEEDFUL_DEVICE void read_weight_gradients(Scores& gradients, const Scores& weights) const {
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const int32_t row = place(m).row(lane_row(half_of(i)));
+        const int32_t column = place(m).column(lane_column() + column_of(i));
+        const int64_t element =
+            p_.d_out.offset(s_.batch, head_, kKeyRows ? column : row, kKeyRows ? row : column);
+        gradients[m][i] = weights[m][i] == 0 ? 0 : load_float(p_.d_out.data, p_.d_out.dtype, element);
+      }
+    }
+  }
+
+  // From the gradient of the weights to that of the logits; also drops from `weights`.
+  template <class Statistics>
+  HEEDFUL_DEVICE void to_logit_gradients(Scores& gradients, Scores& weights, const Statistics& rows,
+                                         const DropoutStream& draws) const {
+    if constexpr (Config::kValueDim == 0) read_weight_gradients(gradients, weights);
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      logit_gradients<Config>(
+          gradients[m], weights[m], [&](int i) { return rows.delta(m, i); }, place(m), draws, p_.constants);
+    }
+  }
+
+  HEEDFUL_DEVICE void to_product_gradients(Scores& gradients) const {
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) through_softcap(gradients[m], slopes_[m]);
+  }
+
+ private:
+  HEEDFUL_DEVICE int32_t last_query() const {
+    return first_query_ + ((kKeyRows ? Config::kStep : 16 * kFragments) - 1);
+  }
+  HEEDFUL_DEVICE int32_t last_key() const {
+    return first_key_ + ((kKeyRows ? 16 * kFragments : Config::kStep) - 1);
+  }
+
+  HEEDFUL_DEVICE bool on_edge() const {
+    return last_query() >= s_.q_length || last_key() >= s_.kv_length ||
+           !s_.sees_all({first_query_, last_query() + 1}, {first_key_, last_key() + 1});
+  }
+
+  const KernelParams& p_;
+  const Sequence& s_;
+  int64_t head_;
+  int32_t first_query_, first_key_;
+  Slopes<Config, kCount> slopes_[kFragments];
+};
+
+template <class Config>
+HEEDFUL_DEVICE DropoutStream draws_of(const Problem& problem, BatchIndex batch, int64_t head) {
+  if constexpr (Config::kDropout) return dropout_stream(problem.dropout, batch, head);
+  return {};
+}
+
+// lse and delta where a fragment's rows are queries.
+template <int kFragments>
+class RowStatistics {
+ public:
+  HEEDFUL_DEVICE RowStatistics(const KernelParams& p, const Sequence& s, int64_t head, int32_t first_query) {
+    bool huge = false;
+    HEEDFUL_UNROLL
+    for (int n = 0; n < 2 * kFragments; ++n) {
+      const int32_t row = s.q_first_row + lesser(first_query + 8 * n + lane_row(0), s.q_length - 1);
+      lse_[n] = *p.results.lse.at<float>(s.batch, head, row);
+      deltas_[n] = p.deltas.given() ? *p.deltas.at<float>(s.batch, head, row) : 0;
+      huge = huge || is_huge(lse_[n]);
+    }
+    huge_ = any_lane(huge);
+  }
+
+  HEEDFUL_DEVICE bool huge() const { return huge_; }
+  HEEDFUL_DEVICE float lse(int fragment, int i) const { return lse_[2 * fragment + half_of(i)]; }
+  HEEDFUL_DEVICE float delta(int fragment, int i) const { return deltas_[2 * fragment + half_of(i)]; }
+
+ private:
+  float lse_[2 * kFragments];
+  float deltas_[2 * kFragments];
+  bool huge_;
+};
+
+// The two products that every gradient begins with: q.k, and d_out.v unless there are no values.
+template <class Config, Pass kPass, class OwnHead, class OwnValue, class Scores>
+HEEDFUL_DEVICE void multiply_both(const Block<Config, kPass>& block, const OwnHead& own_head,
+                                  const OwnValue& own_value, int stage, Scores& scores, Scores& gradients) {
+  multiply_rows<Config>(scores, own_head, block.head_tile(stage), 0, block.slice);
+  if constexpr (Config::kValueDim > 0) {
+    multiply_rows<Config>(gradients, own_value, block.value_tile(stage), 0, block.slice);
+    block.exchange().sum(scores, gradients);
+  } else {
+    block.exchange().sum(scores);
+  }
+}
+
+// Streams the keys that a tile of queries sees past compute(WarpScores, partial, stage), in the warps that
+// see any of them.
+template <class Config, Pass kPass, class Compute>
+HEEDFUL_DEVICE void stream_keys(const Block<Config, kPass>& block, const KernelParams& p,
+                                const OwnedTile& own, Compute compute) {
+  const Sequence& s = own.sequence;
+  int64_t kv_head = own.head;
+  p.group.peel(kv_head);
+  const TileSpan<Config::kStep> tiles(s.keys_seen_by(own.rows));
+  stream<Config>(
+      tiles.count,
+      [&](int32_t index) {
+        const Range keys = rows_below(tiles.first_row(index), Config::kStep, s.kv_length);
+        return p.map.template coverage<Config>(s, own.head, own.rows, keys);
+      },
+      [&](int32_t index, int stage) { block.load_keys(p, s, kv_head, tiles.first_row(index), stage); },
+      [&](Step step, int stage) {
+        WarpScores<Config, false> warp(p, s, own.head, own.rows.begin + block.warp_row,
+                                       tiles.first_row(step.index));
+        if (!warp.hidden()) compute(warp, step.partial, stage);
+      });
+}
+
+}  // namespace heedful::cuda::portable

@@ -1,0 +1,60 @@
+// The forward pass. A block owns a tile of one head's queries, and streams the keys and values that they see.
+// Without values it finds only the log-sum-exp.
+#pragma once
+
+#include "cuda/kernels/portable/block.cuh"
+#include "cuda/kernels/scores/softmax.cuh"
+
+namespace heedful::cuda::portable {
+
+template <class Config>
+struct Forward {
+  using Params = KernelParams;
+  using Shape = Block<Config, Pass::kForward>;
+  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kBlocksPerMultiprocessor = Config::kBlocks;
+
+  // Weights reach e^kSlack = 245 before the output is rescaled, which fp16 still holds.
+  static constexpr float kSlack = 5.5F;
+
+  static HEEDFUL_DEVICE void run(const Params& p) {
+    const Shape block;
+    const OwnedTile own = owned_tile<false>(p.problem, p.order, Shape::kRows);
+    if (own.rows.empty()) return;
+    const Sequence& s = own.sequence;
+
+    typename Shape::OwnHead q(block);
+    q.load(Shape::query_rows(p.problem.q, s, own.head), own.rows.begin, own.rows);
+    const DropoutStream draws = draws_of<Config>(p.problem, s.batch, own.head);
+    Softmax softmax[Shape::kFragments];
+    Accumulator<Config, Shape::kFragments, Config::kValueDim> out;
+
+    stream_keys(block, p, own, [&](WarpScores<Config, false>& warp, bool partial, int stage) {
+      typename Shape::Scores scores;
+      multiply_rows<Config>(scores, q, Shape::head_tile(stage), 0, block.slice);
+      block.exchange().sum(scores);
+      warp.modify_and_hide(scores, partial);
+      HEEDFUL_UNROLL
+      for (int m = 0; m < Shape::kFragments; ++m) {
+        softmax[m].absorb(scores[m], p.constants.unit, kSlack).apply(out.sums[m]);
+        if constexpr (Config::kDropout) drop(scores[m], warp.place(m), draws, p.constants);
+      }
+      if constexpr (Shape::kHasValues) out.add(scores, Shape::value_tile(stage), 0, block.slice);
+    });
+
+    HEEDFUL_UNROLL
+    for (int m = 0; m < Shape::kFragments; ++m) {
+      const int32_t query = own.rows.begin + block.warp_row + 16 * m;
+      float factors[2];
+      // Every slice holds the same log-sum-exp, and writes it.
+      softmax[m].finish(factors, Place<false>{p.problem, s, own.head, query, 0}, p.results, p.constants);
+      if constexpr (Shape::kHasValues) {
+        const View& view = p.results.out;
+        const int64_t first = view.offset(s.batch, own.head, int64_t{s.q_first_row} + query);
+        out.store(m, view, first, s.q_length - query, block.slice, factors);
+      }
+    }
+  }
+};
+
+}  // namespace heedful::cuda::portable

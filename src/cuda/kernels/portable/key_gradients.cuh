@@ -1,0 +1,257 @@
+// d_k and d_v. A block owns a tile of keys, and streams the queries of its whole group of heads, working on
+// the transposed scores so that they feed both products from registers.
+//
+// With kAddsQueryGradients, each step's score gradients also cross shared memory, and the next step
+// multiplies them by the keys and adds that to QuerySums. That saves computing the scores again, in no fixed
+// order.
+#pragma once
+
+#include "cuda/kernels/portable/block.cuh"
+
+namespace heedful::cuda::portable {
+
+// lse and delta where a fragment's columns are queries, in one stage of shared memory.
+template <int kStep>
+class ColumnStatistics {
+ public:
+  HEEDFUL_DEVICE explicit ColumnStatistics(uint32_t offset) : values_(shared_at<float>(offset)) {}
+
+  template <int kThreads>
+  HEEDFUL_DEVICE void fill(const KernelParams& p, const Sequence& s, int64_t head,
+                           int32_t first_query) const {
+    static_assert(2 * kStep <= kThreads);
+    if (thread_index() >= 2 * kStep) return;
+    const int32_t query = first_query + thread_index() % kStep;
+    const View& view = thread_index() < kStep ? p.results.lse : p.deltas;
+    copy_async<4>(shared_address(values_ + thread_index()),
+                  view.at<float>(s.batch, head, int64_t{s.q_first_row} + query), query < s.q_length ? 4 : 0);
+  }
+
+  HEEDFUL_DEVICE bool huge() const {
+    bool found = false;
+    HEEDFUL_UNROLL
+    for (int first = 0; first < kStep; first += 32)
+      found = found || is_huge(values_[(first + lane()) % kStep]);
+    return any_lane(found);
+  }
+  HEEDFUL_DEVICE float lse(int /*fragment*/, int i) const { return of_column(0, i); }
+  HEEDFUL_DEVICE float delta(int /*fragment*/, int i) const { return of_column(kStep, i); }
+
+ private:
+  HEEDFUL_DEVICE float of_column(int first, int i) const {
+    const Floats2 pair = *reinterpret_cast<const Floats2*>(values_ + first + i / 4 * 8 + lane_column());
+    return pair.value[i % 2];
+  }
+
+  float* values_;
+};
+
+template <class Config>
+struct KeyGradients {
+  using Params = KernelParams;
+  using Shape = Block<Config, Config::kAddsQueryGradients ? Pass::kAllGradients : Pass::kKeyGradients>;
+  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kBlocksPerMultiprocessor = Config::kBlocks;
+  static constexpr int kStep = Shape::kStep;
+
+  using GradientTile = Tile<Shape::kType, Shape::kRows, kStep, 1>;
+
+  static HEEDFUL_DEVICE GradientTile gradient_tile(int stage) {
+    return GradientTile(Shape::kMap.score_gradients + stage * GradientTile::kBytes);
+  }
+
+  static HEEDFUL_DEVICE ColumnStatistics<kStep> statistics(int stage) {
+    return ColumnStatistics<kStep>(Shape::kMap.statistics + stage * Shape::kMap.stage_bytes);
+  }
+
+  static HEEDFUL_DEVICE void publish(const Shape& block, const typename Shape::Scores& gradients, int stage) {
+    HEEDFUL_UNROLL
+    for (int m = 0; m < Shape::kFragments; ++m) {
+      uint32_t operands[kStep / 16][4];
+      pack_operands<Shape::kType>(operands, gradients[m]);
+      HEEDFUL_UNROLL
+      for (int strip = 0; strip < kStep / 16; ++strip) {
+        gradient_tile(stage).store_left(operands[strip], block.warp_row, 16 * m, strip);
+      }
+    }
+  }
+
+  // Four warps share some of the step's queries, and each takes every fourth strip of their columns.
+  static HEEDFUL_DEVICE void add_query_gradients(const Shape& block, float* tile_sums, int stage) {
+    using Keys = Tile<Shape::kType, Shape::kRows, Config::kHeadDim, 4>;
+    constexpr int kFragments = kStep / 16 / (Config::kRowWarps / 4);
+    constexpr int kStrips = ceil_div(Config::kHeadDim, 16);
+    static_assert(Config::kSlices == 1 && Config::kStages == 2 && !Config::kOwnInRegisters && kFragments > 0);
+    const int first_fragment = block.warp / 4 * kFragments;
+    const int first_strip = block.warp % 4;
+
+    float sums[kFragments][Keys::kStrips * 8] = {};
+    HEEDFUL_UNROLL
+    for (int key = 0; key < Shape::kRows; key += 16) {
+      uint32_t left[kFragments][4];
+      HEEDFUL_UNROLL
+      for (int m = 0; m < kFragments; ++m)
+        gradient_tile(stage).load_left_transposed(left[m], key, first_fragment, m);
+      HEEDFUL_UNROLL
+      for (int strip = 0; strip < Keys::kStrips; ++strip) {
+        uint32_t right[4];
+        Keys(Shape::kMap.own_head).load_right_transposed(right, 0, key, first_strip, strip);
+        HEEDFUL_UNROLL
+        for (int m = 0; m < kFragments; ++m) {
+          mma<Shape::kType>(&sums[m][8 * strip], left[m], right[0], right[1]);
+          mma<Shape::kType>(&sums[m][8 * strip + 4], left[m], right[2], right[3]);
+        }
+      }
+    }
+
+    float* const mine = tile_sums + (first_fragment * kStrips + first_strip) * 256;
+    HEEDFUL_UNROLL
+    for (int m = 0; m < kFragments; ++m) {
+      HEEDFUL_UNROLL
+      for (int i = 0; i < Keys::kStrips * 8; i += 4) {
+        if (kStrips % 4 != 0 && first_strip + i / 8 * 4 >= kStrips) continue;
+        add_fragment(mine + (m * kStrips + i / 8 * 4) * 256 + i % 8 * 32, &sums[m][i]);
+      }
+    }
+  }
+
+  // Each instruction covers adjacent addresses.
+  static HEEDFUL_DEVICE void add_fragment(float* to, const float* four) {
+    if constexpr (Config::kVectorAtomics) {
+      atomic_add_four(to + 4 * lane(), four);
+    } else {
+      HEEDFUL_UNROLL
+      for (int i = 0; i < 4; ++i) atomic_add(to + 32 * i + lane(), four[i]);
+    }
+  }
+
+  static HEEDFUL_DEVICE void run(const Params& p) {
+    const Shape block;
+    const OwnedTile own = owned_tile<true>(p.problem, p.order, Shape::kRows);
+    const Sequence& s = own.sequence;
+    const Range keys{greater(own.rows.begin, s.kv_start), own.rows.end};
+    if (keys.empty()) return;
+    const int64_t kv_head = own.head / p.parts;
+    const auto part = static_cast<int32_t>(own.head % p.parts);
+
+    typename Shape::OwnHead k(block);
+    typename Shape::OwnValue v(block);
+    k.load({p.problem.k, s.batch, kv_head, s.kv_first_row}, own.rows.begin, keys);
+    v.load({p.problem.v, s.batch, kv_head, s.kv_first_row}, own.rows.begin, keys);
+    Accumulator<Config, Shape::kFragments, Config::kHeadDim> d_k;
+    Accumulator<Config, Shape::kFragments, Config::kValueDim> d_v;
+
+    // Heads vary fastest, and all blocks begin with the last queries, so that they meet in the L2 cache.
+    struct Queries {
+      int64_t head;
+      int32_t first;
+    };
+    const TileSpan<kStep> tiles(s.queries_seeing(keys));
+    const auto queries_of = [&](int32_t index) {
+      int64_t tile = int64_t{index} * p.parts + part;
+      const int64_t head = kv_head * p.group.value() + p.group.peel(tile);
+      return Queries{head, tiles.first_row(static_cast<int32_t>(tile))};
+    };
+    const auto steps = static_cast<int32_t>(ceil_div<int64_t>(tiles.count * p.group.value() - part, p.parts));
+
+    const auto coverage = [&](int32_t index) {
+      const Queries queries = queries_of(index);
+      return p.map.template coverage<Config>(s, queries.head, rows_below(queries.first, kStep, s.q_length),
+                                             keys);
+    };
+    const auto load = [&](int32_t index, int stage) {
+      const Queries queries = queries_of(index);
+      const auto rows = [&](const View& view) { return Shape::query_rows(view, s, queries.head); };
+      Shape::head_tile(stage).template fill<kThreads>(rows(p.problem.q), queries.first, {0, s.q_length});
+      if constexpr (Shape::kHasValues) {
+        Shape::value_tile(stage).template fill<kThreads>(rows(p.d_out), queries.first, {0, s.q_length});
+      }
+      statistics(stage).template fill<kThreads>(p, s, queries.head, queries.first);
+    };
+
+    int32_t published = -1;  // the step whose score gradients wait in shared memory
+    int published_stage = 0;
+    const auto add_published = [&] {
+      if constexpr (Config::kAddsQueryGradients) {
+        if (published < 0) return;
+        const Queries queries = queries_of(published);
+        float* const sums = p.query_sums.of(p.problem, s, queries.head);
+        add_query_gradients(block, sums + int64_t{queries.first} * round_up(Config::kHeadDim, 16),
+                            published_stage);
+      }
+    };
+
+    stream<Config>(steps, coverage, load, [&](Step step, int stage) {
+      add_published();
+      published = step.index;
+      published_stage = stage;
+
+      const Queries queries = queries_of(step.index);
+      WarpScores<Config, true> warp(p, s, queries.head, queries.first, own.rows.begin + block.warp_row);
+      typename Shape::Scores weights;
+      typename Shape::Scores gradients;
+      if (warp.hidden()) {
+        clear_all(gradients);
+        if constexpr (Config::kAddsQueryGradients) publish(block, gradients, stage);
+        return;
+      }
+      multiply_both(block, k, v, stage, weights, gradients);
+      warp.modify_and_hide(weights, step.partial);
+      warp.to_weights(weights, statistics(stage));
+      warp.to_logit_gradients(gradients, weights, statistics(stage),
+                              draws_of<Config>(p.problem, s.batch, queries.head));
+      warp.to_product_gradients(gradients);
+      if constexpr (Shape::kHasValues) d_v.add(weights, Shape::value_tile(stage), 0, block.slice);
+      if constexpr (Config::kAddsQueryGradients) publish(block, gradients, stage);
+      d_k.add(gradients, Shape::head_tile(stage), 0, block.slice);
+    });
+
+    const auto first = [&](const View& view, int64_t part_stride) {
+      return view.offset(s.batch, kv_head, s.kv_first_row + own.rows.begin) + part * part_stride;
+    };
+    if (p.d_k.given()) block.store(d_k, p.d_k, first(p.d_k, p.d_k_part), own.rows.size(), p.constants.scale);
+    if (Shape::kHasValues && p.d_v.given()) {
+      block.store(d_v, p.d_v, first(p.d_v, p.d_v_part), own.rows.size(), p.constants.keep_scale);
+    }
+    if constexpr (Config::kAddsQueryGradients) sync_block();
+    add_published();
+  }
+};
+
+// Scales QuerySums, and writes it to d_q. A warp takes 16 rows.
+template <class Config>
+struct FinishQueryGradients {
+  using Params = KernelParams;
+  static constexpr int kThreads = 2 * Config::kStep;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kCount = round_up(Config::kHeadDim, 16) / 2;
+
+  static HEEDFUL_DEVICE void run(const Params& p) {
+    const OwnedTile own = owned_tile<false>(p.problem, p.order, Config::kStep);
+    const Sequence& s = own.sequence;
+    const int32_t query = own.rows.begin + thread_index() / 32 * 16;
+    if (query >= own.rows.end) return;
+
+    const float* from = p.query_sums.of(p.problem, s, own.head) + int64_t{query} * 2 * kCount;
+    float sums[kCount];
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; i += 4) {
+      Floats4 four{};
+      if constexpr (Config::kVectorAtomics)
+        four = *reinterpret_cast<const Floats4*>(from + 32 * i + 4 * lane());
+      HEEDFUL_UNROLL
+      for (int j = 0; j < 4; ++j)
+        sums[i + j] = Config::kVectorAtomics ? four.value[j] : from[32 * (i + j) + lane()];
+    }
+    const int64_t first = p.d_q.offset(s.batch, own.head, s.q_first_row + query);
+    const float factors[2] = {p.constants.scale, p.constants.scale};
+    constexpr int kColumns = round_up(Config::kHeadDim, 8);
+    if (p.d_q.dtype == DType::kFloat32) {
+      store_rows<DType::kFloat32>(p.d_q, first, own.rows.end - query, kColumns, sums, factors);
+    } else {
+      store_rows<Config::kType>(p.d_q, first, own.rows.end - query, kColumns, sums, factors);
+    }
+  }
+};
+
+}  // namespace heedful::cuda::portable

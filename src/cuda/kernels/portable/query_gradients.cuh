@@ -1,0 +1,45 @@
+// d_q without atomic additions. A block owns a tile of one head's queries, and streams keys and values.
+#pragma once
+
+#include "cuda/kernels/portable/block.cuh"
+
+namespace heedful::cuda::portable {
+
+template <class Config>
+struct QueryGradients {
+  using Params = KernelParams;
+  using Shape = Block<Config, Pass::kQueryGradients>;
+  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kBlocksPerMultiprocessor = Config::kBlocks;
+
+  static HEEDFUL_DEVICE void run(const Params& p) {
+    const Shape block;
+    const OwnedTile own = owned_tile<false>(p.problem, p.order, Shape::kRows);
+    if (own.rows.empty()) return;
+    const Sequence& s = own.sequence;
+
+    typename Shape::OwnHead q(block);
+    typename Shape::OwnValue d_out(block);
+    q.load(Shape::query_rows(p.problem.q, s, own.head), own.rows.begin, own.rows);
+    d_out.load(Shape::query_rows(p.d_out, s, own.head), own.rows.begin, own.rows);
+    const RowStatistics<Shape::kFragments> rows(p, s, own.head, own.rows.begin + block.warp_row);
+    const DropoutStream draws = draws_of<Config>(p.problem, s.batch, own.head);
+    Accumulator<Config, Shape::kFragments, Config::kHeadDim> d_q;
+
+    stream_keys(block, p, own, [&](WarpScores<Config, false>& warp, bool partial, int stage) {
+      typename Shape::Scores weights;
+      typename Shape::Scores gradients;
+      multiply_both(block, q, d_out, stage, weights, gradients);
+      warp.modify_and_hide(weights, partial);
+      warp.to_weights(weights, rows);
+      warp.to_logit_gradients(gradients, weights, rows, draws);
+      warp.to_product_gradients(gradients);
+      d_q.add(gradients, Shape::head_tile(stage), 0, block.slice);
+    });
+
+    block.store(d_q, p.d_q, p.d_q.offset(s.batch, own.head, s.q_first_row + own.rows.begin), own.rows.size(),
+                p.constants.scale);
+  }
+};
+
+}  // namespace heedful::cuda::portable

@@ -1,0 +1,85 @@
+#include "cuda/portable/tiling.h"
+
+#include <algorithm>
+
+namespace heedful::cuda::portable {
+namespace {
+
+// A thread's registers for one fragment of a result.
+int registers_for(const Tiling& t, int columns) {
+  return strips_per_slice(t.dtype, columns, t.slices) * kStripBytes / size_of(t.dtype) / 2;
+}
+
+// Each of these keeps values of its own beside the scores.
+bool has_costly_options(const Problem& p) {
+  return p.bias.given() || p.softcap > 0 || p.alibi.given() || p.dropout.threshold > 0 || p.mask.given() ||
+         p.queries.segments.given() || p.page_table.given() || p.value_dim == 0;
+}
+
+// Shared memory's bandwidth bounds mma.sync, and a second fragment halves a warp's reads of the streamed
+// tile. So a warp takes two if their sums fit 128 registers, and the scores get what is left.
+Tiling preferred_tiling(Pass pass, const Problem& problem) {
+  Tiling t{.dtype = problem.dtype(),
+           .head_dim = problem.head_dim,
+           .value_dim = problem.value_dim,
+           .slices = slices_for(problem)};
+  const bool fp32 = t.dtype == DType::kFloat32;
+  const bool key_rows = pass == Pass::kKeyGradients || pass == Pass::kAllGradients;
+  t.row_warps = t.slices == 1 ? 4 : 8 / t.slices;
+  if (pass == Pass::kScoreSums) {
+    t.stages = 1;
+    t.step = fp32 || t.slices > 1 ? 32 : 64;
+    return t;
+  }
+
+  int sums = pass == Pass::kForward ? 0 : registers_for(t, t.head_dim);
+  if (pass != Pass::kQueryGradients) sums += registers_for(t, t.value_dim);
+  t.fragments = sums <= (fp32 ? 32 : 64) ? 2 : 1;
+  sums *= t.fragments;
+  if (key_rows && t.fragments == 1 && t.slices == 1 && !fp32) t.row_warps = 8;
+
+  int scores = sums > 128 ? 32 : 64;  // a thread's registers for them and their gradients
+  if (fp32 && sums > 64) scores /= 2;
+  if (has_costly_options(problem) && (sums > 64 || fp32)) scores /= 2;
+  t.step = std::clamp(scores / t.fragments * (pass == Pass::kForward ? 2 : 1), 16, 64);
+  if (pass == Pass::kAllGradients && t.step == 16) t.row_warps = 4;
+  return t;
+}
+
+}  // namespace
+
+int slices_for(const Problem& problem) {
+  const int most = problem.dtype() == DType::kFloat32 ? 160 : 320;  // of d_k's and d_v's columns, in one warp
+  const int needed =
+      std::max(problem.head_dim + problem.value_dim, std::max(problem.head_dim, problem.value_dim) * 5 / 3);
+  int slices = 1;
+  while (needed > most * slices) slices *= 2;
+  return slices;
+}
+
+bool can_join_gradients(const Problem& problem) {
+  return !problem.deterministic && problem.dtype() != DType::kFloat32 && problem.value_dim > 0 &&
+         slices_for(problem) == 1;
+}
+
+Tiling choose_tiling(Pass pass, const Problem& problem, int shared_bytes) {
+  Tiling t = preferred_tiling(pass, problem);
+  // What costs the least speed goes first.
+  while (shared_map(pass, t).bytes > shared_bytes && !t.own_in_registers) {
+    const bool spare_warps = t.threads() > 128 && t.row_warps > 1;
+    if (t.step > (spare_warps ? 32 : 16)) {
+      t.step /= 2;
+    } else if (spare_warps) {
+      t.row_warps /= 2;
+    } else if (t.fragments > 1) {
+      t.fragments = 1;
+    } else if (t.stages > 1) {
+      t.stages = 1;
+    } else {
+      t.own_in_registers = true;
+    }
+  }
+  return t;
+}
+
+}  // namespace heedful::cuda::portable
