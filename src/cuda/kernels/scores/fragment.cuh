@@ -13,7 +13,7 @@ constexpr float kLn2 = 0.6931471805599453F;
 
 HEEDFUL_DEVICE float infinity() { return float_from_bits(0x7f800000U); }
 
-HEEDFUL_DEVICE int lane() { return thread_index() % 32; }
+HEEDFUL_DEVICE int lane() { return thread_index() & 31; }
 HEEDFUL_DEVICE int lane_row(int half) { return lane() / 4 + 8 * half; }
 HEEDFUL_DEVICE int lane_column() { return 2 * (lane() % 4); }
 HEEDFUL_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
@@ -68,7 +68,7 @@ HEEDFUL_DEVICE void pack_operands(uint32_t (&operands)[kCount / 8][4], const flo
 template <int kCount>
 HEEDFUL_DEVICE void clear(float (&x)[kCount]) {
   HEEDFUL_UNROLL
-  for (float& element : x) element = 0;
+  for (int i = 0; i < kCount; ++i) x[i] = 0;
 }
 
 // One element of any floating type that the GPU serves.

@@ -37,7 +37,7 @@ HEEDFUL_DEVICE void subtract_huge_lse(float (&scores)[kCount], float unit, const
     }
   };
   HEEDFUL_UNROLL
-  for (float& score : scores) score = rounded_product(score, unit);
+  for (int i = 0; i < kCount; ++i) scores[i] = rounded_product(scores[i], unit);
   subtract(results.lse);
   subtract(results.lse_residual);
 }

@@ -18,7 +18,7 @@ struct Place {
   HEEDFUL_DEVICE int32_t first_row() const { return kKeyRows ? first_key : first_query; }
   HEEDFUL_DEVICE int32_t first_column() const { return kKeyRows ? first_query : first_key; }
 
-  // Positions that are safe to read at: a tile may overhang its sequence, which must not be empty.
+  // Positions that are safe to read at: a tile may overhang its sequence.
   HEEDFUL_DEVICE int32_t query(int n) const { return within(first_query, n, sequence.q_length); }
   HEEDFUL_DEVICE int32_t key(int n) const { return within(first_key, n, sequence.kv_length); }
   HEEDFUL_DEVICE int32_t row(int n) const { return kKeyRows ? key(n) : query(n); }
@@ -26,7 +26,7 @@ struct Place {
 
  private:
   HEEDFUL_DEVICE static int32_t within(int32_t first, int n, int32_t length) {
-    return static_cast<int32_t>(lesser<uint32_t>(static_cast<uint32_t>(first) + n, length - 1));
+    return static_cast<int32_t>(lesser<uint32_t>(static_cast<uint32_t>(first) + n, greater(length - 1, 0)));
   }
 };
 

@@ -64,6 +64,9 @@ class Softmax {
     return rescale;
   }
 
+  using Sums = float[2];
+  HEEDFUL_DEVICE Sums& sums() { return sum_; }
+
   struct Row {
     float factor;  // normalises the output
     SplitLse<float> lse;

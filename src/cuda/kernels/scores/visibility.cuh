@@ -32,24 +32,32 @@ class Visibility {
 
   // The bits, in one word, of this thread's columns before `column`.
   HEEDFUL_DEVICE static uint32_t before(int column, int word) {
-    column = clamped(column, 0, 2 * kCount);
-    const int count = 2 * (column / 8) + clamped(column % 8 - lane_column(), 0, 2) - 32 * word;
+    const int own = greater(column - lane_column(), 0);
+    const int count = 2 * (own >> 3) + lesser(own & 7, 2) - 32 * word;
     return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1;
   }
 
+  // Sequence's rule, in coordinates of the fragment, which are small.
   template <bool kKeyRows>
   HEEDFUL_DEVICE void by_position(const Place<kKeyRows>& place) {
-    const Sequence& sequence = place.sequence;
+    const Sequence& s = place.sequence;
+    const auto from_corner = [&](int32_t limit) {
+      return static_cast<int>(
+          clamped<int64_t>(int64_t{place.first_query - place.first_key} + limit, -512, 512));
+    };
+    const Range keys{s.kv_start - place.first_key, s.kv_length - place.first_key};
+    const Range queries{0, s.q_length - place.first_query};
+    const Range rows = kKeyRows ? keys : queries;
+    const Range columns = kKeyRows ? queries : keys;
+    const int lowest = kKeyRows ? -from_corner(s.highest) : from_corner(s.lowest);
+    const int highest = kKeyRows ? -from_corner(s.lowest) : from_corner(s.highest);
     HEEDFUL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int32_t row = place.first_row() + lane_row(half);
-      const Range seen =
-          kKeyRows ? sequence.queries_seeing({row, row + 1}) : sequence.keys_seen_by({row, row + 1});
+      const int row = lane_row(half);
+      const int begin = greater(row + lowest, columns.begin);
+      const int end = row >= rows.begin && row < rows.end ? clamped(columns.end, 0, row + highest + 1) : 0;
       HEEDFUL_UNROLL
-      for (int word = 0; word < kWords; ++word) {
-        bits_[half][word] =
-            before(seen.end - place.first_column(), word) & ~before(seen.begin - place.first_column(), word);
-      }
+      for (int word = 0; word < kWords; ++word) bits_[half][word] = before(end, word) & ~before(begin, word);
     }
   }
 

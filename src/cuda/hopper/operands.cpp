@@ -1,0 +1,88 @@
+#include "cuda/hopper/operands.h"
+
+#include "cuda/kernels/hopper/params.h"
+
+namespace heedful::cuda::hopper {
+namespace {
+
+// A map begins a box of rows before its tensor, which must still be an address.
+constexpr int64_t kLongestRowStride = int64_t{1} << 32;
+
+bool tma_can_read(const View& view, const Extents& extents) {
+  return rows_are_aligned(view, extents) && (view.row != 0 || extents.rows <= 1) &&
+         view.row <= kLongestRowStride;
+}
+
+}  // namespace
+
+View readable(Launcher& launcher, const View& view, DType dtype, const Extents& extents) {
+  View result = view;
+  if (view.dtype != dtype || !tma_can_read(view, extents)) {
+    result = compact_view(launcher.call(), dtype, extents);
+    copy(launcher, view, result, extents);
+  }
+  if (extents.rows <= 1) result.row = 8;  // any stride serves one row, and TMA wants one above 0
+  return result;
+}
+
+Problem readable(Launcher& launcher, const Problem& problem) {
+  Problem result = problem;
+  result.q = readable(launcher, problem.q, problem.dtype(), query_extents(problem, problem.head_dim));
+  result.k = readable(launcher, problem.k, problem.dtype(), key_extents(problem, problem.head_dim));
+  result.v = readable(launcher, problem.v, problem.dtype(), key_extents(problem, problem.value_dim));
+
+  const auto empty = [](const Side& side) { return side.rows == 0 || side.longest == 0; };
+  if (empty(problem.keys)) {
+    // The forward pass still loads tiles of no rows, from maps that need some address.
+    result.k = result.v = {.data = result.q.data, .dtype = problem.dtype(), .row = 8, .column = 1};
+    result.page_table = {};
+    result.keys.longest = 0;
+  }
+  if (empty(problem.keys) || empty(problem.queries)) {
+    result.bias = result.mask = result.queries.segments = result.keys.segments = {};
+  }
+  return result;
+}
+
+Destination::Destination(Call& call, const View& result, DType dtype, const Extents& extents)
+    : result_(result),
+      view_(result),
+      extents_(extents),
+      staged_(result.given() && (result.dtype != dtype || !rows_are_aligned(result, extents))) {
+  if (staged_) view_ = compact_view(call, dtype, extents);
+}
+
+void Destination::finish(Launcher& launcher) const {
+  if (staged_) copy(launcher, view_, result_, extents_);
+}
+
+bool bias_is_tiled(const Problem& problem) {
+  const View& bias = problem.bias;
+  const Extents extents{problem.outer_batch, problem.inner_batch, problem.heads, problem.queries.longest,
+                        problem.keys.longest};
+  // Key tiles begin at kv_start, and a box only at a multiple of 16 bytes.
+  return bias.dtype == problem.dtype() && bias.row != 0 && bias.column == 1 && tma_can_read(bias, extents) &&
+         !problem.kv_starts.given();
+}
+
+TensorMap row_map(const Launcher& launcher, const View& view, int64_t columns, int box_rows) {
+  if (view.data == nullptr) return {};
+  const auto row_bytes = static_cast<uint64_t>(2 * view.row);
+  const auto rows = static_cast<uint32_t>(box_rows);
+  const uintptr_t base = reinterpret_cast<uintptr_t>(view.data) - rows * row_bytes;
+  return launcher.tensor_map({
+      .base = reinterpret_cast<const void*>(base),  // NOLINT(performance-no-int-to-ptr)
+      .element_bytes = 2,
+      .rank = 4,
+      .sizes = {static_cast<uint64_t>(columns), rows, uint64_t{1} << kOffsetLowBits, 1 << 10},
+      .stride_bytes = {2, row_bytes, 16, uint64_t{16} << kOffsetLowBits},
+      .box = {kPanelColumns, rows, 1, 1},
+  });
+}
+
+TensorMap bias_map(const Launcher& launcher, const Problem& problem, int box_rows) {
+  return bias_is_tiled(problem) ? row_map(launcher, problem.bias, problem.keys.longest, box_rows)
+                                : TensorMap{};
+}
+
+}  // namespace heedful::cuda::hopper

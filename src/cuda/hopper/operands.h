@@ -1,0 +1,37 @@
+// Brings tensors into the form that the kernels read and write in place: rows of whole, aligned 16 bytes.
+#pragma once
+
+#include "cuda/launcher.h"
+#include "cuda/support/support.h"
+
+namespace heedful::cuda::hopper {
+
+// `view` itself, or a copy in the workspace.
+View readable(Launcher& launcher, const View& view, DType dtype, const Extents& extents);
+
+// The problem with readable q, k and v, and without the tables that an empty side leaves with no entry.
+Problem readable(Launcher& launcher, const Problem& problem);
+
+// Where a kernel writes a result: in place, or to the workspace until finish().
+class Destination {
+ public:
+  Destination(Call& call, const View& result, DType dtype, const Extents& extents);
+
+  const View& view() const { return view_; }
+  void finish(Launcher& launcher) const;
+
+ private:
+  View result_;
+  View view_;
+  Extents extents_;
+  bool staged_;
+};
+
+// Whether TMA can bring the bias in tiles.
+bool bias_is_tiled(const Problem& problem);
+
+// The map that Rows, in kernels/hopper/tile.cuh, describes.
+TensorMap row_map(const Launcher& launcher, const View& view, int64_t columns, int box_rows);
+TensorMap bias_map(const Launcher& launcher, const Problem& problem, int box_rows);
+
+}  // namespace heedful::cuda::hopper

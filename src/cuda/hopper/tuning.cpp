@@ -1,0 +1,143 @@
+#include "cuda/hopper/tuning.h"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "cuda/hopper/operands.h"
+#include "cuda/hopper/planner.h"
+#include "cuda/kernels/hopper/params.h"
+
+namespace heedful::cuda::hopper {
+namespace {
+
+// tools/sweep_hopper.py tries other choices through HEEDFUL_HOPPER_TUNE="name=value name=value".
+template <class T>
+void let_sweep_change(std::string_view name, T& value) {
+  static const bool sweeping = std::getenv("HEEDFUL_HOPPER_TUNE") != nullptr;
+  if (!sweeping) return;
+  const char* setting = std::getenv("HEEDFUL_HOPPER_TUNE");
+  const std::string choices = concat(" ", setting != nullptr ? setting : "");
+  const size_t found = choices.find(concat(" ", name, "="));
+  if (found != std::string::npos)
+    value = static_cast<T>(std::strtod(&choices[found + name.size() + 2], nullptr));
+}
+
+constexpr int kTileBytes = kSharedBytes - 3072;  // the rest holds barriers and statistics
+
+int tile_bytes(int rows, int columns) { return rows * ceil_div(columns, kPanelColumns) * 128; }
+
+int widest(const Problem& problem) { return greater(problem.head_dim, problem.value_dim); }
+
+// Options that need registers beside the fragments.
+bool has_heavy_options(const Problem& problem) {
+  return problem.dropout.threshold > 0 || problem.mask.given() || problem.queries.segments.given() ||
+         (problem.bias.given() && !bias_is_tiled(problem));
+}
+
+int shared_bytes(const Problem& problem, const KeyStreamTiles& tiles, int bytes_of_queries) {
+  const int keys =
+      tile_bytes(tiles.key_tile, problem.head_dim) + tile_bytes(tiles.key_tile, problem.value_dim);
+  const int bias = bias_is_tiled(problem) ? tile_bytes(tiles.query_tile, tiles.key_tile) : 0;
+  return tiles.query_stages * bytes_of_queries + tiles.stages * keys + tiles.bias_stages * bias;
+}
+
+int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
+  const auto both = [&](int rows) {
+    return tile_bytes(rows, problem.head_dim) + tile_bytes(rows, problem.value_dim);
+  };
+  const int scores = tile_bytes(tiles.query_tile, tiles.key_tile);
+  const int sums = lesser(round_up(widest(problem), 16) / 2, 32) * kSumThreads * 4;
+  return tiles.key_stages * both(tiles.key_tile) + tiles.stages * both(tiles.query_tile) +
+         scores * (bias_is_tiled(problem) ? 2 : 1) + tiles.sum_stages * sums;
+}
+
+}  // namespace
+
+ForwardTiles choose_forward_tiles(const Problem& problem) {
+  ForwardTiles tiles;
+  const auto fits = [&] {
+    return shared_bytes(problem, tiles, tile_bytes(tiles.query_tile, problem.head_dim)) <= kTileBytes;
+  };
+  // The output, the scores and the packed weights of the step before share the registers.
+  const int fragment_registers = has_heavy_options(problem) ? 176 : 192;
+  const int key_step = bias_is_tiled(problem) ? 64 : 16;
+  while (tiles.key_tile > 64 &&
+         (!fits() || problem.value_dim / 2 + tiles.key_tile * 3 / 4 > fragment_registers)) {
+    tiles.key_tile -= key_step;
+  }
+  let_sweep_change("forward.query_tile", tiles.query_tile);
+  let_sweep_change("forward.key_tile", tiles.key_tile);
+  if (tiles.query_tile == 192) tiles.helper_registers = 32;
+
+  tiles.query_stages = 2;
+  if (!fits()) tiles.query_stages = 1;
+  while (tiles.stages <= 4 && fits()) ++tiles.stages;
+  tiles.stages = greater(tiles.stages - 1, 2);
+
+  let_sweep_change("forward.stages", tiles.stages);
+  let_sweep_change("forward.query_stages", tiles.query_stages);
+  let_sweep_change("forward.take_turns", tiles.take_turns);
+  let_sweep_change("forward.slack", tiles.slack);
+  let_sweep_change("forward.helper_registers", tiles.helper_registers);
+  return tiles;
+}
+
+BackwardTiles choose_backward_tiles(const Problem& problem) {
+  BackwardTiles tiles;
+  const bool reweighs = problem.softcap > 0 || problem.dropout.threshold > 0;
+  if (widest(problem) <= 64 && !reweighs && !has_heavy_options(problem)) tiles.query_tile = 128;
+  let_sweep_change("backward.query_tile", tiles.query_tile);
+  tiles.early_values = tiles.query_tile == 64 && !reweighs;
+
+  const auto grow = [&](int& stages) {
+    ++stages;
+    if (shared_bytes(problem, tiles) > kTileBytes) --stages;
+  };
+  grow(tiles.key_stages);
+  if (tiles.query_tile == 64) grow(tiles.stages);
+
+  // Under a window all items are as long, so neighbours stay on the same head.
+  tiles.heads_outer =
+      problem.window_left < problem.keys.typical / 2 && problem.window_right < problem.keys.typical / 2;
+  let_sweep_change("backward.stages", tiles.stages);
+  let_sweep_change("backward.key_stages", tiles.key_stages);
+  let_sweep_change("backward.sum_stages", tiles.sum_stages);
+  let_sweep_change("backward.early_values", tiles.early_values);
+  let_sweep_change("backward.prefetch", tiles.prefetch);
+  let_sweep_change("backward.heads_outer", tiles.heads_outer);
+  let_sweep_change("backward.helper_registers", tiles.helper_registers);
+  return tiles;
+}
+
+Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
+  Policy policy{.tiling = tiling,
+                .heads = static_cast<int32_t>(problem.heads),
+                .group = static_cast<int32_t>(problem.group()),
+                .blocks = device.multiprocessors};
+  if (!tiling.by_keys) {
+    policy.lookahead = 4;
+    policy.tail_waves = 2.5F;
+    let_sweep_change("forward.lookahead", policy.lookahead);
+    let_sweep_change("forward.tail_waves", policy.tail_waves);
+    return policy;
+  }
+
+  policy.fixed_heads_per_unit = 0;
+  policy.may_cut_tail = !(problem.deterministic && problem.ragged());
+  policy.lookahead = 1;
+  policy.tail_waves = 1.5F;
+  policy.lag_steps = 2;
+  // A mask usually leaves out half the steps or more.
+  policy.most_average_steps = problem.mask.given() || problem.queries.segments.given() ? 600 : 300;
+  policy.bulk_share = 0.3F;
+  policy.tail_share = 0.08F;
+  let_sweep_change("backward.lookahead", policy.lookahead);
+  let_sweep_change("backward.tail_waves", policy.tail_waves);
+  let_sweep_change("backward.lag_steps", policy.lag_steps);
+  let_sweep_change("backward.most_average_steps", policy.most_average_steps);
+  let_sweep_change("backward.bulk_share", policy.bulk_share);
+  let_sweep_change("backward.tail_share", policy.tail_share);
+  return policy;
+}
+
+}  // namespace heedful::cuda::hopper

@@ -1,0 +1,41 @@
+// Every choice that is made for speed alone: by head size, options and class of length, never by shape.
+#pragma once
+
+#include "cuda/kernels/hopper/schedule.h"
+#include "cuda/launcher.h"
+
+namespace heedful::cuda::hopper {
+
+// For the kernels that stream keys past a query tile.
+struct KeyStreamTiles {
+  int query_tile = 128;
+  int key_tile = 128;
+  int stages = 2;
+  int query_stages = 1;
+  int bias_stages = 2;
+  int helper_registers = 40;
+};
+
+struct ForwardTiles : KeyStreamTiles {
+  bool take_turns = true;
+  int slack = 5;
+};
+
+// For the kernels that stream queries past a key tile.
+struct BackwardTiles {
+  int query_tile = 64;
+  int key_tile = 128;
+  int stages = 2;
+  int key_stages = 1;
+  int sum_stages = 2;
+  int helper_registers = 40;
+  bool early_values = false;
+  bool prefetch = false;
+  bool heads_outer = false;
+};
+
+ForwardTiles choose_forward_tiles(const Problem& problem);
+BackwardTiles choose_backward_tiles(const Problem& problem);
+Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
+
+}  // namespace heedful::cuda::hopper

@@ -1,0 +1,32 @@
+// A block is one warpgroup of helper warps, which gives up its registers to the warpgroups that compute.
+#pragma once
+
+#include "cuda/kernels/hopper/pipe.cuh"
+
+namespace heedful::cuda::hopper {
+
+template <class... Maps>
+HEEDFUL_DEVICE void prefetch_tensor_maps(const Maps&... maps) {
+  (prefetch_tensor_map(maps), ...);
+}
+
+// Call it once the barriers are initialised. Each role gets its warp's number among those of that role.
+template <int kComputers, int kHelperRegisters, class Help, class Compute>
+HEEDFUL_DEVICE void split_roles(Help help, Compute compute) {
+  constexpr int kAtLaunch = 512 / (kComputers + 1) / 8 * 8;
+  constexpr int kComputerRegisters = (kAtLaunch * (kComputers + 1) - kHelperRegisters) / kComputers / 8 * 8;
+  fence_shared_for_async();
+  sync_block();
+  wait_for_previous_kernel();
+
+  const int warp = uniform(thread_index() / 32);
+  if (warp < 4) {
+    shrink_registers<kHelperRegisters>();
+    help(warp);
+  } else {
+    grow_registers<kComputerRegisters>();
+    compute(warp - 4);
+  }
+}
+
+}  // namespace heedful::cuda::hopper

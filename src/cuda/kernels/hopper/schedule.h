@@ -1,0 +1,206 @@
+// The order in which persistent blocks take their work. The host builds it when all sequences are alike, and
+// the Plan kernel when their lengths are on the device. docs/kernels.md gives the reasons.
+//
+// An item is one tile of one sequence, for a unit of one or more heads; a step pairs it with one tile of the
+// other side. Sequences of about equal length form a bin. A bin's units are cut into groups, and a group's
+// tickets go tile by tile, longest first.
+#pragma once
+
+#include "core/sequence.h"
+
+namespace heedful::cuda::hopper {
+
+struct Band {
+  uint32_t tickets = 0;
+  uint32_t first_head = 0;  // counted over the bin's sequences
+  uint32_t units = 0;
+  uint32_t group = 1;
+  int32_t heads_per_unit = 1;
+};
+
+struct Bin {
+  uint32_t first_sequence = 0;
+  int32_t tiles = 0;  // of its longest sequence
+  Band bulk, tail;    // the tail's items are ordered, or cut, so that all blocks finish together
+
+  HEEDFUL_INLINE uint32_t tickets() const { return bulk.tickets + tail.tickets; }
+};
+
+// A sequence, and how many tiles of each side lie before it in the workspace's arrays.
+struct PlacedSequence {
+  Sequence sequence;
+  int32_t query_slot = 0;
+  int32_t key_slot = 0;
+};
+
+struct Work : PlacedSequence {
+  int32_t tile = 0;
+  int32_t head = 0;
+  int32_t heads = 0;  // 0 ends the block
+  int32_t kv_head = 0;
+};
+
+constexpr int kBinCount = 32;
+
+struct PlannedBins {
+  uint32_t ends[kBinCount];  // one past each bin's last ticket
+  Bin bins[kBinCount];
+  int32_t query_slots;
+};
+
+// Steps for each head, in the longest and in the average item of a sequence.
+struct ItemCost {
+  float longest = 0;
+  float average = 0;
+};
+
+struct Tiling {
+  int32_t query_tile = 0;
+  int32_t key_tile = 0;
+  bool by_keys = false;  // items are key tiles
+
+  HEEDFUL_INLINE int32_t query_tiles(const Sequence& s) const { return ceil_div(s.q_length, query_tile); }
+  HEEDFUL_INLINE int32_t key_tiles(const Sequence& s) const {
+    return ceil_div(s.kv_length - s.kv_start, key_tile);
+  }
+  HEEDFUL_INLINE int32_t items(const Sequence& s) const { return by_keys ? key_tiles(s) : query_tiles(s); }
+
+  // Key tiles begin at kv_start, so that none holds left padding.
+  HEEDFUL_INLINE Range queries(const Sequence& s, int32_t tile) const {
+    const int32_t begin = tile * query_tile;
+    return {begin, begin + lesser(query_tile, s.q_length - begin)};
+  }
+  HEEDFUL_INLINE Range keys(const Sequence& s, int32_t tile) const {
+    const int32_t begin = s.kv_start + tile * key_tile;
+    return {begin, begin + lesser(key_tile, s.kv_length - begin)};
+  }
+
+  // The tiles of the other side that share a visible score with this one.
+  HEEDFUL_INLINE Range key_tiles_of(const Sequence& s, int32_t query_tile_index) const {
+    const Range seen = s.keys_seen_by(queries(s, query_tile_index));
+    if (seen.empty()) return {};
+    return {(seen.begin - s.kv_start) / key_tile, ceil_div(seen.end - s.kv_start, key_tile)};
+  }
+  HEEDFUL_INLINE Range query_tiles_of(const Sequence& s, int32_t key_tile_index) const {
+    const Range seeing = s.queries_seeing(keys(s, key_tile_index));
+    if (seeing.empty()) return {};
+    return {seeing.begin / query_tile, ceil_div(seeing.end, query_tile)};
+  }
+
+  // Whether a step must hide scores by position, the overhang of the last key tile included.
+  HEEDFUL_INLINE bool on_edge(const Sequence& s, Range query_range, Range key_range) const {
+    return key_range.size() < key_tile || !s.sees_all(query_range, key_range);
+  }
+
+  // An estimate, from the first, middle and last item.
+  HEEDFUL_INLINE ItemCost cost(const Sequence& s) const {
+    const int32_t last = items(s) - 1;
+    if (last < 0) return {};
+    const auto steps = [&](int32_t tile) {
+      return static_cast<float>(
+          greater((by_keys ? query_tiles_of(s, tile) : key_tiles_of(s, tile)).size(), 1));
+    };
+    const float ends[2] = {steps(0), steps(last)};
+    const float middle = steps(last / 2);
+    return {greater(greater(ends[0], ends[1]), middle), (ends[0] + ends[1] + 2 * middle) / 4};
+  }
+};
+
+// The host's choices, which hold for all bins.
+struct Policy {
+  Tiling tiling;
+  int32_t heads = 1;
+  int32_t group = 1;  // query heads to a key head
+  int32_t blocks = 1;
+  int32_t lookahead = 0;
+  int32_t fixed_heads_per_unit = 1;  // 0 lets each bin choose
+  bool may_cut_tail = true;          // not if the result must not depend on the other sequences
+  float tail_waves = 0;              // the tail has this many of the bulk's items for each block
+  float lag_steps = 0;               // between the tiles of a unit, so that one's sums are done for the next
+  float most_average_steps = 0;      // longer items spread over more data than L2 holds
+  float bulk_share = 0;              // of a block's work, that one item may be
+  float tail_share = 0;
+};
+
+struct BinLoad {
+  uint32_t sequences = 0;
+  int32_t tiles = 0;
+  ItemCost cost;
+  float all_steps = 0;    // of every bin
+  float later_steps = 0;  // of the bins after this one
+};
+
+// The most heads that divide a group and stay within `limit`.
+HEEDFUL_INLINE int32_t heads_within(int32_t group, float limit) {
+  auto heads = static_cast<int32_t>(clamped(limit, 1.0F, static_cast<float>(lesser(group, 1024))));
+  while (group % heads != 0) --heads;
+  return heads;
+}
+
+HEEDFUL_INLINE Band make_band(const Policy& policy, const BinLoad& load, uint32_t first_head, uint32_t heads,
+                              int32_t heads_per_unit, bool is_tail) {
+  const auto blocks = static_cast<float>(policy.blocks);
+  const uint32_t units = heads / heads_per_unit;
+  float group = policy.lag_steps * blocks / (load.cost.average * static_cast<float>(heads_per_unit));
+  if (!policy.tiling.by_keys) group = static_cast<float>(policy.group);
+  if (is_tail) group = greater(group, policy.tail_waves * blocks / static_cast<float>(load.tiles));
+  const uint32_t groups = greater(units / static_cast<uint32_t>(greater(group, 1.0F)), 1U);
+  return {units * load.tiles, first_head, units, greater(ceil_div(units, groups), 1U), heads_per_unit};
+}
+
+HEEDFUL_INLINE Bin make_bin(const Policy& policy, const BinLoad& load, uint32_t first_sequence) {
+  if (load.sequences == 0 || load.tiles == 0) return {};
+  const auto blocks = static_cast<float>(policy.blocks);
+  int32_t bulk_heads = policy.fixed_heads_per_unit;
+  int32_t tail_heads = bulk_heads;
+  if (bulk_heads == 0) {
+    const float heads_a_block = load.all_steps / blocks / load.cost.longest;
+    bulk_heads = heads_within(policy.group, lesser(policy.most_average_steps / load.cost.average,
+                                                   heads_a_block * policy.bulk_share));
+    tail_heads = lesser(bulk_heads, heads_within(policy.group, heads_a_block * policy.tail_share));
+    if (!policy.may_cut_tail) tail_heads = bulk_heads;
+  }
+
+  // Later bins are a tail already.
+  const float item_steps = load.cost.average * static_cast<float>(bulk_heads);
+  const float tail_steps = policy.tail_waves * blocks * item_steps - load.later_steps;
+  const float key_head_steps =
+      load.cost.average * static_cast<float>(load.tiles) * static_cast<float>(policy.group);
+  const uint32_t heads = load.sequences * policy.heads;
+  const auto key_heads = static_cast<uint32_t>(clamped(tail_steps / key_head_steps + 0.75F, 0.0F, 1e6F));
+  const auto in_tail = static_cast<uint32_t>(lesser<uint64_t>(uint64_t{key_heads} * policy.group, heads));
+  return {first_sequence, load.tiles, make_band(policy, load, 0, heads - in_tail, bulk_heads, false),
+          make_band(policy, load, heads - in_tail, in_tail, tail_heads, true)};
+}
+
+struct Schedule {
+  uint32_t* next_ticket = nullptr;  // starts at 0; null if each block has one item, its own
+  int32_t heads = 1;
+  int32_t group = 1;
+  int32_t lookahead = 0;  // the next item is drawn when this many steps are left to load
+
+  // With lengths on the device:
+  const PlannedBins* planned = nullptr;
+  const PlacedSequence* sequences = nullptr;
+  const int32_t* slot_owners = nullptr;  // the sequence of each query slot
+
+  // Otherwise:
+  Bin bin;
+  Sequence sequence;
+  uint32_t inner_batch = 1;
+  int32_t query_tiles = 0;
+  int32_t key_tiles = 0;
+
+  HEEDFUL_INLINE void place(PlacedSequence& placed, uint32_t index) const {
+    if (planned != nullptr) {
+      placed = sequences[index];
+      return;
+    }
+    placed.sequence = sequence;
+    placed.sequence.batch = {index / inner_batch, index % inner_batch};
+    placed.query_slot = static_cast<int32_t>(index) * query_tiles;
+    placed.key_slot = static_cast<int32_t>(index) * key_tiles;
+  }
+};
+
+}  // namespace heedful::cuda::hopper

@@ -1,0 +1,178 @@
+// Tiles of 16-bit elements in shared memory: their layout, their loads and their products.
+#pragma once
+
+#include "cuda/kernels/hopper/params.h"
+#include "cuda/kernels/ptx/hopper.cuh"
+#include "cuda/kernels/ptx/wgmma.cuh"
+#include "cuda/kernels/scores/fragment.cuh"
+
+namespace heedful::cuda::hopper {
+
+// Where TMA finds the first `rows` rows from element `first`. The host's maps have the axes (column, row of
+// the box, offset in 16 bytes, that offset's high bits) and begin one box early. Sliding the box past its own
+// end makes the hardware fill the other rows with zeros, so that nothing beyond a length is ever read.
+struct Rows {
+  int32_t box_row, low, high;
+
+  HEEDFUL_DEVICE static Rows at(int64_t first, int64_t row_stride, int rows, int box_rows) {
+    const int64_t offset = (first + rows * row_stride) >> 3;
+    return {box_rows - rows, static_cast<int32_t>(offset & ((1 << kOffsetLowBits) - 1)),
+            static_cast<int32_t>(offset >> kOffsetLowBits)};
+  }
+};
+
+// Panels of 64 columns with the 128-byte swizzle. Columns past the tensor's last are zeros.
+template <int kRowCount, int kColumnCount>
+struct alignas(1024) Tile {
+  static_assert(kRowCount % 16 == 0 && kRowCount <= 256, "a tile's rows are a multiple of 16, up to 256");
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = round_up(kColumnCount, 16);
+  static constexpr int kPanels = ceil_div(kColumnCount, kPanelColumns);
+  static constexpr int kPanelBytes = 128 * kRows;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  uint8_t bytes[kBytes];
+
+  // Of the 16 bytes from `column`, a multiple of 8.
+  HEEDFUL_DEVICE uint32_t address(int row, int column) const {
+    return shared_address(bytes) + (column >> 6) * kPanelBytes + row * 128 + ((column >> 3 ^ row) & 7) * 16;
+  }
+
+  // For wgmma, from a row that is a multiple of 8. It serves as a K-major and as an MN-major operand.
+  HEEDFUL_DEVICE uint32_t descriptor(int row = 0, int column = 0) const {
+    return (shared_address(bytes) + offset(row, column)) / 16 + (kPanelBytes / 16 << 16);
+  }
+  HEEDFUL_DEVICE static constexpr uint32_t offset(int row, int column) {
+    return column / 64 * kPanelBytes + row * 128 + column % 64 * 2;
+  }
+
+  HEEDFUL_DEVICE static Rows rows_of(const View& view, int64_t first, Range rows) {
+    return Rows::at(first + rows.begin * view.row, view.row, rows.end - rows.begin, kRows);
+  }
+
+  // By one thread. The barrier must expect kBytes for a whole tile.
+  HEEDFUL_DEVICE void load(const TensorMap& map, Rows rows, Mbarrier& barrier,
+                           Eviction eviction = Eviction::kNormal, int first_column = 0, int to_row = 0) {
+    HEEDFUL_UNROLL
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      tma_load(shared_address(bytes) + offset(to_row, column), map,
+               {first_column + column, rows.box_row, rows.low, rows.high}, barrier, eviction);
+    }
+  }
+
+  HEEDFUL_DEVICE static void prefetch(const TensorMap& map, Rows rows, int first_column = 0) {
+    HEEDFUL_UNROLL
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      tma_prefetch(map, {first_column + column, rows.box_row, rows.low, rows.high});
+    }
+  }
+};
+
+// Stands in for a tile that a variant does not have.
+struct NoTile {};
+
+template <bool kPresent, class Present>
+struct Optional {
+  using Type = Present;
+};
+template <class Present>
+struct Optional<false, Present> {
+  using Type = NoTile;
+};
+
+// Adds the 128-byte swizzle and the 1024 bytes between groups of 8 rows.
+HEEDFUL_DEVICE uint64_t advanced(uint32_t descriptor, uint32_t bytes) {
+  return uint64_t{0x40000040} << 32 | (descriptor + bytes / 16);
+}
+
+template <int kCount>
+HEEDFUL_DEVICE void pin(float (&x)[kCount]) {
+  HEEDFUL_UNROLL
+  for (int i = 0; i < kCount; ++i) cuda::pin(x[i]);
+}
+
+template <int kSteps>
+HEEDFUL_DEVICE void pin(uint32_t (&x)[kSteps][4]) {
+  HEEDFUL_UNROLL
+  for (int i = 0; i < 4 * kSteps; ++i) cuda::pin(x[i / 4][i % 4]);
+}
+
+// Each product below is issued and committed as one group. Its registers are the caller's again after
+// finish().
+
+// d = a[first_row : +64] * transpose(b), plus d if `accumulate`.
+template <DType kType, class A, class B>
+HEEDFUL_DEVICE void multiply_rows(float (&d)[B::kRows / 2], const A& a, int first_row, const B& b,
+                                  bool accumulate = false) {
+  static_assert(A::kColumns == B::kColumns);
+  const uint32_t from_a = a.descriptor(first_row);
+  const uint32_t from_b = b.descriptor();
+  wgmma_fence();
+  HEEDFUL_UNROLL
+  for (int k = 0; k < A::kColumns; k += 16) {
+    wgmma<kType, false, false>(d, advanced(from_a, A::offset(0, k)), advanced(from_b, B::offset(0, k)),
+                               accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+// d = a * b, plus d if `accumulate`.
+template <DType kType, class B>
+HEEDFUL_DEVICE void multiply(float (&d)[B::kColumns / 2], uint32_t (&a)[B::kRows / 16][4], const B& b,
+                             bool accumulate = true) {
+  const uint32_t from_b = b.descriptor();
+  pin(a);
+  pin(d);
+  wgmma_fence();
+  HEEDFUL_UNROLL
+  for (int k = 0; k < B::kRows; k += 16) {
+    wgmma<kType, true>(d, a[k / 16], advanced(from_b, B::offset(k, 0)), accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+// d = transpose(a[:, a_column : +64]) * b[:, b_column : +2 * kCount].
+template <DType kType, int kCount, class A, class B>
+HEEDFUL_DEVICE void multiply_columns(float (&d)[kCount], const A& a, int a_column, const B& b, int b_column) {
+  static_assert(A::kRows == B::kRows);
+  const uint32_t from_a = a.descriptor(0, a_column);
+  const uint32_t from_b = b.descriptor(0, b_column);
+  wgmma_fence();
+  HEEDFUL_UNROLL
+  for (int k = 0; k < A::kRows; k += 16) {
+    wgmma<kType, true, true>(d, advanced(from_a, A::offset(k, 0)), advanced(from_b, B::offset(k, 0)), k > 0);
+  }
+  wgmma_commit();
+}
+
+// Waits until only the latest kPending products run, and hands back the registers of the others.
+template <int kPending, class... Registers>
+HEEDFUL_DEVICE void finish(Registers&... registers) {
+  wgmma_wait<kPending>();
+  (pin(registers), ...);
+}
+
+// Adds the 16 rows of `tile` from `first` to a fragment; or, kTransposed, its 16 columns from there.
+template <DType kType, bool kTransposed, int kCount, class T>
+HEEDFUL_DEVICE void add_tile(float (&x)[kCount], const T& tile, int first) {
+  HEEDFUL_UNROLL
+  for (int step = 0; step < kCount / 8; ++step) {
+    uint32_t pairs[4];
+    load_matrices<kTransposed>(
+        pairs, kTransposed ? tile.address(16 * step + lane() / 16 * 8 + lane() % 8, first + (lane() & 8))
+                           : tile.address(first + lane() % 16, 16 * step + lane() / 16 * 8));
+    HEEDFUL_UNROLL
+    for (int i = 0; i < 8; ++i) x[8 * step + i] += unpack<kType>(pairs[i / 2], i % 2);
+  }
+}
+
+// Writes packed operands to the 16 rows of `tile` from `first_row`.
+template <class T>
+HEEDFUL_DEVICE void store_operands(T& tile, int first_row, const uint32_t (&operands)[T::kColumns / 16][4]) {
+  HEEDFUL_UNROLL
+  for (int step = 0; step < T::kColumns / 16; ++step) {
+    store_matrices(tile.address(first_row + lane() % 16, 16 * step + lane() / 16 * 8), operands[step]);
+  }
+}
+
+}  // namespace heedful::cuda::hopper

@@ -1,0 +1,101 @@
+// Turns tickets into work. One warp of each block draws and decodes them, off the loads' critical path.
+#pragma once
+
+#include "cuda/kernels/hopper/pipe.cuh"
+#include "cuda/kernels/hopper/schedule.h"
+
+namespace heedful::cuda::hopper {
+
+class WorkQueue {
+ public:
+  static constexpr int kDepth = 4;
+  using Position = Cursor<kDepth>;
+
+  HEEDFUL_DEVICE void init(int reading_warps) {
+    pipe_.init(reading_warps);
+    mbarrier_init(wanted_, 1);
+  }
+
+  HEEDFUL_DEVICE const Work& wait(Position position) {
+    pipe_.wait(position);
+    return at(position);
+  }
+  HEEDFUL_DEVICE const Work& at(Position position) const { return slots_[position.stage()]; }
+  HEEDFUL_DEVICE void release(Position position) { pipe_.release(position); }
+
+  // The loading warp calls this once an item. A ticket drawn long before its turn would unbalance the end,
+  // and hold up the items that depend on it.
+  HEEDFUL_DEVICE void want_next() { arrive_as_warp(wanted_); }
+
+  // kOwnFirst saves the first draw; it is for kernels whose items never wait for each other.
+  template <bool kOwnFirst>
+  HEEDFUL_DEVICE void serve(const Schedule& schedule, const Tiling& tiling) {
+    bool own = kOwnFirst;
+    for (Position position;; position.advance()) {
+      Mbarrier& filled = pipe_.acquire(position);
+      Work& work = slots_[position.stage()];
+      if (elect_one()) {
+        while (!decode(work, own ? block_index() : draw<kOwnFirst>(schedule), schedule, tiling)) own = false;
+      }
+      own = false;
+      sync_warp();
+      const bool done = work.heads == 0;
+      arrive_as_warp(filled);
+      if (done) return;
+      mbarrier_wait(wanted_, position % 2);
+    }
+  }
+
+ private:
+  template <bool kOwnFirst>
+  HEEDFUL_DEVICE static uint32_t draw(const Schedule& schedule) {
+    if (schedule.next_ticket == nullptr) return ~0U;
+    return atomic_add(schedule.next_ticket, 1U) + (kOwnFirst ? block_count() : 0);
+  }
+
+  // False for a ticket that stands for nothing: a tile that only other sequences of its bin have.
+  HEEDFUL_DEVICE static bool decode(Work& work, uint32_t ticket, const Schedule& schedule,
+                                    const Tiling& tiling) {
+    work.heads = 0;
+    Bin bin = schedule.bin;
+    if (schedule.planned != nullptr) {
+      const uint32_t* ends = schedule.planned->ends;
+      int index = 0;
+      HEEDFUL_UNROLL
+      for (int step = kBinCount / 2; step > 0; step /= 2)
+        index += ends[index + step - 1] <= ticket ? step : 0;
+      bin = schedule.planned->bins[index];
+      ticket -= ends[index] - bin.tickets();
+    }
+    if (ticket >= bin.tickets()) return true;
+
+    const bool in_tail = ticket >= bin.bulk.tickets;
+    const Band band = in_tail ? bin.tail : bin.bulk;
+    if (in_tail) ticket -= bin.bulk.tickets;
+    // The short group comes first.
+    const uint32_t short_group = band.units % band.group;
+    const uint32_t units_before = ticket / bin.tiles;
+    const bool in_short = units_before < short_group;
+    const uint32_t first_unit = in_short ? 0 : units_before - (units_before - short_group) % band.group;
+    const uint32_t units = in_short ? short_group : band.group;
+    ticket -= first_unit * bin.tiles;
+    const auto rank = static_cast<int32_t>(ticket / units);
+    const uint32_t head = band.first_head + (first_unit + ticket % units) * band.heads_per_unit;
+
+    const uint32_t sequence = bin.first_sequence + head / schedule.heads;
+    work.head = static_cast<int32_t>(head % schedule.heads);
+    work.heads = band.heads_per_unit;
+    work.kv_head = work.head / schedule.group;
+    schedule.place(work, sequence);
+    // Under a causal mask the first keys and the last queries have the most steps.
+    const int32_t items = tiling.items(work.sequence);
+    work.tile = tiling.by_keys ? rank : items - 1 - rank;
+    return rank < items;
+  }
+
+  Pipe<kDepth> pipe_;
+  Mbarrier wanted_;  // the loading warp arrives; the serving warp waits
+  Work slots_[kDepth];
+};
+
+}  // namespace heedful::cuda::hopper
