@@ -1,0 +1,93 @@
+// How queries are dealt out. The strips that read one key head of one sequence are numbered by position and
+// then by head, so a group shares each load of K and V. Four strips make a panel, whatever the thread count;
+// a block, the work of one task, is some panels.
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.h"
+#include "core/sequence.h"
+#include "cpu/kernels.h"
+#include "cpu/team.h"
+
+namespace heedful::cpu {
+
+constexpr int kMostPanels = 8;
+constexpr int kMostStrips = kMostPanels * kPanelStrips;
+
+struct Block {
+  Sequence sequence;
+  int64_t kv_head = 0;
+  int64_t first_strip = 0;
+  int strips = 0;
+};
+
+class Blocking {
+ public:
+  // A panel keeps `panel_bytes` in the cache while the keys pass.
+  Blocking(const Problem& problem, const Team& team, int64_t panel_bytes);
+
+  // The most in a block.
+  int panels() const { return panels_; }
+
+  // For each key head.
+  int64_t blocks_in(const Sequence& sequence) const;
+
+  // Counts from the last queries, which under a causal mask have the most work.
+  Block block(const Sequence& sequence, int64_t kv_head, int64_t index) const;
+
+ private:
+  int64_t strips_in(int32_t queries) const { return ceil_div(queries, kStrip) * group_; }
+
+  int64_t group_;
+  int panels_;
+};
+
+// Numbers the tasks of all sequences, when each has a different count.
+class Numbering {
+ public:
+  struct Place {
+    int64_t sequence;
+    int64_t task;  // within the sequence
+  };
+
+  Numbering(const Problem& problem, Call& call)
+      : problem_(problem), firsts_(call.take<int64_t>(problem.sequences() + 1)) {}
+
+  // Returns the total.
+  template <class Count>
+  int64_t count(Count tasks_of) {
+    firsts_[0] = 0;
+    for (int64_t i = 0; i < problem_.sequences(); ++i) {
+      firsts_[i + 1] = firsts_[i] + tasks_of(sequence_of(problem_, problem_.batch_index(i)));
+    }
+    return firsts_[problem_.sequences()];
+  }
+
+  int64_t first_of(int64_t sequence) const { return firsts_[sequence]; }
+  Place find(int64_t task) const;
+
+ private:
+  const Problem& problem_;
+  int64_t* firsts_;
+};
+
+// Calls job(worker, block) for the blocks of every sequence with more than `fewest` queries.
+template <class Job>
+void for_each_block(const Problem& problem, const Team& team, const Blocking& blocking, Numbering& numbering,
+                    int fewest, Job job) {
+  const int64_t tasks = numbering.count([&](const Sequence& sequence) {
+    return sequence.q_length > fewest ? problem.kv_heads * blocking.blocks_in(sequence) : 0;
+  });
+  team.for_each(tasks, [&](int worker, int64_t task) {
+    const Numbering::Place place = numbering.find(task);
+    const Sequence sequence = sequence_of(problem, problem.batch_index(place.sequence));
+    const int64_t blocks = blocking.blocks_in(sequence);
+    job(worker, blocking.block(sequence, place.task / blocks, place.task % blocks));
+  });
+}
+
+// A team for the size of the problem.
+Team team_for(const Problem& problem, const Call& call);
+
+}  // namespace heedful::cpu

@@ -1,0 +1,79 @@
+// The schedule of the backward pass, which gives every sum one order at any thread count.
+//
+// Blocks that add to the same gradient form a chain: those of one key head of one sequence, and of all that
+// share a slice of the bias. Each block walks up the keys, and adds at a key only once the block before it
+// has passed there. With enough chains each worker runs its own and never waits; otherwise several follow one
+// another along a chain, a key tile apart. Blocks are taken in order, so the one awaited is always running.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "cpu/blocks.h"
+
+namespace heedful::cpu {
+
+// A block's place behind the one before it.
+class Turn {
+ public:
+  // A worker's count of finished blocks, above the key that its present block has reached.
+  using Progress = std::atomic<uint64_t>;
+  struct Mark {
+    Progress* progress = nullptr;
+    uint64_t start = 0;
+  };
+
+  Turn(Mark before, Mark own) : before_(before), own_(own) {}
+
+  // Returns once no earlier block will touch a key below `key`.
+  void wait_for(int32_t key) const { wait(static_cast<uint64_t>(key)); }
+  void wait_for_end() const { wait(kEnd); }
+  // Only after wait_for(key).
+  void pass(int32_t key) const { own_.progress->store(own_.start + key, std::memory_order_release); }
+  void end() const;
+
+ private:
+  static constexpr uint64_t kEnd = uint64_t{1} << 31;
+
+  void wait(uint64_t position) const;
+
+  Mark before_, own_;
+};
+
+struct Link {
+  Block block;
+  bool first = false;  // of its sequence and key head, which have at least one block, if only an empty one
+  bool last = false;
+  int slot = 0;      // no other chain has this number while this one runs
+  int64_t copy = 0;  // of the bias's gradient
+};
+
+class Chains {
+ public:
+  // Sequences and heads that share the bias may be split over `most_copies` copies of its gradient.
+  Chains(const Problem& problem, const View& d_bias, int64_t most_copies, const Team& team);
+
+  int slots() const { return static_cast<int>(lesser<int64_t>(team_.size(), count_)); }
+  int64_t copies() const { return copies_; }
+
+  void run(const Blocking& blocking,
+           const std::function<void(int worker, const Link&, const Turn&)>& job) const;
+
+ private:
+  class Cursor;
+
+  // Outer batch, inner batch and key heads.
+  struct Axis {
+    int64_t size;
+    bool shared;
+  };
+
+  const Problem& problem_;
+  const Team& team_;
+  Axis axes_[3];
+  int64_t sharers_ = 1;
+  int64_t copies_ = 1;
+  int64_t count_ = 1;
+};
+
+}  // namespace heedful::cpu

@@ -1,0 +1,339 @@
+// The forward pass for a few queries against many keys, which is bound by reading the cache.
+//
+// The keys of all sequences are cut into pieces of one size, which depends on the lengths but not on the
+// thread count. A task takes one piece for some key heads, and all the queries of a group meet each key
+// together. A second step merges the pieces in order.
+#include <algorithm>
+
+#include "cpu/passes.h"
+#include "cpu/softmax_ends.h"
+
+namespace heedful::cpu {
+namespace {
+
+constexpr int64_t kEnoughPieces = 128;
+constexpr int kMostHeads = 64;  // of keys, in one task
+
+bool decodes(const Sequence& sequence) {
+  return sequence.q_length > 0 && sequence.q_length <= kMostDecodeQueries;
+}
+
+Range seen_keys(const Sequence& sequence) {
+  return decodes(sequence) ? sequence.keys_seen_by({0, sequence.q_length}) : Range{};
+}
+
+// Unnormalised results. Rows are numbered by piece, head and query.
+template <class Real>
+struct Partials {
+  Partials(const Problem& problem, int64_t pieces, Call& call)
+      : queries(lesser(problem.queries.longest, kMostDecodeQueries)),
+        piece_rows(problem.heads * queries),
+        out(take_rows<Real>(call, pieces * piece_rows, round_up(problem.value_dim, kStrip))),
+        maximum(call.take<Real>(pieces * piece_rows)),
+        sum(call.take<Real>(pieces * piece_rows)) {}
+
+  int64_t row(int64_t piece, int64_t head, const Sequence& sequence) const {
+    return piece * piece_rows + head * sequence.q_length;
+  }
+
+  int queries;
+  int64_t piece_rows;
+  Rows<Real> out;
+  Real* maximum;
+  Real* sum;
+};
+
+struct DecodeTask {
+  Sequence sequence;
+  int64_t piece = 0;
+  Range keys;
+  int64_t first_kv_head = 0;
+  int kv_heads = 0;
+};
+
+// One tile of K or V for one head.
+class CacheTile {
+ public:
+  void locate(const Problem& problem, const View& cache, const Sequence& sequence, int64_t kv_head,
+              Range keys) {
+    keys_ = keys;
+    const int64_t step = cache.row * size_of(cache.dtype);
+    for_each_stretch(problem, cache, sequence, kv_head, keys,
+                     [&](int32_t key, int count, const Matrix& stretch) {
+                       const char** const rows = rows_.data() + (key - keys.begin);
+                       for (int j = 0; j < count; ++j)
+                         rows[j] = static_cast<const char*>(stretch.data) + j * step;
+                     });
+    std::fill(rows_.begin() + keys.size(), rows_.end(), rows_[keys.size() - 1]);
+  }
+
+  Ahead ahead(const View& cache, int columns) const {
+    return {rows_.data(), cache.column == 1 ? columns * size_of(cache.dtype) : 0};
+  }
+
+  // In place if the rows are whole strips, or else through `staging`.
+  template <class Real, class Load>
+  CacheRows read(const View& cache, int columns, int per_word, Load load, Rows<Real> staging) {
+    const int whole = round_up(columns, kStrip * per_word);
+    if (cache.column == 1 && columns == whole) return {rows_.data(), cache.dtype, keys_.size(), columns};
+    for (int j = 0; j < kDecodeTile; ++j) {
+      const Rows<Real> row = from_row(staging, lesser(j, keys_.size() - 1));
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read
+      if (j < keys_.size())
+        load({const_cast<char*>(rows_[j]), cache.dtype, 0, cache.column}, 1, columns, row);
+      rows_[j] = reinterpret_cast<const char*>(row.data);
+    }
+    return {rows_.data(), kDType<Real>, keys_.size(), whole};
+  }
+
+ private:
+  Range keys_;
+  std::array<const char*, kDecodeTile> rows_{};
+};
+
+template <class Real>
+class alignas(kCacheLine) DecodeWorker {
+ public:
+  DecodeWorker(const Shared<Real>& shared, const Partials<Real>& partials, int kv_heads, Call& call)
+      : shared_(shared),
+        problem_(shared.problem),
+        kernels_(shared.kernels),
+        partials_(partials),
+        group_(problem_.group()),
+        strips_(call.take<Strip>(kv_heads * group_)),
+        queries_(take_rows<Real>(call, kv_heads * group_ * partials.queries,
+                                 pitch_for(ceil_div(problem_.head_dim, kernels_.per_word)))),
+        logits_(take_rows<Real>(call, group_ * partials.queries, kDecodeTile)),
+        rescale_(call.take<Real>(group_ * partials.queries)),
+        staging_(
+            take_rows<Real>(call, kDecodeTile, pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
+
+  void run(const DecodeTask& task) {
+    begin(task);
+    // Each step fetches what the next will read, so a step is run only once the next is known.
+    std::optional<Step> waiting;
+    for_each_key_tile(task.keys, kDecodeTile, [&](Range keys) {
+      for (int index = 0; index < task.kv_heads; ++index) {
+        if (!sees_any(task, {index, keys})) continue;
+        next_keys_.locate(problem_, problem_.k, task.sequence, task.first_kv_head + index, keys);
+        if (waiting) attend(task, *waiting, next_keys_.ahead(problem_.k, problem_.head_dim));
+        keys_ = next_keys_;
+        waiting = Step{index, keys};
+      }
+    });
+    if (waiting) attend(task, *waiting, {});
+  }
+
+  void merge(const Results& results, const Sequence& sequence, int64_t head, int64_t first_piece,
+             int64_t pieces) {
+    const RowTotal<Real> start = starting_total(shared_, sequence.batch, head);
+    for (int query = 0; query < sequence.q_length; ++query) {
+      const auto row_of = [&](int64_t piece) {
+        return partials_.row(first_piece + piece, head, sequence) + query;
+      };
+      RowTotal<Real> total = start;
+      for (int64_t p = 0; p < pieces; ++p)
+        total.maximum = greater(total.maximum, partials_.maximum[row_of(p)]);
+      const Real offset = total.maximum == -kInfinity<Real> ? 0 : total.maximum;
+      total.sum *= std::exp(start.maximum - offset);
+      clear(staging_, 1);
+      for (int64_t p = 0; p < pieces; ++p) {
+        const Real weight = std::exp(partials_.maximum[row_of(p)] - offset);
+        total.sum += weight * partials_.sum[row_of(p)];
+        const Real* const part = from_row(partials_.out, row_of(p)).data;
+        for (int c = 0; c < problem_.value_dim; ++c) staging_.data[c] += weight * part[c];
+      }
+      const int64_t row = sequence.q_first_row + query;
+      store_scaled(kernels_, staging_, 1, problem_.value_dim,
+                   matrix_at(results.out, sequence.batch, head, row),
+                   finish_row(results, sequence.batch, head, row, total) * problem_.dropout.keep_scale);
+    }
+  }
+
+ private:
+  struct Step {
+    int index;  // of the key head, within the task
+    Range keys;
+  };
+
+  std::span<const Strip> group_of(const Step& step) const {
+    return {strips_ + step.index * group_, static_cast<size_t>(group_)};
+  }
+
+  void begin(const DecodeTask& task) {
+    const Sequence& sequence = task.sequence;
+    const int64_t first_head = task.first_kv_head * group_;
+    for (int64_t h = 0; h < task.kv_heads * group_; ++h) {
+      strips_[h] = shared_.visibility.strip(sequence, first_head + h, {0, sequence.q_length});
+      kernels_.load_words(matrix_at(problem_.q, sequence.batch, first_head + h, sequence.q_first_row),
+                          sequence.q_length, problem_.head_dim, from_row(queries_, h * sequence.q_length));
+    }
+    const int64_t first = partials_.row(task.piece, first_head, sequence);
+    const int64_t rows = task.kv_heads * group_ * sequence.q_length;
+    clear(from_row(partials_.out, first), rows);
+    std::fill_n(partials_.maximum + first, rows, -kInfinity<Real>);
+    std::fill_n(partials_.sum + first, rows, 0);
+  }
+
+  bool sees_any(const DecodeTask& task, const Step& step) const {
+    return std::ranges::any_of(group_of(step), [&](const Strip& strip) {
+      return !shared_.visibility.trimmed(task.sequence, strip, step.keys).empty();
+    });
+  }
+
+  void attend(const DecodeTask& task, const Step& step, Ahead next_keys) {
+    const Sequence& sequence = task.sequence;
+    const int64_t kv_head = task.first_kv_head + step.index;
+    const auto rows = static_cast<int>(group_ * sequence.q_length);
+    const int64_t first = partials_.row(task.piece, kv_head * group_, sequence);
+    const auto for_each_head = [&](auto visit) {
+      int64_t row = 0;
+      for (const Strip& strip : group_of(step))
+        visit(strip, from_row(logits_, std::exchange(row, row + sequence.q_length)));
+    };
+
+    values_.locate(problem_, problem_.v, sequence, kv_head, step.keys);
+    kernels_.decode_logits(
+        from_row(queries_, int64_t{step.index} * rows), rows,
+        keys_.read(problem_.k, problem_.head_dim, kernels_.per_word, kernels_.load_words, staging_),
+        static_cast<Real>(problem_.scale), logits_.data, values_.ahead(problem_.v, problem_.value_dim));
+    for_each_head([&](const Strip& strip, Rows<Real> logits) { modify(sequence, strip, step.keys, logits); });
+    kernels_.decode_softmax(logits_.data, rows, {partials_.maximum + first, partials_.sum + first, rescale_});
+    if (problem_.dropout.threshold > 0) {
+      for_each_head(
+          [&](const Strip& strip, Rows<Real> weights) { drop(sequence, strip, step.keys, weights); });
+    }
+    kernels_.decode_values(logits_.data, rows,
+                           values_.read(problem_.v, problem_.value_dim, 1, kernels_.load, staging_), rescale_,
+                           from_row(partials_.out, first), next_keys);
+  }
+
+  void modify(const Sequence& sequence, const Strip& strip, Range keys, Rows<Real> logits) const {
+    const int count = keys.size();
+    if (problem_.bias.given()) {
+      kernels_.load(matrix_at(problem_.bias, sequence.batch, strip.head, 0, keys.begin), sequence.q_length,
+                    count, {staging_.data, kDecodeTile});
+    }
+    uint16_t seen[kDecodeTile];
+    const bool hides = shared_.visibility.hides_any(sequence, strip, keys, seen);
+    for (int64_t query = 0; query < sequence.q_length; ++query) {
+      const Rows<Real> row = from_row(logits, query);
+      const Lines<Real> lines{row.data, kStrip, ceil_div(count, kStrip)};
+      if (problem_.softcap > 0) kernels_.softcap(lines, shared_.softcap(), nullptr);
+      if (problem_.bias.given()) kernels_.add({staging_.data + query * kDecodeTile, 0}, 1, count, row);
+      if (problem_.alibi.given()) {
+        kernels_.alibi(lines, number_at(kernels_, problem_.alibi, sequence.batch, strip.head),
+                       static_cast<Real>(sequence.diagonal + query - keys.begin), -1, kStrip);
+      }
+      const auto bit = static_cast<uint16_t>(1U << query);
+      for (int j = 0; hides && j < count; ++j)
+        row.data[j] = (seen[j] & bit) != 0 ? row.data[j] : -kInfinity<Real>;
+      std::fill(row.data + count, row.data + kDecodeTile, -kInfinity<Real>);
+    }
+  }
+
+  void drop(const Sequence& sequence, const Strip& strip, Range keys, Rows<Real> weights) const {
+    const DropoutStream stream = dropout_stream(problem_.dropout, sequence.batch, strip.head);
+    const uint32_t limit = dropout_limit(problem_.dropout);
+    for (int query = 0; query < sequence.q_length; ++query) {
+      const auto word = stream.queries.word<uint32_t>(query);
+      Real* const row = from_row(weights, query).data;
+      for (int j = 0; j < keys.size(); ++j)
+        row[j] = word * stream.keys.word<uint32_t>(keys.begin + j) > limit ? row[j] : 0;
+    }
+  }
+
+  const Shared<Real>& shared_;
+  const Problem& problem_;
+  const Kernels<Real>& kernels_;
+  const Partials<Real>& partials_;
+  int64_t group_;
+  Strip* strips_;  // one for each head of the task
+  Rows<Real> queries_;
+  Rows<Real> logits_;
+  Real* rescale_;
+  Rows<Real> staging_;
+  CacheTile keys_, next_keys_, values_;
+};
+
+template <class Real>
+class DecodePass final : public Pass {
+ public:
+  DecodePass(const Shared<Real>& shared, const Results& results, Call& call)
+      : shared_(shared),
+        problem_(shared.problem),
+        results_(results),
+        // A piece's partial results stay small beside its keys.
+        least_piece_(greater<int64_t>(
+            4 * kDecodeTile, 16 * problem_.group() * lesser(problem_.queries.longest, kMostDecodeQueries))),
+        most_heads_(most_heads(problem_)),
+        numbering_(problem_, call),
+        partials_(problem_,
+                  lesser(problem_.sequences() + kEnoughPieces,
+                         problem_.sequences() * ceil_div<int64_t>(problem_.keys.longest, least_piece_)),
+                  call),
+        workers_(make_workers<DecodeWorker<Real>>(shared.team, shared, partials_, most_heads_, call)) {}
+
+  void run() override {
+    constexpr int64_t kTasksPerThread = 4;
+    const Team& team = shared_.team;
+    const int64_t keys =
+        numbering_.count([](const Sequence& sequence) { return seen_keys(sequence).size(); });
+    const auto piece_keys =
+        round_up<int64_t>(greater(least_piece_, ceil_div(keys, kEnoughPieces)), kDecodeTile);
+    const int64_t pieces = numbering_.count(
+        [&](const Sequence& sequence) { return ceil_div<int64_t>(seen_keys(sequence).size(), piece_keys); });
+
+    const int64_t heads = clamped<int64_t>(
+        pieces * problem_.kv_heads / (team.size() > 1 ? kTasksPerThread * team.size() : 1), 1, most_heads_);
+    const int64_t head_blocks = ceil_div(problem_.kv_heads, heads);
+    team.for_each(pieces * head_blocks, [&](int worker, int64_t index) {
+      const int64_t piece = index / head_blocks;
+      const int64_t first_head = index % head_blocks * heads;
+      const Numbering::Place place = numbering_.find(piece);
+      const Sequence sequence = sequence_of(problem_, problem_.batch_index(place.sequence));
+      const Range seen = seen_keys(sequence);
+      workers_[worker].run({sequence, piece, run_in(seen, seen.begin + place.task * piece_keys, piece_keys),
+                            first_head, static_cast<int>(lesser(heads, problem_.kv_heads - first_head))});
+    });
+
+    team.for_each(problem_.sequences() * problem_.kv_heads, [&](int worker, int64_t index) {
+      const int64_t number = index / problem_.kv_heads;
+      const Sequence sequence = sequence_of(problem_, problem_.batch_index(number));
+      const int64_t first = numbering_.first_of(number);
+      for (int64_t h = 0; decodes(sequence) && h < problem_.group(); ++h) {
+        workers_[worker].merge(results_, sequence, index % problem_.kv_heads * problem_.group() + h, first,
+                               numbering_.first_of(number + 1) - first);
+      }
+    });
+  }
+
+ private:
+  // Where a position's heads are neighbours, a task reads them together, and so reads memory in order.
+  static int most_heads(const Problem& problem) {
+    return std::abs(problem.k.head) < std::abs(problem.k.row)
+               ? static_cast<int>(lesser<int64_t>(problem.kv_heads, kMostHeads))
+               : 1;
+  }
+
+  const Shared<Real>& shared_;
+  const Problem& problem_;
+  const Results& results_;
+  int64_t least_piece_;
+  int most_heads_;
+  Numbering numbering_;
+  Partials<Real> partials_;
+  std::vector<DecodeWorker<Real>> workers_;
+};
+
+}  // namespace
+
+template <class Real>
+std::unique_ptr<Pass> decode_pass(const Shared<Real>& shared, const Results& results, Call& call) {
+  return std::make_unique<DecodePass<Real>>(shared, results, call);
+}
+
+template std::unique_ptr<Pass> decode_pass(const Shared<float>&, const Results&, Call&);
+template std::unique_ptr<Pass> decode_pass(const Shared<double>&, const Results&, Call&);
+
+}  // namespace heedful::cpu

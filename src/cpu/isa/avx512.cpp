@@ -1,0 +1,16 @@
+// AVX-512 F, BW, DQ and VL.
+#include "cpu/isa/avx512.h"
+
+#include "cpu/isa/table.h"
+
+namespace heedful::cpu {
+namespace {
+
+struct Avx512 : Avx512Floats<Avx512> {};
+struct Avx512Double : Vectors<Avx512Double, double, 64>, Avx512Blocking {};
+
+}  // namespace
+
+constinit const KernelSet kAvx512Kernels{kernels_of<Avx512>(), kernels_of<Avx512Double>()};
+
+}  // namespace heedful::cpu

@@ -1,0 +1,46 @@
+// AVX-512: 32 registers of 64 bytes.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/isa/vectors.h"
+
+namespace heedful::cpu {
+
+struct Avx512Blocking {
+  static constexpr int kBlockRows = 6;
+  static constexpr int kBlockVectors = 4;
+  static constexpr int kDecodeSums = 16;
+};
+
+// The masked forms compile to the same instructions, without GCC 12's false warnings of undefined values.
+template <class Isa>
+struct Avx512Floats : Vectors<Isa, float, 64>, Avx512Blocking {
+  using Base = Vectors<Isa, float, 64>;
+  using typename Base::Halves;
+  using typename Base::Vec;
+  using typename Base::Words;
+  static constexpr __mmask16 kAll = 0xffff;
+
+  static HEEDFUL_FORCE_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(kAll, a, b); }
+  static HEEDFUL_FORCE_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(kAll, a, b); }
+
+  static HEEDFUL_FORCE_INLINE Vec select(uint32_t bits, Vec x, Vec otherwise) {
+    return _mm512_mask_blend_ps(static_cast<__mmask16>(bits), otherwise, x);
+  }
+
+  static HEEDFUL_FORCE_INLINE Words widen(Halves x) {
+    return __builtin_bit_cast(Words, _mm512_maskz_cvtepu16_epi32(kAll, __builtin_bit_cast(__m256i, x)));
+  }
+  static HEEDFUL_FORCE_INLINE Halves narrow(Words x) {
+    return __builtin_bit_cast(Halves, _mm512_maskz_cvtepi32_epi16(kAll, __builtin_bit_cast(__m512i, x)));
+  }
+  static HEEDFUL_FORCE_INLINE Vec from_float16(Halves x) {
+    return _mm512_maskz_cvtph_ps(kAll, __builtin_bit_cast(__m256i, x));
+  }
+  static HEEDFUL_FORCE_INLINE Halves to_float16(Vec x) {
+    return __builtin_bit_cast(Halves, _mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+}  // namespace heedful::cpu

@@ -1,0 +1,40 @@
+// AVX-512 with vdpbf16ps, which multiplies two pairs of bf16 in each lane.
+#include "cpu/isa/avx512.h"
+#include "cpu/isa/table.h"
+
+namespace heedful::cpu {
+namespace {
+
+struct Avx512Bf16 : Avx512Floats<Avx512Bf16> {
+  static constexpr int kPerWord = 2;
+
+  static HEEDFUL_FORCE_INLINE Vec dot(Vec sum, Vec a, Vec b) {
+    return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+  }
+
+  // The words (a0, a1), (a2, a3), ..., (b14, b15).
+  static HEEDFUL_FORCE_INLINE Vec side_by_side(Vec a, Vec b) {
+    return __builtin_bit_cast(Vec, _mm512_cvtne2ps_pbh(b, a));
+  }
+
+  // The words (a0, b0), (a1, b1), ...
+  static HEEDFUL_FORCE_INLINE Vec stacked(Vec a, Vec b) {
+    const Words order = lane_numbers<Words>() * 0x10001 + (kWidth << 16);
+    return __builtin_bit_cast(Vec, _mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, order),
+                                                            __builtin_bit_cast(__m512i, side_by_side(a, b))));
+  }
+
+  static HEEDFUL_FORCE_INLINE Vec read_stacked(const float* a, const float* b) {
+    return stacked(load(a), load(b));
+  }
+
+  static HEEDFUL_FORCE_INLINE Vec read_stacked(const Bfloat16* a, const Bfloat16* b) {
+    return __builtin_bit_cast(Vec, widen(load<Halves>(a)) | widen(load<Halves>(b)) << 16);
+  }
+};
+
+}  // namespace
+
+constinit const Kernels<float> kAvx512Bf16Kernels = kernels_of<Avx512Bf16>();
+
+}  // namespace heedful::cpu

@@ -1,0 +1,18 @@
+// Any processor: 16-byte vectors, of which SSE2 has 16.
+#include "cpu/isa/table.h"
+
+namespace heedful::cpu {
+namespace {
+
+template <class Real>
+struct Generic : Vectors<Generic<Real>, Real, 16> {
+  static constexpr int kBlockRows = 4;
+  static constexpr int kBlockVectors = 2;
+  static constexpr int kDecodeSums = 8;
+};
+
+}  // namespace
+
+constinit const KernelSet kGenericKernels{kernels_of<Generic<float>>(), kernels_of<Generic<double>>()};
+
+}  // namespace heedful::cpu

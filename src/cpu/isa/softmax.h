@@ -1,0 +1,161 @@
+// What happens to a strip of scores between the products. Queries lie across the lanes, so maxima and sums
+// need no shuffle.
+#pragma once
+
+#include <limits>
+
+#include "core/modifiers.h"
+#include "cpu/isa/exponential.h"
+#include "cpu/kernels.h"
+
+namespace heedful::cpu {
+
+template <class Isa>
+class Softmax {
+ public:
+  using Real = typename Isa::Real;
+  using Vec = typename Isa::Vec;
+
+  static constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
+
+  // What to subtract from logits with this maximum. Subtracting first keeps huge logits exact.
+  static HEEDFUL_FORCE_INLINE Vec reference(Vec maximum) { return maximum == kHidden ? Vec{} : maximum; }
+
+  static void softcap(Lines<Real> logits, Real cap, Real* slopes) {
+    const Real inverse = 1 / cap;
+    for_each_vector(logits, [&](Real* at, int, int) {
+      const Vec tanh = Exponential<Isa>::tanh(Isa::load(at) * inverse);
+      Isa::store(at, tanh * cap);
+      if (slopes != nullptr) Isa::store(slopes + (at - logits.data), softcap_slope(tanh));
+    });
+  }
+
+  static void alibi(Lines<Real> logits, Real slope, Real first, Real step, Real line_step) {
+    for_each_vector(logits, [&](Real* at, int line, int lane) {
+      const Vec lanes = Isa::template lane_numbers<Vec>() + static_cast<Real>(lane);
+      const Vec distance = lanes * step + (first - line_step * static_cast<Real>(line));
+      Isa::store(at, with_alibi(Isa::load(at), slope, distance));
+    });
+  }
+
+  static void hide(Lines<Real> logits, const uint16_t* seen) {
+    for_each_vector(logits, [&](Real* at, int line, int lane) {
+      Isa::store(at, Isa::select(seen[line] >> lane, Isa::load(at), Isa::splat(kHidden)));
+    });
+  }
+
+  static void scale_by(Lines<Real> lines, const Real* factors) {
+    for_each_vector(lines, [&](Real* at, int, int) {
+      Isa::store(at, Isa::load(at) * Isa::load(factors + (at - lines.data)));
+    });
+  }
+
+  static void softmax_step(Lines<Real> logits, Running<Real> running, const DropoutTile& dropout) {
+    with_dropout(dropout, logits.count, [&](int lane, auto keep) {
+      Real* const data = logits.data + lane;
+      const int64_t pitch = logits.pitch;
+      const Vec old = Isa::load(running.maximum + lane);
+      const Vec maximum = maximum_of({data, pitch, logits.count}, old);
+      const Vec offset = reference(maximum);
+      const auto weight = [&](int line) __attribute__((always_inline)) {
+        return Exponential<Isa>::exp(Isa::load(data + line * pitch) - offset);
+      };
+
+      Vec sum{};
+      int line = 0;
+      for (; line + 2 <= logits.count; line += 2) {
+        const Vec first = weight(line);
+        const Vec second = weight(line + 1);
+        sum += first + second;
+        if constexpr (Isa::kPerWord == 2) {
+          Isa::store(data + line / 2 * pitch, Isa::stacked(keep(line, first), keep(line + 1, second)));
+        } else {
+          Isa::store(data + line * pitch, keep(line, first));
+          Isa::store(data + (line + 1) * pitch, keep(line + 1, second));
+        }
+      }
+      if (line < logits.count) {
+        const Vec last = weight(line);
+        sum += last;
+        if constexpr (Isa::kPerWord == 2) {
+          Isa::store(data + line / 2 * pitch, Isa::stacked(keep(line, last), Vec{}));
+        } else {
+          Isa::store(data + line * pitch, keep(line, last));
+        }
+      }
+
+      const Vec rescale = Exponential<Isa>::exp(old - offset);
+      Isa::store(running.maximum + lane, maximum);
+      Isa::store(running.sum + lane, Isa::load(running.sum + lane) * rescale + sum);
+      Isa::store(running.rescale + lane, rescale);
+    });
+  }
+
+  static void gradient_step(Lines<Real> logits, Real* gradient, Saved<Real> saved,
+                            const DropoutTile& dropout) {
+    with_dropout(dropout, logits.count, [&](int lane, auto keep) {
+      const Vec lse = Isa::load(saved.lse + lane);
+      const Vec residual = Isa::load(saved.residual + lane);
+      const Vec delta = Isa::load(saved.delta + lane);
+      Real* score = logits.data + lane;
+      Real* d_score = gradient + lane;
+      const int64_t pitch = logits.pitch;
+      const int count = logits.count;
+      for (int line = 0; line < count; ++line, score += pitch, d_score += pitch) {
+        // No weight exceeds 1, even if the caller's lse has lost its residual.
+        const Vec weight = Exponential<Isa>::exp(Isa::min(Vec{}, (Isa::load(score) - lse) - residual));
+        Isa::store(score, keep(line, weight));
+        Isa::store(d_score, weight * (keep(line, Isa::load(d_score)) - delta));
+      }
+    });
+  }
+
+ private:
+  using Words = typename Isa::Words;
+  static constexpr int kWidth = Isa::kWidth;
+
+  template <class Visit>
+  static HEEDFUL_FORCE_INLINE void for_each_vector(Lines<Real> lines, Visit visit) {
+    for (int lane = 0; lane < kStrip; lane += kWidth) {
+      for (int line = 0; line < lines.count; ++line)
+        visit(lines.data + line * lines.pitch + lane, line, lane);
+    }
+  }
+
+  static HEEDFUL_FORCE_INLINE Vec maximum_of(Lines<Real> lines, Vec start) {
+    constexpr int kChains = 4;
+    Vec best[kChains] = {start, start, start, start};
+    int line = 0;
+    for (; line + kChains <= lines.count; line += kChains) {
+      HEEDFUL_UNROLLED for (int i = 0; i < kChains; ++i) {
+        best[i] = Isa::max(best[i], Isa::load(lines.data + (line + i) * lines.pitch));
+      }
+    }
+    for (; line < lines.count; ++line)
+      best[0] = Isa::max(best[0], Isa::load(lines.data + line * lines.pitch));
+    return Isa::max(Isa::max(best[0], best[1]), Isa::max(best[2], best[3]));
+  }
+
+  // Calls body(lane, keep) for each vector of the strip; keep(line, x) zeroes the lanes that are dropped.
+  template <class Body>
+  static HEEDFUL_FORCE_INLINE void with_dropout(const DropoutTile& dropout, int lines, Body body) {
+    const uint32_t limit = dropout.limit;
+    if (limit == 0) {
+      for (int lane = 0; lane < kStrip; lane += kWidth) body(lane, [](int, Vec x) { return x; });
+      return;
+    }
+    const auto words = [](DropoutAxis axis, uint32_t first) {
+      return axis.word(Isa::template lane_numbers<Words>() + first);
+    };
+    uint32_t keys[kKeyTile];
+    for (int line = 0; line < lines; line += kWidth) {
+      Isa::store(keys + line, words(dropout.stream.keys, dropout.first_key + line));
+    }
+    for (int lane = 0; lane < kStrip; lane += kWidth) {
+      const Words queries = words(dropout.stream.queries, dropout.first_query + lane);
+      body(lane, [&](int line, Vec x) { return Isa::if_above(queries * keys[line], limit, x); });
+    }
+  }
+};
+
+}  // namespace heedful::cpu

@@ -1,0 +1,189 @@
+// The vector layer, in the compiler's portable extensions. An instruction set derives from it, replaces what
+// it can do better, and adds its register blocking.
+//
+// Everything in this folder is a template over that derived type, which each source file declares in an
+// unnamed namespace. So the linker can never swap a function for a copy built with other instructions.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+// For loops over registers, whose arrays must never reach memory.
+#define HEEDFUL_UNROLLED _Pragma("GCC unroll 32")
+#define HEEDFUL_FORCE_INLINE inline __attribute__((always_inline))
+
+namespace heedful::cpu {
+
+enum class Bfloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+template <class T, int kWidth>
+struct VectorOf {
+  using Type __attribute__((vector_size(kWidth * sizeof(T)))) = T;
+};
+
+template <class Isa, class Element, int kBytes>
+struct Vectors {
+  using Real = Element;
+  static constexpr int kWidth = kBytes / sizeof(Real);
+  static constexpr int kPerWord = 1;
+
+  using Bit = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
+  using Vec = typename VectorOf<Real, kWidth>::Type;
+  using Bits = typename VectorOf<Bit, kWidth>::Type;
+  using Floats = typename VectorOf<float, kWidth>::Type;
+  using Words = typename VectorOf<uint32_t, kWidth>::Type;
+  using Halves = typename VectorOf<uint16_t, kWidth>::Type;
+
+  template <class T = Vec>
+  static HEEDFUL_FORCE_INLINE T load(const void* from) {
+    T x;
+    std::memcpy(&x, from, sizeof x);
+    return x;
+  }
+
+  template <class T>
+  static HEEDFUL_FORCE_INLINE void store(void* to, T x) {
+    std::memcpy(to, &x, sizeof x);
+  }
+
+  static HEEDFUL_FORCE_INLINE Vec splat(Real x) { return x - Vec{}; }
+
+  // 0, 1, 2, ...
+  template <class T>
+  static HEEDFUL_FORCE_INLINE T lane_numbers() {
+    T x{};
+    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i) x[i] = i;
+    return x;
+  }
+
+  // Both give NaN if b is NaN.
+  static HEEDFUL_FORCE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+  static HEEDFUL_FORCE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+  // sum + the product of two words, in each lane.
+  static HEEDFUL_FORCE_INLINE Vec dot(Vec sum, Vec a, Vec b) { return sum + a * b; }
+
+  // x where the lane's bit is set.
+  static HEEDFUL_FORCE_INLINE Vec select(uint32_t bits, Vec x, Vec otherwise) {
+    return ((Bits{} + 1) << lane_numbers<Bits>() & bits) != 0 ? x : otherwise;
+  }
+
+  // x where words > limit, else 0.
+  static HEEDFUL_FORCE_INLINE Vec if_above(Words words, uint32_t limit, Vec x) {
+    return __builtin_convertvector(words, Bits) > limit ? x : Vec{};
+  }
+
+  static HEEDFUL_FORCE_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
+  static HEEDFUL_FORCE_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+
+  static HEEDFUL_FORCE_INLINE Floats from_bfloat16(Halves x) {
+    return __builtin_bit_cast(Floats, Isa::widen(x) << 16);
+  }
+
+  static HEEDFUL_FORCE_INLINE Halves to_bfloat16(Floats x) {
+    const auto bits = __builtin_bit_cast(Words, x);
+    const Words nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+    const Words quiet_nan = bits | 0x400000;
+    return Isa::narrow(((bits & 0x7fffffff) > 0x7f800000 ? quiet_nan : nearest_even) >> 16);
+  }
+
+  static HEEDFUL_FORCE_INLINE Floats from_float16(Halves x) {
+    const Words bits = Isa::widen(x);
+    const Words size = bits & 0x7fff;
+    const Words normal = (size << 13) + ((127 - 15) << 23);
+    // Under the exponent of 0.5 a mantissa counts in units of 2^-24, as a subnormal half does.
+    const auto subnormal = __builtin_bit_cast(Words, __builtin_bit_cast(Floats, size | 0x3f000000) - 0.5F);
+    const Words finite = size < 0x400 ? subnormal : normal;
+    return __builtin_bit_cast(Floats, (size >= 0x7c00 ? normal | 0x7f800000 : finite) | (bits ^ size) << 16);
+  }
+
+  static HEEDFUL_FORCE_INLINE Halves to_float16(Floats x) {
+    const auto bits = __builtin_bit_cast(Words, x);
+    const Words size = bits & 0x7fffffff;
+    const Words normal = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const Words subnormal = __builtin_bit_cast(Words, __builtin_bit_cast(Floats, size) + 0.5F) - 0x3f000000;
+    Words half = size < ((127 - 14) << 23) ? subnormal : normal;
+    half = size >= ((127 + 16) << 23) ? Words{} + 0x7c00 : half;
+    half = size > 0x7f800000 ? Words{} + 0x7e00 : half;
+    return Isa::narrow(half | (bits ^ size) >> 16);
+  }
+
+  // kWidth elements of a tensor.
+  template <class T>
+  static HEEDFUL_FORCE_INLINE Vec read(const T* from) {
+    if constexpr (std::is_same_v<T, Real>) {
+      return load(from);
+    } else if constexpr (std::is_same_v<T, float>) {
+      return __builtin_convertvector(load<Floats>(from), Vec);
+    } else if constexpr (std::is_same_v<T, Bfloat16>) {
+      return Isa::from_bfloat16(load<Halves>(from));
+    } else {
+      return Isa::from_float16(load<Halves>(from));
+    }
+  }
+
+  template <class T>
+  static HEEDFUL_FORCE_INLINE void write(T* to, Vec x) {
+    if constexpr (std::is_same_v<T, Real>) {
+      store(to, x);
+    } else if constexpr (std::is_same_v<T, float>) {
+      store(to, __builtin_convertvector(x, Floats));
+    } else if constexpr (std::is_same_v<T, Bfloat16>) {
+      store(to, Isa::to_bfloat16(x));
+    } else {
+      store(to, Isa::to_float16(x));
+    }
+  }
+
+  // Swaps the odd runs of kRun lanes in a with the even runs in b.
+  template <int kRun>
+  static HEEDFUL_FORCE_INLINE void exchange(Vec& a, Vec& b) {
+    const Vec even = runs<kRun, 0>(a, b, std::make_integer_sequence<int, kWidth>{});
+    b = runs<kRun, kRun>(a, b, std::make_integer_sequence<int, kWidth>{});
+    a = even;
+  }
+
+  // Of kWidth vectors.
+  template <int kRun = kWidth / 2>
+  static HEEDFUL_FORCE_INLINE void transpose(Vec* x) {
+    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i) {
+      if ((i & kRun) == 0) exchange<kRun>(x[i], x[i + kRun]);
+    }
+    if constexpr (kRun > 1) transpose<kRun / 2>(x);
+  }
+
+  // Lane i is the sum of x[i]'s lanes. Overwrites x.
+  template <int kRun = kWidth / 2>
+  static HEEDFUL_FORCE_INLINE Vec lane_sums(Vec* x) {
+    HEEDFUL_UNROLLED for (int i = 0; i < kRun; ++i) {
+      exchange<kRun>(x[i], x[i + kRun]);
+      x[i] += x[i + kRun];
+    }
+    if constexpr (kRun > 1) return lane_sums<kRun / 2>(x);
+    return x[0];
+  }
+
+  // Combines all lanes, into every lane.
+  template <int kRun = kWidth / 2, class Combine>
+  static HEEDFUL_FORCE_INLINE Vec reduce(Vec x, Combine combine) {
+    Vec other = x;
+    exchange<kRun>(x, other);
+    if constexpr (kRun > 1) return reduce<kRun / 2>(combine(x, other), combine);
+    return combine(x, other);
+  }
+
+ private:
+  template <int kRun, int kFirst, int... kLane>
+  static HEEDFUL_FORCE_INLINE Vec runs(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (kFirst + ((kLane & kRun) != 0 ? kWidth + kLane - kRun : kLane))...);
+#else
+    return __builtin_shuffle(a, b, Bits{(kFirst + ((kLane & kRun) != 0 ? kWidth + kLane - kRun : kLane))...});
+#endif
+  }
+};
+
+}  // namespace heedful::cpu

@@ -1,0 +1,156 @@
+// The primitives that each instruction set supplies. The algorithms are compiled once, and call these for
+// whole tiles.
+//
+// Scores are held transposed: a line is one key, and its lanes are queries. An operand of a product is made
+// of words, each the size of a Real: one number, or two bf16 that are neighbours along the reduction.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dropout.h"
+#include "core/view.h"
+
+namespace heedful::cpu {
+
+constexpr int kStrip = 16;  // lanes that share a head
+constexpr int kPanelStrips = 4;
+constexpr int kPanel = kPanelStrips * kStrip;  // lanes of one product
+constexpr int kKeyTile = 96;
+constexpr int kDecodeTile = 64;
+
+// Rows of a floating tensor; strides are in elements.
+struct Matrix {
+  void* data;
+  DType dtype;
+  int64_t row;
+  int64_t column;
+};
+
+// Rows in scratch memory. Each has room for a whole number of strips.
+template <class Real>
+struct Rows {
+  Real* data;
+  int64_t pitch;
+};
+
+enum class Update : uint8_t {
+  kAssign,   // c = scale * a b
+  kAdd,      // c += a b
+  kRescale,  // c = rescale[lane] * c + a b
+};
+
+template <class Real>
+struct Product {
+  const Real* a;  // rows x depth, read a word at a time
+  int64_t a_row;
+  int64_t a_depth;
+  Rows<Real> b;  // depth x lanes
+  Rows<Real> c;  // rows x lanes
+  int rows;
+  int lanes;  // a multiple of kStrip
+  int depth;
+  Update update;
+  Real scale;
+  const Real* rescale;
+};
+
+// `count` lines of kStrip lanes.
+template <class Real>
+struct Lines {
+  Real* data;
+  int64_t pitch;
+  int count;
+};
+
+// Where a strip's lines lie in the dropout mask. A limit of 0 keeps everything.
+struct DropoutTile {
+  DropoutStream stream;
+  uint32_t limit;
+  uint32_t first_query;
+  uint32_t first_key;
+};
+
+// The online softmax; one entry for each query.
+template <class Real>
+struct Running {
+  Real* maximum;
+  Real* sum;
+  Real* rescale;  // what the last step did to earlier weights
+};
+
+// What the backward pass knows of each query.
+template <class Real>
+struct Saved {
+  const Real* lse;  // +inf where no key is seen
+  const Real* residual;
+  const Real* delta;
+};
+
+// Keys or values of a cache, read in place. Columns are adjacent.
+struct CacheRows {
+  const char* const* rows;  // kDecodeTile of them; the last real one is repeated
+  DType dtype;
+  int count;
+  int columns;  // a multiple of kStrip words
+};
+
+// Memory that a decode step fetches for a later one.
+struct Ahead {
+  const char* const* rows;  // kDecodeTile of them
+  int bytes;
+};
+
+template <class Real>
+struct Kernels {
+  int per_word;  // numbers in a word of an operand
+
+  void (*multiply)(const Product<Real>& product);
+
+  // These three fill the last strip of each row with zeros.
+  void (*load)(const Matrix& from, int rows, int columns, Rows<Real> to);
+  void (*load_words)(const Matrix& from, int rows, int columns, Rows<Real> to);
+  // For a reduction along the rows: a word holds one column of per_word rows.
+  void (*load_stacked)(const Matrix& from, int rows, int columns, Rows<Real> to);
+  // Row r is multiplied by scales[r * scale_step].
+  void (*store)(Rows<Real> from, int rows, int columns, const Real* scales, int scale_step, const Matrix& to);
+  // These two round both sizes up to whole strips.
+  void (*transpose)(Rows<Real> from, int rows, int columns, Rows<Real> to);
+  void (*add_transposed)(Rows<Real> from, int rows, int columns, Rows<Real> to);
+  // Touches only `columns` of `to`, whose pitch may be 0.
+  void (*add)(Rows<Real> from, int rows, int columns, Rows<Real> to);
+  // For kStrip rows.
+  void (*row_dots)(Rows<Real> a, Rows<Real> b, int columns, Real* dots);
+
+  // slopes, if not null, is laid out like the logits and gets the derivative.
+  void (*softcap)(Lines<Real> logits, Real cap, Real* slopes);
+  // The distance is first + step * lane - line_step * line.
+  void (*alibi)(Lines<Real> logits, Real slope, Real first, Real step, Real line_step);
+  // Bit i of seen[line] keeps lane i.
+  void (*hide)(Lines<Real> logits, const uint16_t* seen);
+  void (*scale_by)(Lines<Real> lines, const Real* factors);
+  // Turns logits into unnormalised weights, stacked as by load_stacked.
+  void (*softmax_step)(Lines<Real> logits, Running<Real> running, const DropoutTile& dropout);
+  // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
+  void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
+
+  // In these three, a row of logits or weights is one query and has kDecodeTile keys.
+  void (*decode_logits)(Rows<Real> queries, int rows, const CacheRows& keys, Real scale, Real* logits,
+                        Ahead ahead);
+  void (*decode_softmax)(Real* logits, int rows, Running<Real> running);
+  void (*decode_values)(const Real* weights, int rows, const CacheRows& values, const Real* rescale,
+                        Rows<Real> out, Ahead ahead);
+};
+
+struct KernelSet {
+  Kernels<float> float32;  // 16-bit types are widened
+  Kernels<double> float64;
+};
+
+// Each is defined in isa/, in the builds for its architecture.
+extern const KernelSet kGenericKernels;
+extern const KernelSet kNeonKernels;
+extern const KernelSet kAvx2Kernels;
+extern const KernelSet kAvx512Kernels;
+extern const Kernels<float> kAvx512Bf16Kernels;
+
+}  // namespace heedful::cpu

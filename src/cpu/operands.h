@@ -1,0 +1,77 @@
+// Tensors repacked for the products. Copying gives every type, stride and page the same inner loop, and
+// leaves whatever lies outside the lengths unread.
+#pragma once
+
+#include "cpu/rows.h"
+#include "cpu/visibility.h"
+
+namespace heedful::cpu {
+
+// Whether an operand also takes part in a reduction along its rows.
+enum class Stacked : bool { kNo, kYes };
+
+// A block's queries across the lanes: for each panel, `columns` lines of kPanel.
+template <class Real>
+class Transposed {
+ public:
+  Transposed(Call& call, int panels, int columns)
+      : lines_(round_up(columns, kStrip)), data_(call.take<Real>(int64_t{panels} * lines_ * kPanel)) {}
+
+  // From this strip to the end of its panel.
+  Rows<Real> from(int strip) const {
+    return {data_ + int64_t{strip / kPanelStrips} * lines_ * kPanel + strip % kPanelStrips * kStrip, kPanel};
+  }
+
+  void clear(int strips) const { cpu::clear(from(0), int64_t{ceil_div(strips, kPanelStrips)} * lines_); }
+
+ private:
+  int lines_;
+  Real* data_;
+};
+
+// A block's rows of q or d_out.
+template <class Real>
+class QueryOperand {
+ public:
+  QueryOperand(const Kernels<Real>& kernels, Call& call, int panels, int columns, Stacked stacked);
+
+  // Lanes past the strip's end become zeros, and so do those whose `lse`, if not null, is +inf.
+  void load(const View& view, const Sequence& sequence, int index, const Strip& strip, const Real* lse) const;
+
+  int words() const { return words_; }
+  Rows<Real> transposed(int strip) const { return transposed_.from(strip); }
+  Rows<Real> stacked(int strip) const { return from_row(stacked_, strip * kStrip / kernels_.per_word); }
+
+ private:
+  const Kernels<Real>& kernels_;
+  int columns_;
+  int words_;
+  Transposed<Real> transposed_;
+  Rows<Real> staging_;
+  Rows<Real> stacked_;
+};
+
+// A tile's rows of k or v.
+template <class Real>
+class KeyOperand {
+ public:
+  KeyOperand(const Kernels<Real>& kernels, Call& call, int columns, Stacked stacked);
+
+  // `keys` begins on a whole word, and so perhaps one before the first key in use.
+  void load(const Problem& problem, const View& view, const Sequence& sequence, int64_t kv_head, Range keys);
+
+  // c = scale * keys * b, where b has a line for each word.
+  void times(Range keys, Rows<Real> b, int lanes, Real scale, Rows<Real> c) const;
+
+  // c = rescale * c + transposed keys * b, where b is stacked. `rescale` may be null.
+  void transposed_times(Range keys, Rows<Real> b, int lanes, const Real* rescale, Rows<Real> c) const;
+
+ private:
+  const Kernels<Real>& kernels_;
+  int columns_;
+  int32_t first_ = 0;
+  Rows<Real> words_;
+  Rows<Real> stacked_;
+};
+
+}  // namespace heedful::cpu

@@ -1,0 +1,55 @@
+// The gradients of the bias and of the sinks: sums over many blocks, which add to them in their chain's
+// order.
+#pragma once
+
+#include "cpu/logits.h"
+
+namespace heedful::cpu {
+
+// How many private copies of the bias's gradient would still be small.
+int64_t most_bias_copies(const Problem& problem, const View& d_bias);
+
+template <class Real>
+class BiasGradient {
+ public:
+  BiasGradient(const Shared<Real>& shared, const View& d_bias, int64_t copies, Call& call);
+
+  bool given() const { return d_bias_.given(); }
+  // Otherwise there is one number for each query.
+  bool has_keys() const { return d_bias_.column != 0; }
+
+  void clear() const;
+  // `rows` has one for each of the strip's queries, and is overwritten.
+  void add(int64_t copy, BatchIndex batch, const Strip& strip, Range keys, Rows<Real> rows) const;
+  void finish() const;
+
+ private:
+  const Shared<Real>& shared_;
+  const View& d_bias_;
+  Extent extent_;
+  int columns_;
+  int64_t copies_;
+  bool in_place_;
+  View sums_;
+};
+
+template <class Real>
+class SinkGradient {
+ public:
+  SinkGradient(const Shared<Real>& shared, const View& d_sinks, Call& call);
+
+  bool given() const { return d_sinks_.given(); }
+
+  void clear() const;
+  void add(BatchIndex batch, const Strip& strip, Saved<Real> saved) const;
+  void finish() const;
+
+ private:
+  double& sum(BatchIndex batch, int64_t head) const;
+
+  const Shared<Real>& shared_;
+  const View& d_sinks_;
+  double* sums_;  // for each sequence and head
+};
+
+}  // namespace heedful::cpu

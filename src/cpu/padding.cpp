@@ -1,0 +1,82 @@
+#include "cpu/padding.h"
+
+#include "cpu/rows.h"
+
+namespace heedful::cpu {
+namespace {
+
+void fill_row(const Filling& filling, BatchIndex batch, int64_t head, int64_t row) {
+  const View& view = filling.view;
+  char* const data = static_cast<char*>(matrix_at(view, batch, head, row).data);
+  const int64_t size = size_of(view.dtype);
+  if (filling.minus_infinity && view.dtype == DType::kFloat64) {
+    *view.at<double>(batch, head, row) = -kInfinity<double>;
+  } else if (filling.minus_infinity) {
+    *view.at<float>(batch, head, row) = -kInfinity<float>;
+  } else if (view.column == 1) {
+    std::memset(data, 0, filling.columns * size);
+  } else {
+    for (int c = 0; c < filling.columns; ++c) std::memset(data + c * view.column * size, 0, size);
+  }
+}
+
+// In the order of memory.
+void fill(std::initializer_list<Filling> tensors, BatchIndex batch, int64_t heads, Range rows) {
+  for (const Filling& filling : tensors) {
+    if (!filling.view.given()) continue;
+    if (filling.view.head < filling.view.row) {
+      for (int32_t row = rows.begin; row < rows.end; ++row) {
+        for (int64_t head = 0; head < heads; ++head) fill_row(filling, batch, head, row);
+      }
+    } else {
+      for (int64_t head = 0; head < heads; ++head) {
+        for (int32_t row = rows.begin; row < rows.end; ++row) fill_row(filling, batch, head, row);
+      }
+    }
+  }
+}
+
+// used(sequence) counts from the start of the sequence's slot.
+void fill_padding(const Team& team, const Problem& problem, const Side& side, int64_t heads,
+                  Range (*used)(const Sequence&), std::initializer_list<Filling> tensors) {
+  if (!problem.ragged() || side.rows == 0) return;
+  team.for_each(problem.sequences(), [&](int, int64_t index) {
+    const BatchIndex batch = problem.batch_index(index);
+    const Range slot = slot_of(side, batch);
+    const Range rows = used(sequence_of(problem, batch));
+    fill(tensors, batch, heads, {slot.begin, slot.begin + rows.begin});
+    fill(tensors, batch, heads, {slot.begin + rows.end, slot.end});
+  });
+  if (!side.offsets.given()) return;
+  for (int64_t outer = 0; outer < problem.outer_batch; ++outer) {
+    Range slots;
+    if (problem.inner_batch > 0) {
+      slots = {slot_of(side, {outer, 0}).begin, slot_of(side, {outer, problem.inner_batch - 1}).end};
+    }
+    fill(tensors, {outer, 0}, heads, {0, slots.begin});
+    fill(tensors, {outer, 0}, heads, {slots.end, side.rows});
+  }
+}
+
+}  // namespace
+
+void fill_query_padding(const Team& team, const Problem& problem, std::initializer_list<Filling> tensors) {
+  const auto used = [](const Sequence& sequence) { return Range{0, sequence.q_length}; };
+  fill_padding(team, problem, problem.queries, problem.heads, used, tensors);
+}
+
+void fill_key_padding(const Team& team, const Problem& problem, std::initializer_list<Filling> tensors) {
+  fill_padding(team, problem, problem.keys, problem.kv_heads, used_keys, tensors);
+}
+
+void fill_with_zeros(const Team& team, const View& view, const Extent& extent, int columns) {
+  constexpr int kElementsPerRun = 1 << 16;
+  if (columns == 0) return;
+  team.for_each_run(extent, ceil_div(kElementsPerRun, columns),
+                    [&](int, BatchIndex batch, int64_t head, Range rows) {
+                      for (int32_t row = rows.begin; row < rows.end; ++row)
+                        fill_row({view, columns}, batch, head, row);
+                    });
+}
+
+}  // namespace heedful::cpu
