@@ -32,7 +32,7 @@ extern "C" [[gnu::visibility("default")]] const heedful::emulator::KernelEntry h
 
 constexpr const char* kFlags =
     "-std=c++20 -Og -g1 -pipe -shared -fPIC -fno-plt -fvisibility=hidden -fno-gnu-unique -fno-exceptions "
-    "-fno-rtti -fno-asynchronous-unwind-tables -fno-omit-frame-pointer -fno-strict-aliasing "
+    "-fno-rtti -fno-omit-frame-pointer -fno-strict-aliasing "
     "-ffp-contract=off "
     "-ftrivial-auto-var-init=pattern -fno-sanitize-recover=all -Wno-unknown-pragmas "
 #ifdef __SANITIZE_ADDRESS__

@@ -175,7 +175,7 @@ const Launch& running_launch();
 Site running_site();
 
 // Ends the launch; the report gets the running thread's place.
-[[noreturn]] void abort_launch(std::string message);
+[[noreturn]] void abort_launch(const std::string& message);
 template <class... Pieces>
 [[noreturn]] [[gnu::noinline]] void fault(const Pieces&... pieces) {
   abort_launch(concat(pieces...));

@@ -64,7 +64,12 @@ void leave(bool ends) {
 
 void lane_main() {
   Fiber::begin();
-  scheduler->launch.module->entry().run(scheduler->launch.params);
+  try {
+    scheduler->launch.module->entry().run(scheduler->launch.params);
+  } catch (const std::exception& error) {
+    scheduler->report = error.what();
+  }
+  if (!scheduler->report.empty()) running_lane->fiber.switch_to(scheduler->host, true);
 
   Warp& warp = running_warp();
   warp.live &= ~(1U << running_lane->index);
@@ -206,16 +211,15 @@ Site running_site() {
   return site;
 }
 
-void abort_launch(std::string message) {
-  std::string& report = scheduler->report;
-  report = concat(scheduler->launch.module->name, ": ", message, message.ends_with('\n') ? "" : "\n");
-  std::string().swap(message);  // this stack is never unwound
-  if (running_lane == nullptr) throw std::runtime_error(report);
-  const int thread = running_warp().index * kLanes + running_lane->index;
-  report += concat("    in thread ", thread, " of block ", running_block().index, ", at\n",
-                   describe_place(*running_lane));
-  running_lane->fiber.switch_to(scheduler->host, true);
-  __builtin_unreachable();
+void abort_launch(const std::string& message) {
+  std::string report =
+      concat(scheduler->launch.module->name, ": ", message, message.ends_with('\n') ? "" : "\n");
+  if (running_lane != nullptr) {
+    const int thread = running_warp().index * kLanes + running_lane->index;
+    report += concat("    in thread ", thread, " of block ", running_block().index, ", at\n",
+                     describe_place(*running_lane));
+  }
+  throw std::runtime_error(report);
 }
 
 uint32_t random_below(uint32_t bound) { return scheduler->random() % bound; }
