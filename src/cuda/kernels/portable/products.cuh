@@ -227,7 +227,7 @@ template <int kSlices>
 class SliceExchange {
  public:
   // `team` numbers the groups of warps that share rows.
-  HEEDFUL_DEVICE SliceExchange(uint32_t offset, int team, int slice)
+  HEEDFUL_DEVICE SliceExchange(int offset, int team, int slice)
       : offset_(offset), team_(team), slice_(slice) {}
 
   template <int kFragments, int kCount, class... More>

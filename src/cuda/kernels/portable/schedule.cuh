@@ -85,7 +85,11 @@ class Walk {
   HEEDFUL_DEVICE bool has(Step step) const { return step.index < count_; }
 
   HEEDFUL_DEVICE Step next() {
-    if constexpr (!Config::kMask && !Config::kSegments) return {looked_at_++, false};
+    return Config::kMask || Config::kSegments ? next_visible() : Step{looked_at_++, false};
+  }
+
+ private:
+  HEEDFUL_DEVICE Step next_visible() {
     while (visible_ == 0) {
       if (looked_at_ >= count_) return {count_, false};
       const uint32_t found = lane() < count_ - looked_at_ ? coverage_(looked_at_ + lane()) : 0;
@@ -98,7 +102,6 @@ class Walk {
     return {looked_at_ - 32 + bit, (partial_ >> bit & 1) != 0};
   }
 
- private:
   int32_t count_;
   Coverage coverage_;
   int32_t looked_at_ = 0;
