@@ -1,6 +1,6 @@
 find_package(GTest REQUIRED)
 
-foreach(folder emulator primitives cuda cpu core attention portable)
+foreach(folder emulator primitives cuda cpu core attention portable cudnn)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -105,13 +105,24 @@ const DeviceInfo& device_info(int device_index) { return card(device_index).info
 
 const std::string& device_name(int device_index) { return card(device_index).name; }
 
-api::Context primary_context(int device_index) {
+CurrentContext::CurrentContext(int device_index) {
+  const Driver& cuda = driver();
   Card& chosen = card(device_index);
-  return chosen.context.get([&] {
+  const api::Context wanted = chosen.context.get([&] {
     api::Context context = nullptr;
-    driver().check(driver().retain_primary_context(&context, chosen.handle), "creating the GPU's context");
+    cuda.check(cuda.retain_primary_context(&context, chosen.handle), "creating the GPU's context");
     return context;
   });
+  api::Context current = nullptr;
+  cuda.check(cuda.current_context(&current), "asking for the current context");
+  if (current == wanted) return;
+  cuda.check(cuda.push_context(wanted), "making the GPU's context current");
+  pushed_ = true;
+}
+
+CurrentContext::~CurrentContext() {
+  api::Context popped = nullptr;
+  if (pushed_) driver().pop_context(&popped);
 }
 
 const Loaded<Compiler>& load_compiler() {

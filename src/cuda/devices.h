@@ -5,7 +5,6 @@
 #include <string>
 
 #include "cuda/compiler.h"
-#include "cuda/driver_api.h"
 #include "cuda/launcher.h"
 
 namespace heedful::cuda {
@@ -20,7 +19,6 @@ int device_count();
 std::optional<std::string> missing_device(int device_index);
 
 const std::string& device_name(int device_index);
-api::Context primary_context(int device_index);
 
 // An NVRTC whose code the driver can run.
 const Loaded<Compiler>& load_compiler();

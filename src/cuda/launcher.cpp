@@ -31,19 +31,7 @@ Launcher::Launcher(Call& call) : call_(call), device_(device_info(call.device().
   if (offline() && call.runs()) {
     fail(HEEDFUL_UNSUPPORTED, "HEEDFUL_OFFLINE_ARCH is set, so kernels can be prepared but not run");
   }
-  if (measures(call) || offline()) return;
-  const Driver& cuda = driver();
-  const api::Context wanted = primary_context(call.device().index);
-  api::Context current = nullptr;
-  cuda.check(cuda.current_context(&current), "asking for the current context");
-  if (current == wanted) return;
-  cuda.check(cuda.push_context(wanted), "making the GPU's context current");
-  pushed_context_ = true;
-}
-
-Launcher::~Launcher() {
-  api::Context popped = nullptr;
-  if (pushed_context_) driver().pop_context(&popped);
+  if (!measures(call) && !offline()) context_.emplace(call.device().index);
 }
 
 void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void* params) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/backend.h"
+#include "cuda/current_context.h"
 #include "cuda/kernels/tensor_map.h"
 
 namespace heedful::cuda {
@@ -46,7 +47,9 @@ class KernelSpec {
 
   KernelSpec& set(const char* name, bool value) { return add({name, value ? 1 : 0, Kind::kBool}); }
   KernelSpec& set(const char* name, int value) { return add({name, value, Kind::kInt}); }
-  KernelSpec& set(const char* name, DType value) { return add({name, static_cast<int>(value), Kind::kDType}); }
+  KernelSpec& set(const char* name, DType value) {
+    return add({name, static_cast<int>(value), Kind::kDType});
+  }
 
   const char* header() const { return header_; }
   const char* name() const { return name_; }
@@ -88,7 +91,6 @@ struct TensorMapShape {
 class Launcher {
  public:
   explicit Launcher(Call& call);
-  ~Launcher();
   Launcher(const Launcher&) = delete;
   Launcher& operator=(const Launcher&) = delete;
 
@@ -109,7 +111,7 @@ class Launcher {
 
   Call& call_;
   const DeviceInfo& device_;
-  bool pushed_context_ = false;
+  std::optional<CurrentContext> context_;
 };
 
 }  // namespace heedful::cuda

@@ -124,6 +124,7 @@ extern "C" {
 Result cuInit(unsigned /*flags*/) { return 0; }
 Result cuCtxSynchronize() { return serve(kInvalidValue, require_context); }
 Result cuThreadExchangeStreamCaptureMode(int* /*mode*/) { return 0; }
+Result cuStreamIsCapturing(void* /*stream*/, int* status) { return *status = 0; }
 
 Result cuDriverGetVersion(int* version) {
   *version = 13000;

@@ -1,0 +1,120 @@
+// What the cudnn back end promises to serve. It runs on a GPU, and on the emulator against model.cpp.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "harness/check.h"
+#include "harness/memory.h"
+#include "harness/number.h"
+#include "harness/run.h"
+
+namespace harness {
+namespace {
+
+// Its one exemption from the contract is NaN in padding.
+Inputs inputs_of(const std::string& words) {
+  return make_inputs(parse_case("backend=cudnn poison=0 D=16 " + words));
+}
+
+void expect_right(const Inputs& inputs) {
+  const Verdict verdict = check(inputs);
+  EXPECT_EQ(verdict.outcome, Outcome::kPassed) << "attention_case " << to_words(inputs.test) << "\n"
+                                               << verdict.report;
+}
+
+class Cudnn : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    if (const auto reason = missing_gpu()) GTEST_SKIP() << *reason;
+    const char* info = nullptr;
+    ASSERT_EQ(heedful_info(&info), HEEDFUL_OK) << heedful_last_error();
+    if (std::string_view(info).find("cuDNN is not usable") != std::string_view::npos) GTEST_SKIP() << info;
+  }
+};
+
+using Serves = Cudnn;
+TEST_P(Serves, Case) { expect_right(inputs_of(GetParam())); }
+
+INSTANTIATE_TEST_SUITE_P(
+    Layouts, Serves,
+    testing::Values("B=2 T=70 S=130 H=2 D=64", "B=2 T=70 H=4 Hk=2 D=128 layout=bhtd dtype=fp16",
+                    "B=2 T=33 S=65 H=2 Hk=1 layout=aligned seed=1", "B=2 T=33 S=65 H=2 layout=random seed=2",
+                    "B=2 T=33 H=2 expand=d_out,k omit=d_q,d_v,lse_residual", "B=none T=40 D=192 Dv=128",
+                    "T=40 D=256", "T=40 D=24 Dv=40", "B=2 T=1 S=130 H=4 Hk=1",
+                    "B=2 T=1 S=130 H=4 Hk=1 backward=0 omit=lse,lse_residual",
+                    "B=2 T=130 H=2 Hk=1 causal=1 deterministic=1 repeats=2"));
+
+INSTANTIATE_TEST_SUITE_P(Windows, Serves,
+                         testing::Values("T=40 S=300 causal=1", "T=200 S=40 causal=1",
+                                         "T=40 S=300 causal=1 diagonal=0", "T=200 S=40 causal=1 diagonal=0",
+                                         "T=200 causal=1 left=17", "T=70 left=0 right=0",
+                                         "T=150 left=20 right=33", "T=70 S=300 causal=1 left=9",
+                                         "T=300 S=70 left=9 diagonal=0", "T=70 right=9 diagonal=-4",
+                                         "T=200 S=40 causal=1 backward=0 omit=lse,lse_residual"));
+
+INSTANTIATE_TEST_SUITE_P(
+    Lengths, Serves,
+    testing::Values(
+        "B=4 T=70 S=140 H=2 q_lengths=70,0,5,33 kv_lengths=140,9,0,65 int64=all",
+        "B=3 T=140 H=2 Hk=1 causal=1 q_lengths=140,90,1 kv_lengths=100,131,2",
+        "B=2 T=70 causal=1 left=9 diagonal=0 kv_lengths=70,20",
+        "B=4 T=140 H=2 D=64 q_packed=140,0,7,65 kv_packed=same causal=1",
+        "B=3 T=70 H=4 Hk=2 D=64 q_packed=0,70,8 kv_packed=8,33,0 margin=3 layout=padded",
+        "B=3 T=70 H=2 q_packed=70,20,9 kv_packed=same q_lengths=60,20,0 kv_lengths=70,3,9 layout=bhtd",
+        "B=2 T=140 H=2 Hk=1 q_packed=140,30 kv_packed=same max_q_len=30 max_kv_len=30",
+        "B=2 T=40 S=70 H=2 q_packed=40,3 kv_lengths=70,20 backward=0",
+        "B=3 T=2 S=128 H=2 Hk=1 D=64 page=16 kv_lengths=128,0,17 causal=1"));
+
+INSTANTIATE_TEST_SUITE_P(Modifiers, Serves,
+                         testing::Values("B=2 T=64 H=2 bias=1,1,T,S", "B=2 T=70 S=136 H=2 bias=1,H,T,S",
+                                         "B=2 T=43 H=2 bias=B,1,T,S",
+                                         "B=2 T=43 S=65 H=2 Hk=1 bias=B,H,T,S layout=odd",
+                                         "B=2 T=140 H=2 bias=1,H,T,S causal=1",
+                                         "B=2 T=64 H=2 bias=1,H,T,S fp32=bias,d_bias",
+                                         "B=2 T=64 H=2 bias=B,1,1,S omit=d_bias",
+                                         "B=2 T=72 H=2 bias=1,H,T,S q_lengths=72,9 kv_lengths=30,72",
+                                         "T=40 S=8 bias=1,1,T,S holes=0.8", "B=2 T=70 H=2 sinks=H",
+                                         "T=70 S=30 H=2 sinks=H causal=1 fp32=sinks"));
+
+// cuDNN alone gives a NaN d_q for these.
+INSTANTIATE_TEST_SUITE_P(VeryNegativeScores, Serves,
+                         testing::Values("T=192 D=64 bias=1,1,T,S shift=4 gain=0.1",
+                                         "T=1 S=128 D=64 shift=4 gain=0.1",
+                                         "B=2 T=20 S=97 H=2 Hk=1 D=64 shift=4 gain=0.1 causal=1"));
+
+TEST_F(Cudnn, RowsOfTheLowestNumberAreRightBesideOrdinaryOnes) {
+  Inputs inputs = inputs_of("B=2 T=40 S=72 H=4 Hk=2 bias=1,H,T,S");
+  Array& bias = inputs.arrays["bias"];
+  bias.fill([&](const Index& at) { return at[kRow] % 7 == at[kHead] ? lowest_of(bias.dtype) : bias[at]; });
+  expect_right(inputs);
+}
+
+// The mask is cuDNN's own, so the reference cannot judge. With V the identity, out shows the mask, and with
+// d_out the identity too, d_v is its transpose.
+TEST_F(Cudnn, DropoutHasItsRateAndOneMaskInBothPasses) {
+  for (const char* words : {"", "seeds=1", "shift=4"}) {
+    Inputs inputs = inputs_of(text("T=64 D=64 H=4 gain=0 dropout=0.3 ", words));
+    for (const char* name : {"v", "d_out"})
+      inputs.arrays[name].fill([](const Index& at) { return at[kRow] == at[kColumn]; });
+    const Arrays results = results_of(inputs);
+    const Array& out = results.at("out");
+    const auto count = static_cast<double>(out.values.size());
+    EXPECT_NEAR(static_cast<double>(std::ranges::count(out.values, 0.0)) / count, 0.3, 0.015) << words;
+    EXPECT_NEAR(std::ranges::max(out.values) * 64, 1 / 0.7, 0.02) << words;
+    int differing = 0;
+    for (size_t n = 0; n < out.values.size(); ++n) {
+      Index at = out.index_of(n);
+      std::swap(at[kRow], at[kColumn]);
+      differing += (out.values[n] == 0) == (results.at("d_v")[at] == 0) ? 0 : 1;
+    }
+    EXPECT_EQ(differing, 0) << words;
+
+    EXPECT_TRUE(same_values(results_of(inputs).at("out"), out)) << words;
+    if (inputs["seeds"].given()) ++inputs.arrays["seeds"].values[0];
+    ++inputs.test.seed;
+    EXPECT_FALSE(same_values(results_of(inputs).at("out"), out)) << words;
+  }
+}
+
+}  // namespace
+}  // namespace harness
