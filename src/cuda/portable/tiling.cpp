@@ -39,7 +39,7 @@ Tiling preferred_tiling(Pass pass, const Problem& problem) {
   if (key_rows && t.fragments == 1 && t.slices == 1 && !fp32) t.row_warps = 8;
 
   int scores = sums > 128 ? 32 : 64;  // a thread's registers for them and their gradients
-  if (fp32 && sums > 64) scores /= 2;
+  if (fp32) scores /= 2;
   if (has_costly_options(problem) && (sums > 64 || fp32)) scores /= 2;
   t.step = std::clamp(scores / t.fragments * (pass == Pass::kForward ? 2 : 1), 16, 64);
   if (pass == Pass::kAllGradients && t.step == 16) t.row_warps = 4;
@@ -67,7 +67,7 @@ Tiling choose_tiling(Pass pass, const Problem& problem, int shared_bytes) {
   // What costs the least speed goes first.
   while (shared_map(pass, t).bytes > shared_bytes && !t.own_in_registers) {
     const bool spare_warps = t.threads() > 128 && t.row_warps > 1;
-    if (t.step > (spare_warps ? 32 : 16)) {
+    if (t.step > (spare_warps && t.slices == 1 ? 32 : 16)) {
       t.step /= 2;
     } else if (spare_warps) {
       t.row_warps /= 2;

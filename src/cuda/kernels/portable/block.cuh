@@ -27,8 +27,7 @@ struct Block {
   using HeadTile = Tile<kType, kStep, Config::kHeadDim, Config::kSlices>;
   using ValueTile = Tile<kType, kStep, Config::kValueDim, Config::kSlices>;
 
-  // The shuffle lets the compiler keep these in uniform registers.
-  int warp = shuffle(thread_index() / 32, 0);
+  int warp = thread_index() / 32;
   int slice = warp % Config::kSlices;
   int warp_row = warp / Config::kSlices * 16 * kFragments;
 
@@ -85,13 +84,15 @@ struct Block {
 
   // Starts to copy a step's keys and values.
   static HEEDFUL_DEVICE void load_keys(const KernelParams& p, const Sequence& s, int64_t kv_head,
-                                       int32_t first_key, int stage) {
+                                       int32_t first_key, int stage, bool wanted = true) {
     const auto rows = [&](const View& view) {
       return key_rows<Config>(view, p.problem, p.page_size, s, kv_head);
     };
-    const Range used{s.kv_start, s.kv_length};
-    head_tile(stage).template fill<kThreads>(rows(p.problem.k), first_key, used);
-    if constexpr (kHasValues) value_tile(stage).template fill<kThreads>(rows(p.problem.v), first_key, used);
+    const Range used{s.kv_start, wanted ? s.kv_length : 0};
+    const auto k = rows(p.problem.k);
+    const auto v = rows(p.problem.v);
+    head_tile(stage).template fill<kThreads>(k, first_key, used);
+    if constexpr (kHasValues) value_tile(stage).template fill<kThreads>(v, first_key, used);
   }
 
   // Writes the warp's rows of a result, times `factor`.
@@ -122,17 +123,17 @@ class WarpScores {
     return {p_.problem, s_, head_, first_query_ + (kKeyRows ? 0 : row), first_key_ + (kKeyRows ? row : 0)};
   }
 
-  // Whether their positions hide all of them.
+  // Whether their positions hide all of them. The vote tells the compiler that the warp stays together.
   HEEDFUL_DEVICE bool hidden() const {
-    return first_query_ >= s_.q_length || first_key_ >= s_.kv_length || last_key() < s_.kv_start ||
-           first_key_ - last_query() > s_.highest || last_key() - first_query_ < s_.lowest;
+    return any_lane(first_query_ >= s_.q_length || first_key_ >= s_.kv_length || last_key() < s_.kv_start ||
+                    first_key_ - last_query() > s_.highest || last_key() - first_query_ < s_.lowest);
   }
 
   // From products to scores, with -inf where they are hidden.
   HEEDFUL_DEVICE void modify_and_hide(Scores& x, bool partial) {
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) modify(x[m], slopes_[m], place(m), p_.constants);
-    if (!partial && !on_edge()) return;
+    if (!any_lane(partial || on_edge())) return;
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) {
       Visibility<kCount> visibility;
@@ -241,10 +242,12 @@ class RowStatistics {
 };
 
 // The two products that every gradient begins with: q.k, and d_out.v unless there are no values.
-template <class Config, Pass kPass, class OwnHead, class OwnValue, class Scores>
+template <class Config, Pass kPass, class OwnHead, class OwnValue, class Scores, class Between>
 HEEDFUL_DEVICE void multiply_both(const Block<Config, kPass>& block, const OwnHead& own_head,
-                                  const OwnValue& own_value, int stage, Scores& scores, Scores& gradients) {
+                                  const OwnValue& own_value, int stage, Scores& scores, Scores& gradients,
+                                  Between between) {
   multiply_rows<Config>(scores, own_head, block.head_tile(stage), 0, block.slice);
+  between();
   if constexpr (Config::kValueDim > 0) {
     multiply_rows<Config>(gradients, own_value, block.value_tile(stage), 0, block.slice);
     block.exchange().sum(scores, gradients);
@@ -253,27 +256,41 @@ HEEDFUL_DEVICE void multiply_both(const Block<Config, kPass>& block, const OwnHe
   }
 }
 
-// Streams the keys that a tile of queries sees past compute(WarpScores, partial, stage), in the warps that
-// see any of them.
-template <class Config, Pass kPass, class Compute>
-HEEDFUL_DEVICE void stream_keys(const Block<Config, kPass>& block, const KernelParams& p,
-                                const OwnedTile& own, Compute compute) {
-  const Sequence& s = own.sequence;
-  int64_t kv_head = own.head;
-  p.group.peel(kv_head);
-  const TileSpan<Config::kStep> tiles(s.keys_seen_by(own.rows));
-  stream<Config>(
-      tiles.count,
-      [&](int32_t index) {
-        const Range keys = rows_below(tiles.first_row(index), Config::kStep, s.kv_length);
-        return p.map.template coverage<Config>(s, own.head, own.rows, keys);
-      },
-      [&](int32_t index, int stage) { block.load_keys(p, s, kv_head, tiles.first_row(index), stage); },
-      [&](Step step, int stage) {
-        WarpScores<Config, false> warp(p, s, own.head, own.rows.begin + block.warp_row,
-                                       tiles.first_row(step.index));
-        if (!warp.hidden()) compute(warp, step.partial, stage);
-      });
-}
+// The work of a block that owns queries.
+template <class Config, Pass kPass>
+struct QueryTile : OwnedTile {
+  int64_t kv_head;
+  TileSpan<Config::kStep> keys;
+  DropoutStream draws;
+
+  HEEDFUL_DEVICE QueryTile(const KernelParams& p, const OwnedTile& own)
+      : OwnedTile(own),
+        kv_head(own.head),
+        keys(own.sequence.keys_seen_by(own.rows)),
+        draws(draws_of<Config>(p.problem, own.sequence.batch, own.head)) {
+    p.group.peel(kv_head);
+  }
+
+  // Streams the keys past compute(WarpScores, partial, stage, prefetch), in the warps that see any of them.
+  template <class Compute>
+  HEEDFUL_DEVICE void stream_keys(const Block<Config, kPass>& block, const KernelParams& p,
+                                  Compute compute) const {
+    stream<Config>(
+        keys.count,
+        [&](int32_t index) {
+          const Range tile = rows_below(keys.first_row(index), Config::kStep, sequence.kv_length);
+          return p.map.template coverage<Config>(sequence, head, rows, tile);
+        },
+        [&](int32_t index, int stage, bool wanted) {
+          block.load_keys(p, sequence, kv_head, keys.first_row(index), stage, wanted);
+        },
+        [&](Step step, int stage, auto prefetch) {
+          WarpScores<Config, false> warp(p, sequence, head, rows.begin + block.warp_row,
+                                         keys.first_row(step.index));
+          if (warp.hidden()) return prefetch();
+          compute(warp, step.partial, stage, prefetch);
+        });
+  }
+};
 
 }  // namespace heedful::cuda::portable

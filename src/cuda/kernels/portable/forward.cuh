@@ -19,25 +19,27 @@ struct Forward {
 
   static HEEDFUL_DEVICE void run(const Params& p) {
     const Shape block;
-    const OwnedTile own = owned_tile<false>(p.problem, p.order, Shape::kRows);
-    if (own.rows.empty()) return;
+    const OwnedTile tile = owned_tile<false>(p.problem, p.order, Shape::kRows);
+    if (tile.rows.empty()) return;
+    const auto& own = keep_in_shared(QueryTile<Config, Pass::kForward>(p, tile));
     const Sequence& s = own.sequence;
 
     typename Shape::OwnHead q(block);
     q.load(Shape::query_rows(p.problem.q, s, own.head), own.rows.begin, own.rows);
-    const DropoutStream draws = draws_of<Config>(p.problem, s.batch, own.head);
+
     Softmax softmax[Shape::kFragments];
     Accumulator<Config, Shape::kFragments, Config::kValueDim> out;
 
-    stream_keys(block, p, own, [&](WarpScores<Config, false>& warp, bool partial, int stage) {
+    own.stream_keys(block, p, [&](WarpScores<Config, false>& warp, bool partial, int stage, auto prefetch) {
       typename Shape::Scores scores;
       multiply_rows<Config>(scores, q, Shape::head_tile(stage), 0, block.slice);
+      prefetch();
       block.exchange().sum(scores);
       warp.modify_and_hide(scores, partial);
       HEEDFUL_UNROLL
       for (int m = 0; m < Shape::kFragments; ++m) {
         softmax[m].absorb(scores[m], p.constants.unit, kSlack).apply(out.sums[m]);
-        if constexpr (Config::kDropout) drop(scores[m], warp.place(m), draws, p.constants);
+        if constexpr (Config::kDropout) drop(scores[m], warp.place(m), own.draws, p.constants);
       }
       if constexpr (Shape::kHasValues) out.add(scores, Shape::value_tile(stage), 0, block.slice);
     });

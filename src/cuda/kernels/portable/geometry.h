@@ -42,7 +42,9 @@ struct Tiling {
 
 enum class Pass : uint8_t { kForward, kQueryGradients, kKeyGradients, kAllGradients, kScoreSums };
 
-// Byte offsets. "Head" tiles are q or k, and "value" tiles v or d_out.
+// Byte offsets. "Head" tiles are q or k, and "value" tiles v or d_out. Before them all lies what the block
+// knows of its work, where it takes no registers.
+constexpr int kStateBytes = 128;
 struct SharedMap {
   int own_head = 0;
   int own_value = 0;
@@ -64,6 +66,7 @@ HEEDFUL_INLINE constexpr SharedMap shared_map(Pass pass, const Tiling& t) {
     map.bytes += wanted ? bytes : 0;
     return offset;
   };
+  take(true, kStateBytes);
   map.own_head = take(!t.own_in_registers, t.head_bytes(t.own_rows()));
   map.own_value = take(!t.own_in_registers && pass != Pass::kForward, t.value_bytes(t.own_rows()));
   map.streamed_head = take(true, t.head_bytes(t.step));

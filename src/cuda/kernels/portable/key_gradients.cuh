@@ -17,14 +17,14 @@ class ColumnStatistics {
   HEEDFUL_DEVICE explicit ColumnStatistics(uint32_t offset) : values_(shared_at<float>(offset)) {}
 
   template <int kThreads>
-  HEEDFUL_DEVICE void fill(const KernelParams& p, const Sequence& s, int64_t head,
-                           int32_t first_query) const {
+  HEEDFUL_DEVICE void fill(const KernelParams& p, const Sequence& s, int64_t head, int32_t first_query,
+                           Range used) const {
     static_assert(2 * kStep <= kThreads);
-    if (thread_index() >= 2 * kStep) return;
     const int32_t query = first_query + thread_index() % kStep;
     const View& view = thread_index() < kStep ? p.results.lse : p.deltas;
-    copy_async<4>(shared_address(values_ + thread_index()),
-                  view.at<float>(s.batch, head, int64_t{s.q_first_row} + query), query < s.q_length ? 4 : 0);
+    const float* from = view.at<float>(s.batch, head, int64_t{s.q_first_row} + query);
+    const int bytes = query >= used.begin && query < used.end ? 4 : 0;
+    if (thread_index() < 2 * kStep) copy_async<4>(shared_address(values_ + thread_index()), from, bytes);
   }
 
   HEEDFUL_DEVICE bool huge() const {
@@ -125,48 +125,63 @@ struct KeyGradients {
     }
   }
 
+  struct Queries {
+    int64_t head;
+    int32_t first;
+  };
+
+  // The block's work. Heads vary fastest, and all blocks begin with the last queries, so that they meet in
+  // the L2 cache.
+  struct KeyTile : OwnedTile {
+    int64_t kv_head;
+    int32_t part;
+    Range keys;
+    TileSpan<kStep> tiles;
+    int32_t steps;
+
+    HEEDFUL_DEVICE KeyTile(const Params& p, const OwnedTile& own)
+        : OwnedTile(own),
+          kv_head(head / p.parts),
+          part(static_cast<int32_t>(head % p.parts)),
+          keys{greater(rows.begin, sequence.kv_start), rows.end},
+          tiles(sequence.queries_seeing(keys)),
+          steps(ceil_div(static_cast<int32_t>(tiles.count * p.group.value()) - part, p.parts)) {}
+
+    HEEDFUL_DEVICE Queries queries_of(const Params& p, int32_t step) const {
+      int32_t tile = step * p.parts + part;
+      const int64_t query_head = kv_head * p.group.value() + p.group.peel(tile);
+      return {query_head, tiles.first_row(tile)};
+    }
+  };
+
   static HEEDFUL_DEVICE void run(const Params& p) {
     const Shape block;
-    const OwnedTile own = owned_tile<true>(p.problem, p.order, Shape::kRows);
+    const OwnedTile tile = owned_tile<true>(p.problem, p.order, Shape::kRows);
+    if (tile.rows.empty() || tile.rows.end <= tile.sequence.kv_start) return;
+    const KeyTile& own = keep_in_shared(KeyTile(p, tile));
     const Sequence& s = own.sequence;
-    const Range keys{greater(own.rows.begin, s.kv_start), own.rows.end};
-    if (keys.empty()) return;
-    const int64_t kv_head = own.head / p.parts;
-    const auto part = static_cast<int32_t>(own.head % p.parts);
 
     typename Shape::OwnHead k(block);
     typename Shape::OwnValue v(block);
-    k.load({p.problem.k, s.batch, kv_head, s.kv_first_row}, own.rows.begin, keys);
-    v.load({p.problem.v, s.batch, kv_head, s.kv_first_row}, own.rows.begin, keys);
+    k.load({p.problem.k, s.batch, own.kv_head, s.kv_first_row}, own.rows.begin, own.keys);
+    v.load({p.problem.v, s.batch, own.kv_head, s.kv_first_row}, own.rows.begin, own.keys);
     Accumulator<Config, Shape::kFragments, Config::kHeadDim> d_k;
     Accumulator<Config, Shape::kFragments, Config::kValueDim> d_v;
 
-    // Heads vary fastest, and all blocks begin with the last queries, so that they meet in the L2 cache.
-    struct Queries {
-      int64_t head;
-      int32_t first;
-    };
-    const TileSpan<kStep> tiles(s.queries_seeing(keys));
-    const auto queries_of = [&](int32_t index) {
-      int64_t tile = int64_t{index} * p.parts + part;
-      const int64_t head = kv_head * p.group.value() + p.group.peel(tile);
-      return Queries{head, tiles.first_row(static_cast<int32_t>(tile))};
-    };
-    const auto steps = static_cast<int32_t>(ceil_div<int64_t>(tiles.count * p.group.value() - part, p.parts));
-
     const auto coverage = [&](int32_t index) {
-      const Queries queries = queries_of(index);
+      const Queries queries = own.queries_of(p, index);
       return p.map.template coverage<Config>(s, queries.head, rows_below(queries.first, kStep, s.q_length),
-                                             keys);
+                                             own.keys);
     };
-    const auto load = [&](int32_t index, int stage) {
-      const Queries queries = queries_of(index);
-      const auto rows = [&](const View& view) { return Shape::query_rows(view, s, queries.head); };
-      Shape::head_tile(stage).template fill<kThreads>(rows(p.problem.q), queries.first, {0, s.q_length});
-      if constexpr (Shape::kHasValues) {
-        Shape::value_tile(stage).template fill<kThreads>(rows(p.d_out), queries.first, {0, s.q_length});
-      }
-      statistics(stage).template fill<kThreads>(p, s, queries.head, queries.first);
+    const auto load = [&](int32_t index, int stage, bool wanted) {
+      const Queries queries = own.queries_of(p, index);
+      const Range used{0, wanted ? s.q_length : 0};
+      const StridedRows<Shape::kType> q = Shape::query_rows(p.problem.q, s, queries.head);
+      const StridedRows<Shape::kType> d_out = Shape::query_rows(p.d_out, s, queries.head);
+      Shape::head_tile(stage).template fill<kThreads>(q, queries.first, used);
+      if constexpr (Shape::kHasValues)
+        Shape::value_tile(stage).template fill<kThreads>(d_out, queries.first, used);
+      statistics(stage).template fill<kThreads>(p, s, queries.head, queries.first, used);
     };
 
     int32_t published = -1;  // the step whose score gradients wait in shared memory
@@ -174,28 +189,29 @@ struct KeyGradients {
     const auto add_published = [&] {
       if constexpr (Config::kAddsQueryGradients) {
         if (published < 0) return;
-        const Queries queries = queries_of(published);
+        const Queries queries = own.queries_of(p, published);
         float* const sums = p.query_sums.of(p.problem, s, queries.head);
         add_query_gradients(block, sums + int64_t{queries.first} * round_up(Config::kHeadDim, 16),
                             published_stage);
       }
     };
 
-    stream<Config>(steps, coverage, load, [&](Step step, int stage) {
+    stream<Config>(own.steps, coverage, load, [&](Step step, int stage, auto prefetch) {
       add_published();
       published = step.index;
       published_stage = stage;
 
-      const Queries queries = queries_of(step.index);
+      const Queries queries = own.queries_of(p, step.index);
       WarpScores<Config, true> warp(p, s, queries.head, queries.first, own.rows.begin + block.warp_row);
       typename Shape::Scores weights;
       typename Shape::Scores gradients;
       if (warp.hidden()) {
+        prefetch();
         clear_all(gradients);
         if constexpr (Config::kAddsQueryGradients) publish(block, gradients, stage);
         return;
       }
-      multiply_both(block, k, v, stage, weights, gradients);
+      multiply_both(block, k, v, stage, weights, gradients, prefetch);
       warp.modify_and_hide(weights, step.partial);
       warp.to_weights(weights, statistics(stage));
       warp.to_logit_gradients(gradients, weights, statistics(stage),
@@ -207,7 +223,7 @@ struct KeyGradients {
     });
 
     const auto first = [&](const View& view, int64_t part_stride) {
-      return view.offset(s.batch, kv_head, s.kv_first_row + own.rows.begin) + part * part_stride;
+      return view.offset(s.batch, own.kv_head, s.kv_first_row + own.rows.begin) + own.part * part_stride;
     };
     if (p.d_k.given()) block.store(d_k, p.d_k, first(p.d_k, p.d_k_part), own.rows.size(), p.constants.scale);
     if (Shape::kHasValues && p.d_v.given()) {

@@ -14,8 +14,9 @@ struct QueryGradients {
 
   static HEEDFUL_DEVICE void run(const Params& p) {
     const Shape block;
-    const OwnedTile own = owned_tile<false>(p.problem, p.order, Shape::kRows);
-    if (own.rows.empty()) return;
+    const OwnedTile tile = owned_tile<false>(p.problem, p.order, Shape::kRows);
+    if (tile.rows.empty()) return;
+    const auto& own = keep_in_shared(QueryTile<Config, Pass::kQueryGradients>(p, tile));
     const Sequence& s = own.sequence;
 
     typename Shape::OwnHead q(block);
@@ -23,16 +24,16 @@ struct QueryGradients {
     q.load(Shape::query_rows(p.problem.q, s, own.head), own.rows.begin, own.rows);
     d_out.load(Shape::query_rows(p.d_out, s, own.head), own.rows.begin, own.rows);
     const RowStatistics<Shape::kFragments> rows(p, s, own.head, own.rows.begin + block.warp_row);
-    const DropoutStream draws = draws_of<Config>(p.problem, s.batch, own.head);
+
     Accumulator<Config, Shape::kFragments, Config::kHeadDim> d_q;
 
-    stream_keys(block, p, own, [&](WarpScores<Config, false>& warp, bool partial, int stage) {
+    own.stream_keys(block, p, [&](WarpScores<Config, false>& warp, bool partial, int stage, auto prefetch) {
       typename Shape::Scores weights;
       typename Shape::Scores gradients;
-      multiply_both(block, q, d_out, stage, weights, gradients);
+      multiply_both(block, q, d_out, stage, weights, gradients, prefetch);
       warp.modify_and_hide(weights, partial);
       warp.to_weights(weights, rows);
-      warp.to_logit_gradients(gradients, weights, rows, draws);
+      warp.to_logit_gradients(gradients, weights, rows, own.draws);
       warp.to_product_gradients(gradients);
       d_q.add(gradients, Shape::head_tile(stage), 0, block.slice);
     });

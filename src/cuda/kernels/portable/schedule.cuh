@@ -1,6 +1,7 @@
 // Which tile a block owns, and its walk over the tiles that it streams.
 #pragma once
 
+#include "cuda/kernels/portable/geometry.h"
 #include "cuda/kernels/portable/params.h"
 #include "cuda/kernels/ptx/ampere.cuh"
 #include "cuda/kernels/scores/fragment.cuh"
@@ -51,6 +52,15 @@ HEEDFUL_DEVICE OwnedTile owned_tile(const Problem& problem, const TileOrder& ord
     own.rows = {static_cast<int32_t>(tile * tile_rows), static_cast<int32_t>(end)};
   }
   return own;
+}
+
+// Moves what all threads have computed alike to the start of shared memory.
+template <class State>
+HEEDFUL_DEVICE const State& keep_in_shared(const State& state) {
+  static_assert(sizeof(State) <= kStateBytes);
+  if (thread_index() == 0) shared_memory<State>() = state;
+  sync_block();
+  return shared_memory<State>();
 }
 
 // The tiles of kRows that cover a range, from the last to the first.
@@ -109,30 +119,33 @@ class Walk {
   uint32_t partial_ = 0;
 };
 
-// For each step, load(index, stage) starts its copies and compute(step, stage) uses them, along with all
-// copies started before. With two stages the next step loads meanwhile, and one barrier a step both shows the
-// new stage to all warps and frees the old one.
+// For each step, load(index, stage, true) starts its copies; with false it must read nothing. Then
+// compute(step, stage, prefetch) uses them, along with all copies started before. It calls prefetch() once,
+// beside a product, so that the addresses are computed while the tensor cores are busy.
+//
+// With two stages, one barrier a step both shows the new stage to all warps and frees the old one.
 template <class Config, class Coverage, class Load, class Compute>
 HEEDFUL_DEVICE void stream(int32_t steps, Coverage coverage, Load load, Compute compute) {
   Walk<Config, Coverage> walk(steps, coverage);
   Step step = walk.next();
-  if (Config::kStages == 2 && walk.has(step)) load(step.index, 0);
+  if (Config::kStages == 2 && walk.has(step)) load(step.index, 0, true);
   commit_copies();
   HEEDFUL_NO_UNROLL
   for (int stage = 0; walk.has(step); stage ^= Config::kStages - 1) {
     const Step next = walk.next();
     if constexpr (Config::kStages == 1) {
       sync_block();
-      load(step.index, 0);
+      load(step.index, 0, true);
       commit_copies();
     }
     wait_for_copies<0>();
     sync_block();
-    if constexpr (Config::kStages == 2) {
-      if (walk.has(next)) load(next.index, stage ^ 1);
-      commit_copies();
-    }
-    compute(step, stage);
+    compute(step, stage, [&] {
+      if constexpr (Config::kStages == 2) {
+        load(next.index, stage ^ 1, walk.has(next));
+        commit_copies();
+      }
+    });
     step = next;
   }
   wait_for_copies<0>();

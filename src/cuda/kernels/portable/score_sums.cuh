@@ -61,7 +61,7 @@ struct ScoreSums {
     if (warp.hidden()) return;
     Scores weights;
     Scores gradients;
-    multiply_both(block, q, d_out, 0, weights, gradients);
+    multiply_both(block, q, d_out, 0, weights, gradients, [] {});
     warp.modify_and_hide(weights, (coverage & kSomeHidden) != 0);
     warp.to_weights(weights, rows);
     if constexpr (Config::kSum == kSumLogitGradients)

@@ -42,8 +42,8 @@ struct PagedRows {
   int64_t head;
 
   HEEDFUL_DEVICE const char* row(int32_t first, int32_t more) const {
-    int64_t page = greater(clamped(first + more, sequence.kv_start, sequence.kv_length - 1), 0);
-    const int64_t within = page_size.peel(page);
+    int32_t page = clamped(first + more, sequence.kv_start, sequence.kv_length - 1);
+    const int32_t within = page_size.peel(page);
     const int64_t element = view.offset({0, pool_page(problem, sequence.batch, page)}, head, within);
     return static_cast<const char*>(view.data) + element * size_of(kType);
   }
@@ -102,8 +102,13 @@ class Tile {
         const int byte = panel * kPanelBytes;
         const bool whole = byte + kPassPanels * kPanelBytes <= kRowBytes;
         if (!whole && byte + chunk * 16 >= kStrips * kSlices * kStripBytes) continue;
-        const int bytes = whole ? 16 : clamped(kRowBytes - byte - chunk * 16, 0, 16);
-        copy_async<16>(target + pass * kPanelBytes + panel * kPanelStride, from + byte, is_used ? bytes : 0);
+        const uint32_t to = target + pass * kPanelBytes + panel * kPanelStride;
+        const int left = kRowBytes - byte - chunk * 16;
+        if (whole || kRowBytes % 16 == 0) {
+          copy_async_if(to, from + byte, is_used && (whole || left > 0));
+        } else {
+          copy_async<16>(to, from + byte, is_used ? clamped(left, 0, 16) : 0);
+        }
       }
     }
   }

@@ -53,6 +53,15 @@ HEEDFUL_DEVICE void copy_async(uint32_t address, const void* source, int source_
   }
 }
 
+// The same for all 16 bytes or none, which needs no arithmetic on the addresses.
+HEEDFUL_DEVICE void copy_async_if(uint32_t address, const void* source, bool read) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+          address),
+      "l"(source), "r"(read ? 1 : 0)
+      : "memory");
+}
+
 // Closes a group, which may be empty.
 HEEDFUL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

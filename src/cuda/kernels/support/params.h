@@ -18,15 +18,23 @@ class Divisor {
 
   HEEDFUL_INLINE int64_t value() const { return value_; }
 
-  // Divides index >= 0, and returns the remainder.
+  // Both divide index >= 0, and return the remainder.
+  HEEDFUL_INLINE int32_t peel(int32_t& index) const {
+    const auto whole = static_cast<uint32_t>(index);
+    const auto quotient = static_cast<uint32_t>((uint64_t{whole} * factor_) >> shift_);
+    index = static_cast<int32_t>(quotient);
+    return static_cast<int32_t>(whole - quotient * static_cast<uint32_t>(value_));
+  }
   HEEDFUL_INLINE int64_t peel(int64_t& index) const {
     const int64_t whole = index;
-    if (whole < kFast) {
-      index = static_cast<int64_t>((uint64_t{static_cast<uint32_t>(whole)} * factor_) >> shift_);
-    } else {
-      index = whole / value_;
+    if (whole >= kFast) {
+      index /= value_;
+      return whole - index * value_;
     }
-    return whole - index * value_;
+    auto narrow = static_cast<int32_t>(whole);
+    const int32_t remainder = peel(narrow);
+    index = narrow;
+    return remainder;
   }
 
  private:

@@ -36,6 +36,10 @@ void copy_async(uint32_t address, const void* source, int source_bytes) {
   emulated::copy_async(address, kBytes, source, source_bytes);
 }
 
+inline void copy_async_if(uint32_t address, const void* source, bool read) {
+  copy_async<16>(address, source, read ? 16 : 0);
+}
+
 template <int kPending>
 void wait_for_copies() {
   emulated::wait_for_copies(kPending);
