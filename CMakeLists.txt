@@ -27,6 +27,8 @@ add_library(heedful::heedful ALIAS heedful)
 target_link_libraries(heedful PRIVATE heedful_objects)
 target_include_directories(heedful PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
+include(cmake/install.cmake)
+
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
 if(HEEDFUL_CUDA)

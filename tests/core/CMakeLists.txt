@@ -1,0 +1,19 @@
+add_executable(core_tests abi_test.cpp dispatch_test.cpp fuzz_abi.cpp fuzz_test.cpp validation_test.cpp)
+target_link_libraries(core_tests PRIVATE heedful GTest::gtest_main)
+target_compile_definitions(core_tests PRIVATE HEEDFUL_PROJECT_VERSION="${PROJECT_VERSION}")
+target_compile_options(core_tests PRIVATE -O0)
+add_test(NAME core COMMAND core_tests --gtest_brief=1)
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME core.installed
+    COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/installed_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
+  set_tests_properties(core.installed PROPERTIES ENVIRONMENT
+    "CC=${CMAKE_C_COMPILER};CXX=${CMAKE_CXX_COMPILER};CFLAGS=${CMAKE_CXX_FLAGS};CXXFLAGS=${CMAKE_CXX_FLAGS}")
+endif()
+
+# docs/c.md says how to build and run it.
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzz_abi fuzz_abi.cpp)
+  target_link_libraries(fuzz_abi PRIVATE heedful)
+  target_link_options(fuzz_abi PRIVATE -fsanitize=fuzzer)
+endif()
