@@ -9,3 +9,51 @@ set_source_files_properties(harness/reference.cpp PROPERTIES COMPILE_OPTIONS -O3
 
 add_executable(attention_case attention_case.cpp)
 target_link_libraries(attention_case PRIVATE attention_harness)
+
+add_executable(attention_tests
+  edges_test.cpp harness_test.cpp property_test.cpp resources_test.cpp shapes_test.cpp splitting_test.cpp
+  target.cpp values_test.cpp)
+target_link_libraries(attention_tests PRIVATE attention_harness GTest::gtest)
+
+function(add_attention_test name backend filter)
+  cmake_parse_arguments(PARSE_ARGV 3 arg "" "" "ENVIRONMENT;LABELS")
+  add_test(NAME attention.${name} COMMAND attention_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(attention.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 3600 LABELS "${arg_LABELS}"
+                       ENVIRONMENT "HEEDFUL_TEST_BACKEND=${backend};OMP_WAIT_POLICY=passive;${arg_ENVIRONMENT}")
+endfunction()
+
+add_attention_test(cpu cpu *)
+add_attention_test(cpu.more cpu Draws/* LABELS slow ENVIRONMENT HEEDFUL_TEST_SEED=10000 HEEDFUL_TEST_DRAWS=3000)
+# The best instruction set has run above. Each of the others draws cases of its own.
+set(lesser_isas generic)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  list(APPEND lesser_isas avx2 avx512)
+endif()
+set(seed 0)
+foreach(isa IN LISTS lesser_isas)
+  math(EXPR seed "${seed} + 1000")
+  add_attention_test(cpu.${isa} cpu *-Large.*:Heads/*:Harness.*
+    ENVIRONMENT HEEDFUL_CPU_ISA=${isa} HEEDFUL_TEST_SEED=${seed} HEEDFUL_TEST_DRAWS=120)
+  add_attention_test(cpu.${isa}.more cpu Large.*:Heads/* LABELS slow ENVIRONMENT HEEDFUL_CPU_ISA=${isa})
+endforeach()
+
+# In shards, so that `ctest -j` compiles their kernels in parallel.
+if(HEEDFUL_CUDA)
+  foreach(backend hopper portable cudnn)
+    foreach(shard RANGE 5)
+      add_attention_test(gpu.${backend}.${shard} ${backend} *-Harness.*
+        LABELS gpu ENVIRONMENT GTEST_TOTAL_SHARDS=6 GTEST_SHARD_INDEX=${shard})
+    endforeach()
+  endforeach()
+endif()
+
+# Each kernel variant costs the emulator a build of some seconds.
+if(HEEDFUL_EMULATOR_ENVIRONMENT)
+  add_dependencies(attention_tests heedful_emulator)
+  foreach(backend hopper portable)
+    add_attention_test(emulated.${backend} ${backend} Options/Pairs.*:Workspace.*
+      LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
+    add_attention_test(emulated.${backend}.more ${backend} *Values.*:Conventions.*:Splitting.*:Draws/*
+      LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_TEST_DRAWS=20)
+  endforeach()
+endif()

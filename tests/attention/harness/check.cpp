@@ -109,9 +109,9 @@ class Judge {
     } else if (is_short) {
       allowed.absolute = 3 * plain.largest + 2 * epsilon_of(precision_) * std::max(1.0, size.largest);
     } else {
-      // On unit inputs the plain formula's error is a hundredth of the bound. It counts only where the logits
-      // are so large that fp32 cannot hold them.
-      const double most = std::max(relative * std::max(size.norm, std::sqrt(exact.energy)), 8 * plain.norm);
+      // On unit inputs the plain formula's error is under a tenth of the bound. It counts only where the
+      // logits are so large that fp32 cannot hold them.
+      const double most = std::max(relative * std::max(size.norm, std::sqrt(exact.energy)), 3 * plain.norm);
       allowed.absolute = ours.norm <= most ? most : most / std::sqrt(got.values.size());
     }
     const std::string wrong = wrong_elements(got, exact, allowed);

@@ -29,18 +29,27 @@ Matrix transposed(const Matrix& a) {
 }
 
 // Zeros of `a` are skipped, so that a hidden key's NaN stays hidden.
-Matrix product(const Matrix& a, const Matrix& b, heedful_dtype precision) {
+template <class Real>
+Matrix product_in(const Matrix& a, const Matrix& b, heedful_dtype precision) {
   Matrix c(a.rows, b.columns);
+  const std::vector<Real> b_values(b.values.begin(), b.values.end());
+  std::vector<Real> sums;
   for (int64_t i = 0; i < a.rows; ++i) {
-    double* __restrict sums = c.values.data() + i * b.columns;
+    sums.assign(b.columns, 0);
     for (int64_t k = 0; k < a.columns; ++k) {
-      const double factor = a(i, k);
-      const double* terms = b.values.data() + k * b.columns;
+      const auto factor = static_cast<Real>(a(i, k));
+      const Real* terms = b_values.data() + k * b.columns;
       for (int64_t j = 0, end = factor == 0 ? 0 : b.columns; j < end; ++j) sums[j] += factor * terms[j];
     }
+    for (int64_t j = 0; j < b.columns; ++j) c(i, j) = rounded(sums[j], precision);
   }
-  for (double& value : c.values) value = rounded(value, precision);
   return c;
+}
+
+// As in any BLAS, the shorter dtypes are summed in fp32.
+Matrix product(const Matrix& a, const Matrix& b, heedful_dtype precision) {
+  return precision == HEEDFUL_FLOAT64 ? product_in<double>(a, b, precision)
+                                      : product_in<float>(a, b, precision);
 }
 
 // The dropout mask of one head, from its description in docs/contract.md.

@@ -1,0 +1,201 @@
+// Draws shapes, strides, dtypes and all options together. HEEDFUL_TEST_DRAWS says how many, and
+// HEEDFUL_TEST_SEED the first one's seed. Each is a test of its own, so that GoogleTest can shard them.
+#include "harness/random.h"
+#include "target.h"
+
+namespace harness {
+namespace {
+
+class Draw {
+ public:
+  explicit Draw(int64_t seed) : random_(seed, "draw"), test_(case_of(text("seed=", seed))) {
+    // Few options and many must both be likely: a fast path may need the others off.
+    rate_ = random_.one_of({0.08, 0.25, 0.25, 0.5});
+    if (backend() == "cudnn") rate_ /= 3;
+    test_.op =
+        random_.chance(0.86) || backend() == "cudnn" ? "attention" : random_.one_of({"scores", "merge"});
+    dtype_and_head_sizes();
+    sizes();
+    storage();
+    if (test_.op != "merge") {
+      lengths();
+      visibility();
+      modifiers();
+      dropout();
+    }
+    results();
+  }
+
+  const Case& test() const { return test_; }
+
+ private:
+  bool option(double weight = 1) { return random_.chance(rate_ * weight); }
+
+  std::string some_of(const std::string& names, double probability) {
+    std::string chosen;
+    for (const std::string& name : split(names)) {
+      if (random_.chance(probability)) chosen += text(chosen.empty() ? "" : ",", name);
+    }
+    return chosen;
+  }
+
+  void dtype_and_head_sizes() {
+    // Draws that a back end would decline by their dtype alone would be wasted.
+    const bool any = lists("cpu,portable", backend());
+    test_.dtype = random_.one_of({"bf16", "fp16"});
+    if (any && random_.chance(0.45)) test_.dtype = on_gpu() || random_.chance(0.6) ? "fp32" : "fp64";
+    const auto head_size = [&]() -> int64_t {
+      if (any && random_.chance(0.08)) return random_.one_of<int64_t>({random_.between(257, 576), 512, 576});
+      if (any && random_.chance(0.25)) return random_.between(1, random_.one_of({8, 140}));
+      return random_.chance(0.3) ? 8 * random_.between(1, 32)
+                                 : random_.one_of({32, 64, 64, 96, 128, 128, 256});
+    };
+    test_.head_dim = head_size();
+    if (test_.op != "scores" && option()) test_.value_dim = head_size();
+  }
+
+  int64_t length() {
+    if (random_.chance(0.03)) return 0;
+    if (random_.chance(0.15)) return random_.one_of({1, 1, 2, 3, 4, 7, 8});
+    if (random_.chance(0.3))
+      return random_.one_of({16, 32, 64, 80, 96, 128, 192, 256}) + random_.between(-1, 1);
+    return random_.between(1, random_.one_of({100, 300, 700}));
+  }
+
+  void sizes() {
+    test_.rows = length();
+    if (random_.chance(0.6)) test_.keys = test_.rows <= 8 ? length() * random_.one_of({1, 4}) : length();
+    test_.batch = random_.chance(0.02) ? 0 : random_.one_of({1, 2, 2, 3, 5});
+    if (option(0.6)) test_.outer = random_.one_of({1, 2, 2, 3});
+    if (!test_.outer && option(0.2)) test_.batch.reset();
+    test_.kv_heads = random_.one_of({1, 1, 2, 3});
+    test_.heads = *test_.kv_heads * random_.one_of({1, 1, 1, 2, 3, 4, 7, 8, 16});
+    test_.parts = random_.one_of({1, 2, 2, 3, 9, 40});
+    // The reference must stay quick.
+    const auto work = [&] {
+      const int64_t keys = test_.op == "merge" ? 20 * test_.parts : test_.key_count();
+      return test_.outer_size() * test_.inner_size() * test_.heads * (test_.rows + 20) * (keys + 20) *
+             (test_.head_dim + test_.value_size() + 128);
+    };
+    while (work() > 120'000'000 && (test_.heads > 2 || test_.inner_size() > 1)) {
+      if (test_.inner_size() > 1 && (test_.heads <= 2 || random_.chance(0.3))) {
+        --*test_.batch;
+      } else if (test_.heads > *test_.kv_heads) {
+        test_.heads -= *test_.kv_heads;
+      } else {
+        test_.heads = --*test_.kv_heads;
+      }
+    }
+  }
+
+  void storage() {
+    test_.layout = option(1.5) ? "random" : random_.one_of({"compact", "aligned"});
+    if (option()) test_.expand = some_of("d_out,d_lse,k,v,bias,mask", 0.3);
+    if (option()) test_.fp32 = some_of("bias,sinks,out,d_out,d_q,d_k,d_v,d_bias,d_sinks", 0.5);
+    if (test_.dtype == "fp64") test_.fp32 = test_.op == "merge" ? "" : some_of("bias,sinks", 0.2);
+    if (option()) {
+      test_.int64 =
+          random_.chance(0.5) ? "all" : some_of("q_lengths,kv_lengths,q_offsets,kv_segments,seeds", 0.5);
+    }
+    if (!on_gpu()) test_.threads = random_.one_of({1, 1, 1, 2, 3});
+  }
+
+  void lengths() {
+    const auto how = [&] { return random_.chance(0.1) ? "shared" : "random"; };
+    if (test_.batch && option()) {
+      const int64_t sides = random_.between(0, 5);
+      if (sides != 0) test_.q_packed = "random";
+      if (sides != 1) test_.kv_packed = sides > 3 && !test_.keys ? "same" : "random";
+      test_.margin = random_.one_of({0, 0, 1, 70});
+      if (random_.chance(0.5)) test_.max_q_len = random_.one_of<int64_t>({test_.rows, 1, 100000});
+      if (random_.chance(0.5)) test_.max_kv_len = random_.one_of<int64_t>({test_.key_count(), 1, 100000});
+    }
+    if (option()) test_.q_lengths = how();
+    if (option()) test_.kv_lengths = how();
+    if (option(0.6)) test_.kv_starts = how();
+    if (option(0.6)) test_.segments = random_.one_of({1, 2, 3, 10});
+    if (option(0.5)) {
+      test_.page = random_.one_of({1, 3, 16, 16, 64, 100, 256});
+      test_.kv_lengths = "random";
+      test_.kv_packed.clear();
+    }
+  }
+
+  std::string score_shape() {
+    if (random_.chance(0.5)) return random_.one_of({"B,H,T,S", "1,H,T,S", "B,1,T,S", "1,1,T,S", "B,1,1,S"});
+    std::string shape;
+    for (const char* axis : {"N", "B", "H", "T", "S"}) {
+      shape += text(shape.empty() ? "" : ",", random_.chance(0.4) ? "1" : axis);
+    }
+    return shape;
+  }
+
+  void visibility() {
+    test_.causal = random_.chance(0.4) ? 1 : 0;
+    const auto side = [&] { return random_.between(0, random_.one_of({2, 70, 300})); };
+    if (option()) test_.left = side();
+    if (option(0.6)) test_.right = side();
+    if (option()) test_.diagonal = random_.chance(0.5) ? 0 : random_.between(-test_.rows, test_.key_count());
+    if (!test_.diagonal && option(0.5)) test_.diagonals = random_.one_of({"B", "B", "1"});
+    // The default diagonal may be refused.
+    if (!test_.kv_lengths.empty() && test_.q_lengths.empty() && !test_.diagonal && test_.diagonals.empty() &&
+        test_.rows > 1 && test_.rows >= test_.key_count() &&
+        test_.rows < test_.key_count() + test_.page + 1) {
+      test_.q_lengths = "random";
+    }
+    if (!option()) return;
+    test_.mask = score_shape();
+    test_.pattern = random_.one_of({"tiles", "tiles", "random"});
+    if (random_.chance(0.3)) {
+      test_.block_rows = random_.one_of({1, 5, 16, 64, 128, 200});
+      test_.block_keys = random_.one_of({1, 3, 32, 64, 128, 1000});
+    }
+  }
+
+  void modifiers() {
+    if (option()) test_.scale = random_.one_of({0.0, -1.0, 0.5, 1.25}) / std::sqrt(test_.head_dim);
+    if (option()) test_.softcap = random_.one_of({0.5, 2.0, 30.0});
+    if (option(1.2)) test_.bias = score_shape();
+    if (!test_.bias.empty() && random_.chance(0.3)) test_.holes = random_.one_of({0.1, 0.95});
+    if (option()) test_.alibi = random_.one_of({"H", "B,H", "1,H"});
+    if (option()) test_.sinks = random_.one_of({"H", "H", "B,H"});
+  }
+
+  void dropout() {
+    if (!option() || backend() == "cudnn") return;
+    test_.dropout = random_.one_of({0.1, 0.1, 0.25, 0.5, 0.6, 1.0});
+    if (random_.chance(0.4)) test_.seeds = random_.one_of({"B", "1"});
+    if (random_.chance(0.3)) test_.origin = "5,3,4294967290,1000";
+    if (random_.chance(0.2)) test_.origins = "-1,2,77,129";
+    if (random_.chance(0.2)) test_.steps = random_.one_of({"0,0,0", "0,1,1", "100,2,3"});
+  }
+
+  void results() {
+    test_.backward = random_.chance(0.85) ? 1 : 0;
+    test_.deterministic = option() ? 1 : 0;
+    test_.d_lse = test_.op != "scores" && option() ? 1 : 0;
+    test_.tf32 = test_.dtype == "fp32" && option(0.5) ? 1 : 0;
+    test_.repeats = random_.chance(0.2) ? 1 : 0;
+    if (!option()) return;
+    test_.omit = test_.has_backward() ? some_of("lse_residual,d_q,d_k,d_v,d_bias,d_sinks", 0.4)
+                                      : random_.one_of({"lse_residual", "lse,lse_residual"});
+  }
+
+  Random random_;
+  Case test_;
+  double rate_ = 0;
+};
+
+class Property : public Served, public testing::WithParamInterface<int64_t> {};
+
+TEST_P(Property, AgreesWithTheReference) { expect_right(make_inputs(Draw(GetParam()).test())); }
+
+auto seeds() {
+  const int64_t first = integer_setting("HEEDFUL_TEST_SEED", 0);
+  return testing::Range(first, first + integer_setting("HEEDFUL_TEST_DRAWS", 300));
+}
+
+INSTANTIATE_TEST_SUITE_P(Draws, Property, seeds(), testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace harness

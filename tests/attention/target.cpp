@@ -1,0 +1,135 @@
+#include "target.h"
+
+#include <cstdlib>
+#include <iostream>
+
+#include "harness/memory.h"
+#include "harness/run.h"
+
+namespace harness {
+namespace {
+
+// Of the test that is running.
+int served = 0;
+std::string last_decline;
+
+std::string setting(const char* variable, const char* otherwise) {
+  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : otherwise;
+}
+
+bool has_tensor_core_sizes(const Case& test) {
+  const auto fits = [](int64_t size) { return size % 8 == 0 && size <= 256; };
+  return lists("bf16,fp16", test.dtype) && fits(test.head_dim) && fits(test.value_size());
+}
+
+// Dense and causal attention. The tests of the cuDNN back end itself cover what else it serves.
+bool is_plain(const Case& test) {
+  Case plain = case_of("");
+  plain.dtype = test.dtype;
+  plain.batch = test.batch;
+  plain.rows = test.rows;
+  plain.heads = test.heads;
+  plain.kv_heads = test.kv_heads;
+  plain.head_dim = test.head_dim;
+  plain.causal = test.causal;
+  plain.backward = test.backward;
+  plain.seed = test.seed;
+  return to_words(plain) == to_words(test) && test.rows > 1 && test.inner_size() > 0 && test.head_dim <= 128;
+}
+
+void note_decline(const Case& test, const std::string& reason) {
+  last_decline = reason;
+  EXPECT_FALSE(promised(test)) << "attention_case " << to_words(test) << "\n" << reason;
+}
+
+}  // namespace
+
+const std::string& backend() {
+  static const std::string name = setting("HEEDFUL_TEST_BACKEND", "cpu");
+  return name;
+}
+
+bool on_emulator() { return on_gpu() && setting("HEEDFUL_EMULATOR", "0") == "1"; }
+
+int64_t integer_setting(const char* variable, int64_t otherwise) {
+  const std::string value = setting(variable, "");
+  return value.empty() ? otherwise : integers_in(value).at(0);
+}
+
+Case case_of(const std::string& words) {
+  // cuDNN is exempt from the rule on NaN in padding.
+  return parse_case(text("backend=", backend(), backend() == "cudnn" ? " poison=0 " : " ", words));
+}
+
+bool promised(const Case& test) {
+  if (!test.on_gpu()) return true;
+  if (test.dtype == "fp64") return false;
+  if (test.backend == "cudnn") return has_tensor_core_sizes(test) && is_plain(test);
+  return test.backend != "hopper" || test.op != "attention" || has_tensor_core_sizes(test);
+}
+
+Arrays expect_right(const Inputs& inputs) {
+  if (inputs.test.backend == "cudnn" && inputs.test.dropout > 0) {
+    last_decline = "cuDNN draws its own dropout mask";
+    return {};
+  }
+  Verdict verdict = check(inputs);
+  if (verdict.outcome == Outcome::kDeclined) {
+    note_decline(inputs.test, verdict.report);
+    return {};
+  }
+  ++served;
+  if (verdict.outcome == Outcome::kFailed) {
+    ADD_FAILURE() << "attention_case " << to_words(inputs.test) << "\n" << verdict.report;
+  }
+  return std::move(verdict.results);
+}
+
+Arrays run_only(const Inputs& inputs) {
+  try {
+    Arrays results = results_of(inputs);
+    ++served;
+    return results;
+  } catch (const CallFailed& error) {
+    if (error.status != HEEDFUL_UNSUPPORTED) throw;
+    note_decline(inputs.test, error.what());
+    return {};
+  }
+}
+
+void Served::SetUp() {
+  served = 0;
+  last_decline.clear();
+}
+
+void Served::TearDown() {
+  if (served == 0 && !last_decline.empty() && !HasFailure()) GTEST_SKIP() << last_decline;
+}
+
+}  // namespace harness
+
+namespace {
+
+std::optional<std::string> reason_to_skip() {
+  if (!harness::on_gpu()) return std::nullopt;
+  if (auto reason = harness::missing_gpu()) return reason;
+  if (harness::backend() == "hopper" && harness::gpu_arch() != 90) return "the GPU is not sm_90";
+  if (harness::backend() != "cudnn") return std::nullopt;
+  const harness::Verdict probe = harness::check(harness::inputs_of(""));
+  const bool missing = probe.report.find("not in this build") != std::string::npos ||
+                       probe.report.find("install") != std::string::npos;
+  return missing ? std::optional(probe.report) : std::nullopt;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  constexpr int kSkipped = 77;
+  testing::InitGoogleTest(&argc, argv);
+  if (const auto reason = reason_to_skip(); reason && !harness::on_emulator()) {
+    std::cout << "skipped: " << *reason << "\n";
+    return kSkipped;
+  }
+  return RUN_ALL_TESTS();
+}

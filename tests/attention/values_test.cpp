@@ -1,0 +1,173 @@
+// Inputs whose values have broken other libraries, and conventions with known answers.
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "harness/number.h"
+#include "target.h"
+
+namespace harness {
+namespace {
+
+using Values = Served;
+using Conventions = Served;
+using ExtremeValues = Served;
+
+void fill_rows(Array& array, const std::vector<double>& rows) {
+  array.fill([&](const Index& at) { return rows.at(at[kRow]); });
+}
+
+// With q = 0 and row j of V filled with j + 1, a row's output is the mean of what it sees.
+void expect_means(const std::string& words, const std::vector<double>& means) {
+  Inputs inputs = inputs_of("gain=0 " + words);
+  inputs.arrays["v"].fill([](const Index& at) { return at[kRow] + 1; });
+  const Arrays results = expect_right(inputs);
+  for (int64_t i = 0; i < std::ssize(means) && !results.empty(); ++i) {
+    EXPECT_NEAR((results.at("out")[{0, 0, 0, i}]), means[i], 0.02) << words << ", row " << i;
+  }
+}
+
+TEST_F(Conventions, CausalIsBottomRightUnlessTheDiagonalIsGiven) {
+  expect_means("causal=1 T=2 S=5", {2.5, 3});
+  expect_means("causal=1 T=5 S=2", {0, 0, 0, 1, 1.5});
+  expect_means("causal=1 T=2 S=5 diagonal=0", {1, 1.5});
+  expect_means("causal=1 T=5 S=2 diagonal=0", {1, 1.5, 1.5, 1.5, 1.5});
+}
+
+TEST_F(Conventions, WindowsIncludeBothEnds) {
+  expect_means("T=8 causal=1 left=2", {1, 1.5, 2, 3, 4, 5, 6, 7});
+  expect_means("T=4 left=0 right=1", {1.5, 2.5, 3.5, 4});
+  expect_means("T=8 left=0 right=0", {1, 2, 3, 4, 5, 6, 7, 8});
+}
+
+TEST_F(Conventions, FarDiagonalsAndWideWindowsDoNotWrap) {
+  expect_means("T=2 causal=1 diagonal=4294967296", {1.5, 1.5});
+  expect_means("T=2 causal=1 diagonal=-4294967296", {0, 0});
+  expect_means("T=2 left=4294967296 diagonal=4294967297", {2, 0});
+  expect_means("T=2 left=9223372036854775807 right=9223372036854775807", {1.5, 1.5});
+}
+
+TEST_F(Conventions, LeftPaddingDoesNotShiftPositions) {
+  expect_means("T=4 causal=1 kv_starts=2", {0, 0, 3, 3.5});
+}
+
+TEST_F(Conventions, ScaleMayBeNegativeOrZero) {
+  for (const char* words : {"T=4 D=8", "T=4 D=8 causal=1", "T=200 D=8 causal=1"}) {
+    expect_right(text(words, " scale=-1"));
+    expect_right(text(words, " scale=0"));
+  }
+  expect_means("T=4 causal=1 scale=0 gain=1", {1, 1.5, 2, 2.5});
+}
+
+TEST_F(Values, RowsWithNoKeyAreZero) {
+  for (const char* dtype : {"fp32", "bf16"}) {
+    Inputs inputs = inputs_of(text("T=8 D=8 mask=1,1,T,S dtype=", dtype));
+    inputs.arrays["mask"].fill([](const Index& at) { return at[kRow] < 4 && at[kColumn] < 4; });
+    expect_right(inputs);
+    expect_right(text("T=70 bias=1,1,T,S holes=1 dtype=", dtype));
+    expect_right(text("T=70 S=3 causal=1 sinks=H d_lse=1 dtype=", dtype));
+  }
+}
+
+TEST_F(Values, NanInAnUnusedCacheChangesNoBit) {
+  for (const char* cache : {"", "page=16", "kv_starts=3,20"}) {
+    const std::string words = text("B=2 T=1 S=128 kv_lengths=32,48 backward=0 ", cache);
+    const Arrays poisoned = expect_right(words);
+    const Arrays clean = expect_right(words + " poison=0");
+    for (const auto& [name, array] : poisoned) EXPECT_TRUE(same_values(array, clean.at(name))) << name;
+  }
+}
+
+TEST_F(Values, DropoutOfOneGivesZeros) {
+  for (const auto& [name, array] : expect_right("T=70 dropout=1")) {
+    if (name.starts_with("lse")) continue;
+    EXPECT_EQ(std::ranges::count(array.values, 0.0), std::ssize(array.values)) << name;
+  }
+}
+
+TEST_F(ExtremeValues, HugeNegativeLogitsAreNotTakenForHiddenOnes) {
+  for (const char* keys : {"S=2", "S=3 mask=1,1,1,S"}) {
+    Inputs inputs = inputs_of(text("T=1 gain=0 shift=32 backward=0 ", keys));
+    fill_rows(inputs.arrays["v"], {1, 3, 100});
+    if (inputs["mask"].given()) inputs.arrays["mask"].values = {1, 1, 0};
+    const Arrays results = expect_right(inputs);
+    if (results.empty()) continue;
+    EXPECT_NEAR(results.at("out").values[0], 2, 0.02);
+    EXPECT_NEAR(results.at("lse").values[0], -8192 + std::numbers::ln2, 2e-3);
+  }
+}
+
+TEST_F(ExtremeValues, VeryNegativeLseGivesFiniteGradients) {
+  for (const char* words :
+       {"T=64 mask=1,1,T,S", "T=192 mask=1,1,T,S", "T=1 S=128", "T=1 S=97", "T=70 S=97"}) {
+    expect_right(text(words, " pattern=full shift=4 gain=0.1"));
+    expect_right(text(words, " pattern=full shift=4 gain=0.1 dtype=fp32"));
+  }
+}
+
+// Row 0's bias swamps its scores, so the row is the mean of V, and adds d_out / S to each row of d_v.
+void expect_swamped_row(const std::string& words, double bias) {
+  Inputs inputs = inputs_of("bias=1,1,T,S " + words);
+  Array& biases = inputs.arrays["bias"];
+  biases.fill([&](const Index& at) { return at[kRow] == 0 ? rounded(bias, biases.dtype) : biases[at]; });
+  inputs.arrays["d_out"].fill([](const Index& at) { return at[kRow] == 0 ? 1 : 0; });
+  const Arrays results = expect_right(inputs);
+  if (results.empty()) return;
+  const double share = 1 / static_cast<double>(inputs.test.key_count());
+  const auto [least, most] = std::ranges::minmax(results.at("d_v").values);
+  EXPECT_NEAR(least, share, share / 50) << words << " with bias " << bias;
+  EXPECT_NEAR(most, share, share / 50) << words << " with bias " << bias;
+}
+
+TEST_F(ExtremeValues, ARowOfTheLowestNumberIsTheMeanOfV) {
+  for (const char* sizes : {" T=3 D=8", " T=70 S=300"}) {
+    expect_swamped_row(text("dtype=fp32", sizes), lowest_of(HEEDFUL_FLOAT32));
+    expect_swamped_row(text("dtype=bf16", sizes), lowest_of(HEEDFUL_BFLOAT16));
+    expect_swamped_row(text("dtype=fp16 fp32=bias", sizes), lowest_of(HEEDFUL_FLOAT32));
+    expect_swamped_row(text("dtype=fp64", sizes), lowest_of(HEEDFUL_FLOAT64));
+  }
+}
+
+TEST_F(ExtremeValues, WeightsRebuiltFromAHugeLseSumToOne) {
+  for (const double bias : {3e3, 1e6, -1e6, 1e9, -1e9, 1e30, 3e38}) {
+    expect_swamped_row("T=70 S=300 gain=0 fp32=bias", bias);
+    expect_swamped_row("T=70 S=300 gain=0 dtype=fp32", bias);
+  }
+}
+
+TEST_F(ExtremeValues, HugeScoresWithoutABiasGiveWeightsThatSumToOne) {
+  for (const char* words : {"shift=32", "shift=1024", "shift=1024 scale=-0.125", "shift=1024 dtype=fp32"}) {
+    Inputs inputs = inputs_of(text("T=64 S=100 gain=0 omit=d_q,d_k ", words));
+    inputs.arrays["d_out"].fill([](const Index&) { return 1; });
+    const Arrays results = expect_right(inputs);
+    if (results.empty()) continue;
+    EXPECT_NEAR(results.at("d_v").values[0], 0.64, 0.01) << words;
+  }
+}
+
+TEST_F(ExtremeValues, TheLowestNumberHidesKeysBesideOrdinaryOnes) {
+  for (const heedful_dtype dtype : {HEEDFUL_BFLOAT16, HEEDFUL_FLOAT32}) {
+    Inputs inputs = inputs_of(text("T=70 S=600 bias=1,1,T,S ", dtype == HEEDFUL_FLOAT32 ? "dtype=fp32" : ""));
+    Array& bias = inputs.arrays["bias"];
+    bias.fill(
+        [&](const Index& at) { return at[kColumn] / 280 == at[kRow] % 3 ? bias[at] : lowest_of(dtype); });
+    expect_right(inputs);
+  }
+}
+
+TEST_F(ExtremeValues, ANanThatARowSeesReachesIt) {
+  for (const std::string name : {"q", "k", "v", "bias"}) {
+    for (const char* words : {"T=130", "T=130 softcap=5", "T=130 dtype=fp32", "T=2 S=300"}) {
+      Inputs inputs = inputs_of(text(words, " backward=0", name == "bias" ? " bias=1,1,T,S" : ""));
+      inputs.arrays[name][{0, 0, 0, 1, 3}] = kNan;
+      const Arrays results = run_only(inputs);
+      if (results.empty()) continue;
+      EXPECT_TRUE(std::isnan(results.at("out")[{0, 0, 0, 1, 3}])) << name << ", " << words;
+      EXPECT_EQ(std::isnan(results.at("out")[{0, 0, 0, 0, 3}]), name == "k" || name == "v")
+          << name << ", " << words;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace harness
