@@ -13,8 +13,6 @@ namespace heedful::cuda {
 namespace {
 
 constexpr int kOldestArch = 80;
-constexpr int kKiB = 1024;
-constexpr int64_t kMiB = 1 << 20;
 
 struct Card {
   std::string name;

@@ -22,7 +22,6 @@
 namespace heedful::cuda {
 namespace {
 
-constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kDefaultMiB = 1024;
 constexpr std::string_view kPrefix = "heedful_";
 constexpr std::string_view kFinished = ".cubin";

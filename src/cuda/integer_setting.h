@@ -8,6 +8,9 @@
 
 namespace heedful::cuda {
 
+constexpr int kKiB = 1 << 10;
+constexpr int64_t kMiB = 1 << 20;
+
 // Nothing if the variable is not set.
 inline std::optional<int64_t> integer_setting(const char* variable, int64_t least, int64_t most) {
   const std::string_view text = setting(variable);

@@ -1,0 +1,23 @@
+// What the tests see and set of fake_cuda.cpp, a driver with two GPUs and an NVRTC that only keep count.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "cuda/driver_api.h"
+
+namespace heedful::cuda {
+
+struct FakeCuda {
+  std::atomic<int> compilations = 0;
+  std::atomic<int> loads = 0;
+  std::atomic<int> launches = 0;
+  std::atomic<int> early_launches = 0;
+  std::atomic<int> failing_loads = 0;  // this many run out of memory
+  std::atomic<bool> capturing = false;
+  std::function<void()> while_compiling;
+};
+
+extern "C" __attribute__((visibility("default"))) FakeCuda& fake_cuda();
+
+}  // namespace heedful::cuda

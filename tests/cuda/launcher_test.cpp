@@ -1,0 +1,305 @@
+// The launcher and the caches behind it, on fake_cuda.cpp.
+#include "cuda/launcher.h"
+
+#include <gtest/gtest.h>
+
+#include <fstream>
+#include <latch>
+#include <set>
+#include <thread>
+
+#include "cuda/devices.h"
+#include "cuda/driver.h"
+#include "cuda/info.h"
+#include "cudnn/bounded_cache.h"
+#include "fake_cuda.h"
+#include "scratch.h"
+
+namespace {
+thread_local int64_t allocations = 0;
+}
+
+// NOLINTBEGIN(cppcoreguidelines-no-malloc, cert-dcl54-cpp, misc-new-delete-overloads)
+void* operator new(size_t bytes) {
+  ++allocations;
+  return std::malloc(bytes);
+}
+void operator delete(void* data) noexcept { std::free(data); }
+void operator delete(void* data, size_t /*bytes*/) noexcept { std::free(data); }
+// NOLINTEND(cppcoreguidelines-no-malloc, cert-dcl54-cpp, misc-new-delete-overloads)
+
+namespace heedful::cuda {
+
+std::optional<std::string> embedded_header(std::string_view /*path*/) { return ""; }
+
+namespace {
+
+constexpr Grid kOneBlock = {.blocks = 1, .threads = 32};
+
+void launch(int variant, int device = 0, heedful_action action = HEEDFUL_RUN, const Grid& grid = kOneBlock) {
+  heedful_context context{};
+  context.action = action;
+  Call call({HEEDFUL_DEVICE_CUDA, device}, context);
+  Launcher(call).launch(KernelSpec("kernel.cuh", "Kernel").set("kVariant", variant), grid, device);
+}
+
+void expect_error(heedful_status status, const char* words, const std::function<void()>& work) {
+  try {
+    work();
+    ADD_FAILURE() << "no error mentions " << words;
+  } catch (const Error& error) {
+    EXPECT_EQ(error.status(), status);
+    EXPECT_TRUE(mentions(error.what(), words));
+  }
+}
+
+// Libraries and kernels are loaded once a process, so each test runs in a child of a process that has none.
+class Launch : public testing::Test {
+ protected:
+  void in_new_process(const std::function<void()>& test) const {
+    EXPECT_TRUE(succeeds(start_child([&] {
+      set_variable("HEEDFUL_CUDA_DRIVER", HEEDFUL_FAKE_CUDA);
+      set_variable("HEEDFUL_NVRTC", HEEDFUL_FAKE_CUDA);
+      set_variable("HEEDFUL_CACHE_DIR", cache.path());
+      set_variable("HEEDFUL_CACHE_MB", "1");
+      test();
+      std::fflush(stdout);
+      return !HasFailure();
+    })));
+  }
+
+  ScratchFolder cache;
+  FakeCuda& fake = fake_cuda();
+};
+
+TEST_F(Launch, MeasuringCompilesNothingAndPreparingLeavesNothingToDo) {
+  in_new_process([&] {
+    launch(0, 0, HEEDFUL_MEASURE);
+    launch(0, 0, HEEDFUL_RUN, {.blocks = 0, .threads = 32});
+    EXPECT_EQ(fake.compilations, 0);
+    launch(0, 0, HEEDFUL_PREPARE);
+    EXPECT_EQ(fake.launches, 0);
+    const int64_t before = allocations;
+    const bool available = !unavailable(0);
+    launch(0);
+    launch(0, 0, HEEDFUL_RUN, {.blocks = 1, .threads = 32, .starts_early = true});
+    EXPECT_EQ(allocations, before);
+    EXPECT_TRUE(available);
+    EXPECT_EQ(fake.compilations, 1);
+    EXPECT_EQ(fake.loads, 1);
+    EXPECT_EQ(fake.launches, 2);
+    EXPECT_EQ(fake.early_launches, 1);
+  });
+}
+
+TEST_F(Launch, ManyThreadsOnTwoDevicesShareEachCompilationAndKeepTheirContexts) {
+  in_new_process([&] {
+    constexpr int kThreads = 8;
+    constexpr int kVariants = 40;
+    std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
+    for (int thread = 0; thread < kThreads; ++thread) {
+      threads.emplace_back([thread] {
+        std::optional<CurrentContext> callers;
+        if (thread % 2 == 0) callers.emplace(1);
+        api::Context before = nullptr;
+        api::Context after = nullptr;
+        driver().current_context(&before);
+        for (int i = 0; i < 2 * kVariants; ++i) {
+          launch(i / 2, i % 2, HEEDFUL_RUN, {.blocks = 1, .threads = 32, .shared_bytes = thread << 14});
+        }
+        driver().current_context(&after);
+        EXPECT_EQ(after, before);
+      });
+    }
+    threads.clear();
+    EXPECT_EQ(fake.compilations, kVariants);
+    EXPECT_EQ(fake.loads, 2 * kVariants);
+    EXPECT_EQ(fake.launches, 2 * kVariants * kThreads);
+  });
+}
+
+TEST_F(Launch, DifferentVariantsCompileAtOnce) {
+  in_new_process([&] {
+    std::latch both(2);
+    fake.while_compiling = [&] { both.arrive_and_wait(); };
+    std::jthread other([] { launch(1); });
+    launch(2);
+    other.join();
+    EXPECT_EQ(fake.launches, 2);
+  });
+}
+
+TEST_F(Launch, AChildForkedDuringACompilationDoesNotWaitForIt) {
+  in_new_process([&] {
+    const pid_t parent = getpid();
+    std::latch compiling(1);
+    std::latch done(1);
+    fake.while_compiling = [&] {
+      if (getpid() != parent) return;
+      compiling.count_down();
+      done.wait();
+    };
+    const std::jthread other([] { launch(0); });
+    compiling.wait();
+    EXPECT_TRUE(succeeds(start_child([&] {
+      launch(0);
+      return fake.launches == 1;
+    })));
+    done.count_down();
+  });
+}
+
+TEST_F(Launch, TheFirstCallMayBeCaptured) {
+  in_new_process([&] {
+    fake.capturing = true;
+    launch(0);
+    int mode = 0;
+    driver().exchange_capture_mode(&mode);
+    EXPECT_EQ(mode, 0) << "the thread's capture mode was not put back";
+    EXPECT_EQ(fake.launches, 1);
+  });
+}
+
+TEST_F(Launch, WorksAfterRunningOutOfMemory) {
+  in_new_process([&] {
+    fake.failing_loads = 1;
+    expect_error(HEEDFUL_OUT_OF_MEMORY, "loading Kernel kVariant=7", [] { launch(7); });
+    launch(7);
+    EXPECT_EQ(fake.launches, 1);
+  });
+}
+
+TEST_F(Launch, FindsWhatAnOfflineProcessCompiled) {
+  in_new_process([&] {
+    set_variable("HEEDFUL_CUDA_DRIVER", "/absent");
+    set_variable("HEEDFUL_OFFLINE_ARCH", "90");
+    launch(0, 0, HEEDFUL_PREPARE);
+    expect_error(HEEDFUL_UNSUPPORTED, "HEEDFUL_OFFLINE_ARCH", [] { launch(0); });
+    EXPECT_EQ(fake.compilations, 1);
+  });
+  in_new_process([&] {
+    launch(0);
+    EXPECT_TRUE(mentions(info(), "0 compiled, 1 read from the cache"));
+  });
+  for (const auto& file : std::filesystem::directory_iterator(cache.path()))
+    std::ofstream(file.path()) << "altered";
+  in_new_process([&] {
+    launch(0);
+    EXPECT_EQ(fake.compilations, 1);
+  });
+}
+
+TEST_F(Launch, WarnsOnceOfACacheThatItCannotWriteButFailsOffline) {
+  in_new_process([&] {
+    set_variable("HEEDFUL_CACHE_DIR", "/dev/null/cache");
+    testing::internal::CaptureStderr();
+    launch(0);
+    launch(1);
+    const std::string warnings = testing::internal::GetCapturedStderr();
+    EXPECT_TRUE(mentions(warnings, "set HEEDFUL_CACHE_DIR"));
+    EXPECT_EQ(std::ranges::count(warnings, '\n'), 1);
+    EXPECT_EQ(fake.launches, 2);
+  });
+  in_new_process([&] {
+    set_variable("HEEDFUL_CACHE_DIR", "/dev/null/cache");
+    set_variable("HEEDFUL_OFFLINE_ARCH", "90");
+    expect_error(HEEDFUL_RUNTIME_ERROR, "cannot be written", [] { launch(0, 0, HEEDFUL_PREPARE); });
+  });
+}
+
+TEST_F(Launch, SaysWhatIsMissingAndHowToGetIt) {
+  const auto expect_reason = [&](const char* variable, const char* value, int device, const char* reason) {
+    in_new_process([&] {
+      set_variable(variable, value);
+      EXPECT_TRUE(mentions(unavailable(device), reason));
+    });
+  };
+  expect_reason("HEEDFUL_CUDA_DRIVER", "/absent", 0, "install NVIDIA's driver");
+  expect_reason("HEEDFUL_CUDA_DRIVER", "libm.so.6", 0, "lacks cuInit");
+  expect_reason("HEEDFUL_NVRTC", "/absent", 0, "pip install nvidia-cuda-nvrtc");
+  expect_reason("HEEDFUL_OFFLINE_ARCH", "120", 0, "cannot compile for sm_120");
+  expect_reason("HEEDFUL_LOG", "0", 2, "there is no GPU 2: the driver shows 2");
+  expect_reason("HEEDFUL_LOG", "0", -1, "there is no GPU -1");
+}
+
+TEST_F(Launch, RefusesUnknownSettingsAndObeysTheCapOnSharedMemory) {
+  in_new_process([&] {
+    set_variable("HEEDFUL_OFFLINE_ARCH", "hopper");
+    expect_error(HEEDFUL_INVALID_ARGUMENT, "80, 86, 89, 90, 100, 120", [] { unavailable(0); });
+    set_variable("HEEDFUL_OFFLINE_ARCH", "");
+    set_variable("HEEDFUL_SHARED_KB", "99k");
+    expect_error(HEEDFUL_INVALID_ARGUMENT, "HEEDFUL_SHARED_KB is '99k'", [] { unavailable(0); });
+    set_variable("HEEDFUL_SHARED_KB", "99");
+    EXPECT_EQ(device_info(1).shared_bytes, 99 << 10);
+    const auto too_large = [] {
+      launch(0, 0, HEEDFUL_RUN, {.blocks = 1, .threads = 32, .shared_bytes = 100 << 10});
+    };
+    expect_error(HEEDFUL_UNSUPPORTED, "shared memory", too_large);
+  });
+}
+
+TEST_F(Launch, TheKeyFollowsWhatTheBinaryDependsOnAndNothingElse) {
+  in_new_process([&] {
+    std::map<std::string, std::string> files = {
+        {"a.cuh", "#include \"b.cuh\"\n"}, {"b.cuh", ""}, {"c.cuh", ""}};
+    const auto key = [&](bool constant = true, int arch = 90) {
+      const auto read = [&](std::string_view path) { return files.at(std::string(path)); };
+      return Compiler::load(0).library.key(program_of(KernelSpec("a.cuh", "A").set("kB", constant), read),
+                                           arch);
+    };
+    std::set<std::string> keys = {key(), key(false), key(true, 80)};
+    files["c.cuh"] = "not included";
+    EXPECT_TRUE(keys.contains(key()));
+    files["b.cuh"] = "included by the included";
+    keys.insert(key());
+    set_variable("HEEDFUL_NVRTC_OPTIONS", "-lineinfo");
+    keys.insert(key());
+    const std::string patched = cache.path() + "/libpatched.so";
+    std::filesystem::copy_file(HEEDFUL_FAKE_CUDA, patched);
+    std::ofstream(patched, std::ios::app) << "another build";
+    set_variable("HEEDFUL_NVRTC", patched);
+    keys.insert(key());
+    EXPECT_EQ(keys.size(), 6);
+  });
+}
+
+TEST(Report, IsCleanOnlyWithFiguresAndNoSpillStackOrNotice) {
+  const std::string clean =
+      "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\nUsed 168 registers\n";
+  EXPECT_TRUE(Report(clean).clean());
+  EXPECT_EQ(Report(clean).registers, 168);
+  EXPECT_FALSE(Report("").clean());
+  EXPECT_FALSE(Report(clean + "16 bytes stack frame").clean());
+  EXPECT_FALSE(Report(clean + "0 bytes spill stores, 4 bytes spill loads").clean());
+  EXPECT_FALSE(Report(clean + "ptxas info : (C7510) Potential Performance Loss").clean());
+}
+
+TEST(PlanCache, ForgetsTheLeastRecentlyUsedButNotUnderItsHolder) {
+  cudnn::BoundedCache<int, int> cache(2);
+  *cache[1] = 1;
+  const std::shared_ptr<int> held = cache[2];
+  *held = 2;
+  EXPECT_EQ(*cache[1], 1);
+  *cache[3] = 3;
+  EXPECT_EQ(*cache[1], 1);
+  EXPECT_EQ(*cache[2], 0);
+  EXPECT_EQ(*held, 2);
+}
+
+TEST(PlanCache, ServesManyThreads) {
+  cudnn::BoundedCache<int, std::atomic<int>> cache(5);
+  std::vector<std::jthread> threads;
+  for (int step = 1; step <= 8; ++step) {
+    threads.emplace_back([&cache, step] {
+      for (int i = 0; i < 2000; ++i) {
+        const int key = i * step % 11 + 1;
+        const int before = cache[key]->exchange(key);
+        EXPECT_TRUE(before == 0 || before == key);
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace heedful::cuda
