@@ -31,10 +31,11 @@ Tiling choose_tiling(const Problem& problem, int shared_bytes) {
   t.row_warps =
       std::min(static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(fragments, 4))), 8 / t.slices);
   const int teams = std::max(4 / (t.slices * t.row_warps), 1);
-  // Large enough that a block's barrier costs little, and that every warp has 16 keys.
-  t.step = t.row_warps == 1 && t.slices == 1 ? 128 : 64;
+  // A warp takes 16 keys a step, or 32 if registers and shared memory allow.
+  t.step = (portable::option_load(problem) > 1 ? 16 : 32) * teams;
   while (t.step > 16 * teams && t.stage_bytes() > kStageBytes) t.step /= 2;
   t.key_warps = teams;
+  t.stages = std::clamp(3 * kStageBytes / t.stage_bytes(), 3, 6);
   while (t.stages > 1 && t.shared_bytes() > shared_bytes) --t.stages;
   return t;
 }
@@ -46,14 +47,14 @@ bool deal(Params& params, const Tiling& t, int64_t resident_blocks) {
   const int64_t rows = usual_length(problem, problem.queries) * problem.group();
   const int64_t lines = problem.sequences() * std::max<int64_t>(ceil_div<int64_t>(rows, t.rows()), 1);
   if (problem.ragged()) {
-    params.line_cost = decoding::kLineCost;
-    const int64_t most_steps = lines * (ceil_div(problem.keys.longest, t.step) + params.line_cost);
+    const int64_t most_steps = lines * (ceil_div(problem.keys.longest, t.step) + decoding::kLineOverhead);
     params.shares = static_cast<int32_t>(std::min(most_shares, most_steps));
     return params.shares > 1;
   }
 
-  const Sequence s = sequence_of(problem, {});
-  const int64_t steps = std::max(ceil_div(s.keys_seen_by({0, s.q_length}).size(), t.step), 1);
+  params.each = decoding::lines_of(sequence_of(problem, {}), problem.group(), t.rows(), t.step, 0);
+  params.sequence_cost = Divisor(params.each.total_cost());
+  const int64_t steps = params.each.cost;
   params.quota = ceil_div(lines * steps, most_shares);
   // Memory is the bound, and most of the multiprocessors fill it. Whole lines then save the merge.
   const int64_t whole = ceil_div(lines, most_shares) * steps;
@@ -86,6 +87,7 @@ int64_t plan_merge(Call& call, Params& params, const Tiling& t) {
 // Up to 16 queries, tiles of one head's queries would be nearly empty; a few more pay if the group still fits
 // one block. Short keys leave nothing to split, so they only come here if their tile would be as empty.
 bool suits_decode(const Problem& problem) {
+  if (problem.queries.longest * problem.group() >= int64_t{1} << 30) return false;  // rows count in 32 bits
   const int64_t queries = usual_length(problem, problem.queries);
   // One long sequence among packed ones would read its keys once for each tile.
   const bool unknown = problem.queries.offsets.given() && problem.queries.typical >= problem.queries.rows;
@@ -105,6 +107,8 @@ void decode(Launcher& launcher, const Problem& problem, const Results& results) 
     params.page_size = Divisor(problem.page_size);
     params.group = Divisor(problem.group());
     params.kv_heads = Divisor(problem.kv_heads);
+    params.mask_block_keys = Divisor(problem.mask_block_keys);
+    params.inner_batch = Divisor(problem.inner_batch);
     params.out_aligned = rows_are_aligned(results.out, query_extents(problem, problem.value_dim));
     // A block's use of shared memory costs 1 KB more, and the registers hold 256 threads in any case.
     const int resident =

@@ -5,7 +5,7 @@
 
 namespace heedful::cuda {
 
-// Whether decode is the quicker way. It serves any problem, with any strides, and writes the padding too.
+// Whether decode is the quicker way. It then takes any strides, and writes the padding too.
 bool suits_decode(const Problem& problem);
 void decode(Launcher& launcher, const Problem& problem, const Results& results);
 

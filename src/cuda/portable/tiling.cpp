@@ -1,6 +1,7 @@
 #include "cuda/portable/tiling.h"
 
 #include <algorithm>
+#include <array>
 
 namespace heedful::cuda::portable {
 namespace {
@@ -8,12 +9,6 @@ namespace {
 // A thread's registers for one fragment of a result.
 int registers_for(const Tiling& t, int columns) {
   return strips_per_slice(t.dtype, columns, t.slices) * kStripBytes / size_of(t.dtype) / 2;
-}
-
-// Each of these keeps values of its own beside the scores.
-bool has_costly_options(const Problem& p) {
-  return p.bias.given() || p.softcap > 0 || p.alibi.given() || p.dropout.threshold > 0 || p.mask.given() ||
-         p.queries.segments.given() || p.page_table.given() || p.value_dim == 0;
 }
 
 // Shared memory's bandwidth bounds mma.sync, and a second fragment halves a warp's reads of the streamed
@@ -28,19 +23,20 @@ Tiling preferred_tiling(Pass pass, const Problem& problem) {
   t.row_warps = t.slices == 1 ? 4 : 8 / t.slices;
   if (pass == Pass::kScoreSums) {
     t.stages = 1;
-    t.step = fp32 || t.slices > 1 ? 32 : 64;
+    t.step = 32;
     return t;
   }
 
   int sums = pass == Pass::kForward ? 0 : registers_for(t, t.head_dim);
   if (pass != Pass::kQueryGradients) sums += registers_for(t, t.value_dim);
-  t.fragments = sums <= (fp32 ? 32 : 64) ? 2 : 1;
+  const int load = option_load(problem) + (problem.page_table.given() ? 1 : 0);
+  t.fragments = sums <= (fp32 || load > 2 ? 32 : 64) ? 2 : 1;
   sums *= t.fragments;
   if (key_rows && t.fragments == 1 && t.slices == 1 && !fp32) t.row_warps = 8;
 
   int scores = sums > 128 ? 32 : 64;  // a thread's registers for them and their gradients
   if (fp32) scores /= 2;
-  if (has_costly_options(problem) && (sums > 64 || fp32)) scores /= 2;
+  if (load > (sums > 64 || fp32 ? 0 : 1)) scores /= 2;
   t.step = std::clamp(scores / t.fragments * (pass == Pass::kForward ? 2 : 1), 16, 64);
   if (pass == Pass::kAllGradients && t.step == 16) t.row_warps = 4;
   return t;
@@ -55,6 +51,14 @@ int slices_for(const Problem& problem) {
   int slices = 1;
   while (needed > most * slices) slices *= 2;
   return slices;
+}
+
+int option_load(const Problem& p) {
+  const bool reads_each_score = (p.bias.given() && p.bias.row != 0) || p.value_dim == 0;
+  const std::array options{p.bias.given(), reads_each_score,          p.value_dim == 0,
+                           p.softcap > 0,  p.alibi.given(),           p.dropout.threshold > 0,
+                           p.mask.given(), p.queries.segments.given()};
+  return static_cast<int>(std::ranges::count(options, true));
 }
 
 bool can_join_gradients(const Problem& problem) {

@@ -9,6 +9,9 @@ namespace heedful::cuda::portable {
 // How many warps share a row. It sets the order in which a score is summed, so all passes use the same.
 int slices_for(const Problem& problem);
 
+// A measure of the registers that the score options need beside the scores; 0 for none.
+int option_load(const Problem& problem);
+
 // Whether one kernel can make d_q along with d_k and d_v, which takes atomic additions.
 bool can_join_gradients(const Problem& problem);
 

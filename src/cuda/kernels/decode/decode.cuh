@@ -28,18 +28,11 @@ struct Decode {
   using Keys = portable::Tile<kType, kStep, Config::kHeadDim, Config::kSlices>;
   using Values = portable::Tile<kType, kStep, Config::kValueDim, Config::kSlices>;
   using Out = portable::Accumulator<Config, 1, Config::kValueDim>;
-  using SequenceLines = Lines<kRows, kStep>;
 
-  // The part of one line that lies in the block's share.
-  struct Piece {
-    const Sequence& sequence;
-    int64_t kv_head;
-    int64_t first_row;
-    Range keys;
-  };
+  static HEEDFUL_DEVICE int stage_at(int stage) { return kStateBytes + stage * kStageBytes; }
 
   static HEEDFUL_DEVICE float* shared_partial(int key_warp, int row) {
-    return portable::shared_at<float>(0) + (key_warp * kRows + row) * kPartialFloats;
+    return portable::shared_at<float>(kStateBytes) + (key_warp * kRows + row) * kPartialFloats;
   }
 
   // Leaves each key warp's partial result in shared memory.
@@ -52,13 +45,13 @@ struct Decode {
           return portable::key_rows<Config>(view, p.problem, p.page_size, s, piece.kv_head);
         };
         const int32_t first = piece.keys.begin + step * kStep;
-        Keys(stage * kStageBytes).template fill<kThreads>(rows(p.problem.k), first, piece.keys);
-        Values(stage * kStageBytes + kKeyBytes).template fill<kThreads>(rows(p.problem.v), first, piece.keys);
+        Keys(stage_at(stage)).template fill<kThreads>(rows(p.problem.k), first, piece.keys);
+        Values(stage_at(stage) + kKeyBytes).template fill<kThreads>(rows(p.problem.v), first, piece.keys);
       }
       commit_copies();
     };
 
-    const int warp = shuffle(thread_index() / 32, 0);
+    const int warp = thread_index() / 32;
     const int slice = warp % Config::kSlices;
     const int team = warp / Config::kSlices;
     const int warp_row = team % Config::kRowWarps * 16;
@@ -90,13 +83,13 @@ struct Decode {
       if constexpr (kStages > 1) load(step + kStages - 1, (step + kStages - 1) % kStages);
       if (step < 0) continue;
 
-      const int offset = step % kStages * kStageBytes;
+      const int offset = stage_at(step % kStages);
       const int tile_row = key_warp * kWarpKeys;
       const uint32_t first_key =
           static_cast<uint32_t>(piece.keys.begin + step * kStep) + tile_row + lane_column();
       float scores[1][kWarpKeys / 2];
       portable::multiply_rows<Config>(scores, q, Keys(offset), tile_row, slice);
-      portable::SliceExchange<Config::kSlices>(kStages * kStageBytes, team, slice).sum(scores);
+      portable::SliceExchange<Config::kSlices>(stage_at(kStages), team, slice).sum(scores);
       Slopes<Config, kWarpKeys / 2> unused;
       scale_and_cap(scores[0], unused, p.constants);
       HEEDFUL_UNROLL
@@ -130,7 +123,7 @@ struct Decode {
   }
 
   // Adds the key warps' results, and writes the rows, or their partial results if there is a slot.
-  static HEEDFUL_DEVICE void deliver(const Params& p, const Piece& piece, int slot) {
+  static HEEDFUL_DEVICE void deliver(const Params& p, const Piece& piece) {
     constexpr int kPieces = ceil_div(Config::kValueDim, kPiece);
     HEEDFUL_NO_UNROLL
     for (int item = thread_index(); item < kRows * kPieces; item += kThreads) {
@@ -143,54 +136,23 @@ struct Decode {
       for (int warp = 1; warp < Config::kKeyWarps; ++warp) {
         total.add(Partial::read(shared_partial(warp, row), column, kPartialFloats));
       }
-      if (slot >= 0) {
-        total.write(p.partial(slot, piece.kv_head, row), column, kPartialFloats);
+      if (piece.slot >= 0) {
+        total.write(p.partial(piece.slot, piece.kv_head, row), column, kPartialFloats);
       } else {
         total.finish(p, piece.sequence, at, column);
       }
     }
   }
 
-  static HEEDFUL_DEVICE Share share_of(const Params& p, int share) {
-    if constexpr (Config::kRagged) return find_share<kThreads, SequenceLines>(p, share);
-    const SequenceLines lines(p, 0);
-    const int64_t sequence = share * p.quota / (lines.count * lines.cost);
-    return {p.quota, sequence, sequence * lines.count * lines.cost};
-  }
-
   static HEEDFUL_DEVICE void run(const Params& p) {
     let_next_kernel_start();
-    int64_t index = block_index();
-    const int64_t kv_head = p.kv_heads.peel(index);
-    const auto share = static_cast<int>(index);
-    const Share mine = share_of(p, share);
-    const int64_t begin = share * mine.quota;
-    const int64_t end = begin + mine.quota;
-    const bool records = p.lines != nullptr && kv_head == 0 && thread_index() == 0;
-    if (records && !p.lines_by_sequence) p.lines[share] = {};
-
-    int64_t start = mine.start;  // of the line
+    auto& share = shared_memory<Share<Config, kThreads>>();
+    static_assert(sizeof(share) <= kStateBytes);
+    share.find(p);
     HEEDFUL_NO_UNROLL
-    for (int64_t sequence = mine.sequence; sequence < p.problem.sequences() && start < end; ++sequence) {
-      const SequenceLines lines(p, sequence);
-      HEEDFUL_NO_UNROLL
-      for (int32_t line = 0; line < lines.count && start < end; ++line, start += lines.cost) {
-        if (start + lines.cost <= begin) continue;
-        const auto key_at = [&](int64_t position) {
-          const int64_t step = clamped<int64_t>(position - start - p.line_cost, 0, lines.steps);
-          return lines.keys.begin + static_cast<int32_t>(lesser<int64_t>(step * kStep, lines.keys.size()));
-        };
-        const Piece piece{lines.sequence, kv_head, int64_t{line} * kRows, {key_at(begin), key_at(end)}};
-        int slot = -1;
-        if (start + lines.cost > end) slot = 2 * share + 1;
-        if (start < begin) slot = 2 * share;
-        if (records && start >= begin) {
-          const auto shares = static_cast<int32_t>(ceil_div(start + lines.cost - begin, mine.quota));
-          p.lines[p.lines_by_sequence ? sequence : share] = {sequence, line, share, shares};
-        }
-        attend(p, piece);
-        deliver(p, piece, slot);
-      }
+    while (const Piece* piece = share.next(p)) {
+      attend(p, *piece);
+      deliver(p, *piece);
     }
   }
 };

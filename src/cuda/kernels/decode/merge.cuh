@@ -28,8 +28,8 @@ struct Merge {
     wait_for_previous_kernel();
     SplitLine line = index < static_cast<uint32_t>(p.line_count) ? p.lines[index] : SplitLine{};
     if (!any_lane(line.shares > 1)) return;
-    const Sequence s = sequence_of(p.problem, p.problem.batch_index(line.sequence));
-    const Row at = row_of(p, s, kv_head, int64_t{line.row_tile} * p.tile_rows + row);
+    const Sequence s{.batch = line.batch, .q_first_row = line.q_first_row, .q_length = line.q_length};
+    const Row at = row_of(p, s, kv_head, line.row_tile * p.tile_rows + row);
     if (line.shares < 2 || at.query == s.q_length) line.shares = 0;
 
     Partial total;

@@ -1,11 +1,15 @@
 // What the host and the two decode kernels tell each other.
 #pragma once
 
+#include "core/sequence.h"
 #include "cuda/kernels/portable/geometry.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/kernels/support/params.h"
 
 namespace heedful::cuda::decoding {
+
+// What a block knows of its work lies at the start of shared memory, where it takes no registers.
+constexpr int kStateBytes = 256;
 
 // A block's rows are pairs of a query and a head of one group, heads varying fastest. Its warps divide the
 // rows, the keys of each step, and the columns.
@@ -34,7 +38,8 @@ struct Tiling {
 
   // The key warps' partial results lie over the stages, once those are drained.
   HEEDFUL_INLINE constexpr int shared_bytes() const {
-    return greater(stages * stage_bytes() + exchange_bytes(), key_warps * rows() * partial_floats() * 4);
+    return kStateBytes +
+           greater(stages * stage_bytes() + exchange_bytes(), key_warps * rows() * partial_floats() * 4);
   }
 };
 
@@ -42,22 +47,48 @@ struct Tiling {
 // after the other, are dealt in equal shares, each of which has a block for every key head. A line that lies
 // in several shares leaves partial results: in slot 2 s + 1 of its first share s, and 2 s of the others.
 struct SplitLine {
-  int64_t sequence = 0;
+  BatchIndex batch;
+  int32_t q_first_row = 0;
+  int32_t q_length = 0;
   int32_t row_tile = 0;
   int32_t first_share = 0;
   int32_t shares = 0;  // nothing is left to merge if this is below 2
 };
 
+// The lines of one sequence, which all have the same steps. There is always one, and it always costs
+// something, so that some block writes its result.
+struct Lines {
+  Sequence sequence;
+  Range keys;
+  int32_t count = 0;
+  int32_t cost = 0;  // of each, in steps
+
+  HEEDFUL_INLINE int64_t total_cost() const { return int64_t{count} * cost; }
+};
+
+// `overhead` is the steps that a line costs beyond its keys.
+HEEDFUL_INLINE Lines lines_of(const Sequence& s, int64_t group, int rows, int step, int overhead) {
+  const Range keys = s.keys_seen_by({0, s.q_length});
+  return {s, keys, static_cast<int32_t>(greater<int64_t>(ceil_div<int64_t>(s.q_length * group, rows), 1)),
+          greater(ceil_div(keys.size(), step) + overhead, 1)};
+}
+
+// The overhead where the device balances the shares.
+constexpr int kLineOverhead = 1;
+constexpr int kMergeThreads = 128;
+
 struct Params {
   Problem problem;
   ScoreConstants constants;
   Results results;
-  Divisor page_size, group, kv_heads;
+  Divisor page_size, group, kv_heads, inner_batch, mask_block_keys;
   bool out_aligned = false;
 
   int32_t shares = 1;
-  int64_t quota = 0;  // steps in a share if the host knows the lengths, else 0
-  int64_t line_cost = 0;
+  // If all sequences are alike, the host knows these.
+  int64_t quota = 0;  // steps in a share
+  Lines each;
+  Divisor sequence_cost;
 
   // One for each sequence if `lines_by_sequence`, else for each share; null if no line is split.
   SplitLine* lines = nullptr;
@@ -71,13 +102,14 @@ struct Params {
   int32_t partial_floats = 0;
   int32_t share_lanes = 1;  // that divide the shares of the same columns among them
 
+  HEEDFUL_INLINE BatchIndex batch_of(int64_t sequence) const {
+    const int64_t inner = inner_batch.peel(sequence);
+    return {sequence, inner};
+  }
+
   HEEDFUL_INLINE float* partial(int slot, int64_t kv_head, int row) const {
     return partials + ((slot * problem.kv_heads + kv_head) * used_rows + row) * partial_floats;
   }
 };
-
-// The steps that a line costs beyond its keys, where the device balances the shares.
-constexpr int kLineCost = 1;
-constexpr int kMergeThreads = 128;
 
 }  // namespace heedful::cuda::decoding

@@ -13,9 +13,9 @@ struct Row {
   int32_t query;  // q_length if the sequence has no such row
 };
 
-HEEDFUL_DEVICE Row row_of(const Params& p, const Sequence& s, int64_t kv_head, int64_t index) {
+HEEDFUL_DEVICE Row row_of(const Params& p, const Sequence& s, int64_t kv_head, int32_t index) {
   const int64_t head = kv_head * p.group.value() + p.group.peel(index);
-  return {head, static_cast<int32_t>(lesser<int64_t>(index, s.q_length))};
+  return {head, lesser(index, s.q_length)};
 }
 
 // One piece of a row's partial result.

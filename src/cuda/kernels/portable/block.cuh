@@ -125,8 +125,9 @@ class WarpScores {
 
   // Whether their positions hide all of them. The vote tells the compiler that the warp stays together.
   HEEDFUL_DEVICE bool hidden() const {
-    return any_lane(first_query_ >= s_.q_length || first_key_ >= s_.kv_length || last_key() < s_.kv_start ||
-                    first_key_ - last_query() > s_.highest || last_key() - first_query_ < s_.lowest);
+    const Sequence s = s_;  // read at once, and not term by term
+    return any_lane(first_query_ >= s.q_length || first_key_ >= s.kv_length || last_key() < s.kv_start ||
+                    first_key_ - last_query() > s.highest || last_key() - first_query_ < s.lowest);
   }
 
   // From products to scores, with -inf where they are hidden.
@@ -198,8 +199,9 @@ class WarpScores {
   }
 
   HEEDFUL_DEVICE bool on_edge() const {
-    return last_query() >= s_.q_length || last_key() >= s_.kv_length ||
-           !s_.sees_all({first_query_, last_query() + 1}, {first_key_, last_key() + 1});
+    const Sequence s = s_;
+    return last_query() >= s.q_length || last_key() >= s.kv_length ||
+           !s.sees_all({first_query_, last_query() + 1}, {first_key_, last_key() + 1});
   }
 
   const KernelParams& p_;
@@ -271,7 +273,7 @@ struct QueryTile : OwnedTile {
     p.group.peel(kv_head);
   }
 
-  // Streams the keys past compute(WarpScores, partial, stage, prefetch), in the warps that see any of them.
+  // Streams the keys past compute(WarpScores, partial, stage, prefetch).
   template <class Compute>
   HEEDFUL_DEVICE void stream_keys(const Block<Config, kPass>& block, const KernelParams& p,
                                   Compute compute) const {
@@ -287,7 +289,6 @@ struct QueryTile : OwnedTile {
         [&](Step step, int stage, auto prefetch) {
           WarpScores<Config, false> warp(p, sequence, head, rows.begin + block.warp_row,
                                          keys.first_row(step.index));
-          if (warp.hidden()) return prefetch();
           compute(warp, step.partial, stage, prefetch);
         });
   }

@@ -31,9 +31,9 @@ struct Forward {
     Accumulator<Config, Shape::kFragments, Config::kValueDim> out;
 
     own.stream_keys(block, p, [&](WarpScores<Config, false>& warp, bool partial, int stage, auto prefetch) {
+      prefetch();  // while the scores leave it registers
       typename Shape::Scores scores;
       multiply_rows<Config>(scores, q, Shape::head_tile(stage), 0, block.slice);
-      prefetch();
       block.exchange().sum(scores);
       warp.modify_and_hide(scores, partial);
       HEEDFUL_UNROLL

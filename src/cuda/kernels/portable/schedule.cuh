@@ -90,7 +90,7 @@ struct Step {
 template <class Config, class Coverage>
 class Walk {
  public:
-  HEEDFUL_DEVICE Walk(int32_t count, Coverage coverage) : count_(count), coverage_(coverage) {}
+  HEEDFUL_DEVICE Walk(const int32_t& count, Coverage coverage) : count_(count), coverage_(coverage) {}
 
   HEEDFUL_DEVICE bool has(Step step) const { return step.index < count_; }
 
@@ -112,7 +112,7 @@ class Walk {
     return {looked_at_ - 32 + bit, (partial_ >> bit & 1) != 0};
   }
 
-  int32_t count_;
+  const int32_t& count_;  // in shared memory
   Coverage coverage_;
   int32_t looked_at_ = 0;
   uint32_t visible_ = 0;
@@ -125,13 +125,15 @@ class Walk {
 //
 // With two stages, one barrier a step both shows the new stage to all warps and frees the old one.
 template <class Config, class Coverage, class Load, class Compute>
-HEEDFUL_DEVICE void stream(int32_t steps, Coverage coverage, Load load, Compute compute) {
+HEEDFUL_DEVICE void stream(const int32_t& steps, Coverage coverage, Load load, Compute compute) {
   Walk<Config, Coverage> walk(steps, coverage);
   Step step = walk.next();
   if (Config::kStages == 2 && walk.has(step)) load(step.index, 0, true);
   commit_copies();
   HEEDFUL_NO_UNROLL
   for (int stage = 0; walk.has(step); stage ^= Config::kStages - 1) {
+    if constexpr (!Config::kMask && !Config::kSegments)
+      stage = step.index % Config::kStages;  // saves a register
     const Step next = walk.next();
     if constexpr (Config::kStages == 1) {
       sync_block();
