@@ -38,6 +38,8 @@ Tiling preferred_tiling(Pass pass, const Problem& problem) {
   if (fp32) scores /= 2;
   if (load > (sums > 64 || fp32 ? 0 : 1)) scores /= 2;
   t.step = std::clamp(scores / t.fragments * (pass == Pass::kForward ? 2 : 1), 16, 64);
+  // With 64 keys beside 128 sums, the forward pass spills.
+  if (pass == Pass::kForward && sums > 96 && t.fragments * t.step == 128) t.step = t.slices == 1 ? 48 : 32;
   if (pass == Pass::kAllGradients && t.step == 16) t.row_warps = 4;
   return t;
 }
@@ -72,7 +74,7 @@ Tiling choose_tiling(Pass pass, const Problem& problem, int shared_bytes) {
   while (shared_map(pass, t).bytes > shared_bytes && !t.own_in_registers) {
     const bool spare_warps = t.threads() > 128 && t.row_warps > 1;
     if (t.step > (spare_warps && t.slices == 1 ? 32 : 16)) {
-      t.step /= 2;
+      t.step = t.step > 32 ? 32 : 16;
     } else if (spare_warps) {
       t.row_warps /= 2;
     } else if (t.fragments > 1) {

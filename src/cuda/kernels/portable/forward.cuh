@@ -36,9 +36,14 @@ struct Forward {
       multiply_rows<Config>(scores, q, Shape::head_tile(stage), 0, block.slice);
       block.exchange().sum(scores);
       warp.modify_and_hide(scores, partial);
+      Softmax::Exponent exponents[Shape::kFragments];
       HEEDFUL_UNROLL
       for (int m = 0; m < Shape::kFragments; ++m) {
-        softmax[m].absorb(scores[m], p.constants.unit, kSlack).apply(out.sums[m]);
+        softmax[m].move_reference(scores[m], p.constants.unit, kSlack, exponents[m]).apply(out.sums[m]);
+      }
+      HEEDFUL_UNROLL
+      for (int m = 0; m < Shape::kFragments; ++m) {
+        softmax[m].exponentiate(scores[m], exponents[m]);
         if constexpr (Config::kDropout) drop(scores[m], warp.place(m), own.draws, p.constants);
       }
       if constexpr (Shape::kHasValues) out.add(scores, Shape::value_tile(stage), 0, block.slice);

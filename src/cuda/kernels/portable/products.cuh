@@ -249,7 +249,7 @@ class SliceExchange {
     HEEDFUL_UNROLL
     for (int i = 0; i < kFragments * kCount; i += 4) {
       const float* four = &x[i / kCount][i % kCount];
-      to[(i / 4 * kSlices + slice_) * 32] = {{four[0], four[1], four[2], four[3]}};
+      (to + slice_ * 32)[i / 4 * kSlices * 32] = {{four[0], four[1], four[2], four[3]}};
     }
   }
 
@@ -261,7 +261,7 @@ class SliceExchange {
       float* four = &x[i / kCount][i % kCount];
       Floats4 terms[kSlices] = {{{four[0], four[1], four[2], four[3]}}};
       HEEDFUL_UNROLL
-      for (int n = 1; n < kSlices; ++n) terms[n] = from[(i / 4 * kSlices + (slice_ ^ n)) * 32];
+      for (int n = 1; n < kSlices; ++n) terms[n] = (from + (slice_ ^ n) * 32)[i / 4 * kSlices * 32];
       HEEDFUL_UNROLL
       for (int j = 0; j < 4; ++j) four[j] = tree<kSlices>(terms, j);
     }

@@ -25,6 +25,21 @@ class Softmax {
   // warp has outgrown it by `slack`, which spares most rescalings; weights then reach e^slack.
   template <int kCount>
   HEEDFUL_DEVICE Rescale absorb(float (&scores)[kCount], float unit, float slack) {
+    Exponent exponent;
+    const Rescale rescale = move_reference(scores, unit, slack, exponent);
+    exponentiate(scores, exponent);
+    return rescale;
+  }
+
+  // absorb in two halves. The second has no branch, so the compiler can weave it into a following product.
+  struct Exponent {
+    float factor;
+    float offsets[2];
+  };
+
+  template <int kCount>
+  HEEDFUL_DEVICE Rescale move_reference(float (&scores)[kCount], float unit, float slack,
+                                        Exponent& exponent) {
     float top[2] = {largest(scores, 0), largest(scores, 1)};
     bool unusual = false;
     HEEDFUL_UNROLL
@@ -54,14 +69,17 @@ class Softmax {
       }
     }
 
-    offsets[0] *= -kLog2E;
-    offsets[1] *= -kLog2E;
+    exponent = {factor, {offsets[0] * -kLog2E, offsets[1] * -kLog2E}};
+    return rescale;
+  }
+
+  template <int kCount>
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], const Exponent& exponent) {
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = fast_exp2(multiply_add(scores[i], factor, offsets[half_of(i)]));
+      scores[i] = fast_exp2(multiply_add(scores[i], exponent.factor, exponent.offsets[half_of(i)]));
       sum_[half_of(i)] += scores[i];
     }
-    return rescale;
   }
 
   using Sums = float[2];
