@@ -20,7 +20,7 @@ from heedful._options import (
     read_options,
     require_values,
 )
-from heedful.torch import _dispatch, _kernels, _operators
+from heedful.torch import _dispatch, _dtensor, _kernels, _operators
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -57,7 +57,11 @@ def seeded(arrays: Arrays, settings: Settings) -> Arrays:
     """Draws a missing seed on the device, so that each replay of a CUDA graph draws anew."""
     if not needs_seed(arrays, settings):
         return arrays
-    return arrays._replace(seeds=torch.randint(2**63 - 1, (), device=arrays.q.device))
+    q = arrays.q
+    seed = torch.randint(2**63 - 1, (), device=q.device)
+    return arrays._replace(
+        seeds=_dtensor.common_seed(seed, q.device_mesh) if _dtensor.is_dtensor(q) else seed
+    )
 
 
 def attend(
@@ -69,6 +73,8 @@ def attend(
 ) -> tuple[Tensor, Any]:
     """attention() on options already read. With `heads_first`, out lies in memory as (B, H, T, Dv)."""
     arrays = seeded(_checked(arrays), settings)
+    if _dtensor.is_dtensor(arrays.q):
+        return _dtensor.attend_locally(lambda *local: attend(*local, out_dtype, with_lse), arrays, settings)
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
     if _batch.batch_rank(arrays) <= 2:
         return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)

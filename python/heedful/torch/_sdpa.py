@@ -1,0 +1,95 @@
+"""PyTorch's scaled_dot_product_attention, translated to the native function."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heedful._options import read_options
+from heedful.torch._attention import attend
+from heedful.torch._kernels import is_heads_first
+
+
+def _head_counts(heads: list[int], enable_gqa: bool) -> tuple[int, int]:
+    """How many heads q gets, and how many k and v both get."""
+    q_heads, *kv_heads = heads
+    if enable_gqa and all(count > 0 and q_heads % count == 0 for count in kv_heads):
+        return q_heads, math.lcm(*kv_heads)
+    full = next((count for count in heads if count != 1), 1)
+    if enable_gqa or any(count not in (1, full) for count in heads):
+        rule = (
+            "the last two must divide the first" if enable_gqa else "without enable_gqa they must broadcast"
+        )
+        raise ValueError(f"query, key and value have {q_heads}, {heads[1]} and {heads[2]} heads, but {rule}")
+    return full, 1 if kv_heads == [1, 1] else full
+
+
+def _broadcast(tensors: list[Tensor], enable_gqa: bool) -> list[Tensor]:
+    """Gives q, k and v a head axis and the same batch axes, and k and v the same heads."""
+    tensors = [tensor if tensor.ndim > 2 else tensor[None] for tensor in tensors]
+    try:
+        batch = torch.broadcast_shapes(*(tensor.shape[:-3] for tensor in tensors))
+    except RuntimeError:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        raise ValueError(
+            f"query, key and value have shapes {shapes}, whose batch axes must broadcast"
+        ) from None
+    q_heads, kv_heads = _head_counts([tensor.shape[-3] for tensor in tensors], enable_gqa)
+    results = []
+    for tensor, heads in zip(tensors, (q_heads, kv_heads, kv_heads), strict=True):
+        if tensor.shape[-3] not in (1, heads):
+            tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+        results.append(tensor.expand(*batch, heads, *tensor.shape[-2:]))
+    return results
+
+
+def _needs_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    q, k = query.shape, key.shape
+    same_batch = len(q) == len(k) > 2 and q[:-3] == k[:-3] and k[:-2] == value.shape[:-2]
+    return same_batch and (enable_gqa or q[-3] == k[-3])
+
+
+def _mask_options(attn_mask: Any, is_causal: bool, rank: int) -> dict[str, Any]:
+    options: dict[str, Any] = {"causal": True, "diagonal": 0} if is_causal else {}
+    if attn_mask is None:
+        return options
+    if type(attn_mask).__name__ == "CausalBias":  # by name, since its module takes seconds to import
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+        lower_right = attn_mask.variant.name == "LOWER_RIGHT"
+        return {"causal": True, "diagonal": attn_mask.seq_len_kv - attn_mask.seq_len_q if lower_right else 0}
+    if not isinstance(attn_mask, Tensor):
+        raise ValueError(f"attn_mask is of type {type(attn_mask).__name__}, but must be a Tensor")
+    full_rank = attn_mask if attn_mask.ndim >= rank else attn_mask[(None,) * (rank - attn_mask.ndim)]
+    return options | {"mask" if attn_mask.dtype == torch.bool else "bias": full_rank}
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch.nn.functional.scaled_dot_product_attention, with its signature and meaning.
+
+    Tensors are (..., H, T, D), and `is_causal` is aligned top-left. A mask may come with `is_causal`.
+    """
+    tensors = [query, key, value]
+    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim < 2:
+            raise ValueError(f"{name} must be a tensor with at least 2 axes, and not a nested one")
+    if not _needs_no_broadcast(query, key, value, enable_gqa):
+        tensors = _broadcast(tensors, enable_gqa)
+    if tensors[0].shape[-3] == 0:  # the native function needs a head
+        return tensors[0] @ tensors[1].mT @ tensors[2]
+    q, k, v = [tensor.transpose(-2, -3) for tensor in tensors]
+    options = _mask_options(attn_mask, is_causal, q.ndim)
+    problem = read_options(Tensor, q, k, v, scale=scale, dropout=dropout_p, **options)
+    out = attend(*problem, heads_first=is_heads_first(q))[0].transpose(-2, -3)
+    return out[0] if query.ndim == key.ndim == value.ndim == 2 else out
