@@ -60,12 +60,6 @@ class Gpu:
         """The median time of each on the device, with a cold L2."""
         return [self._time(step) for step in steps]
 
-    def peak_bytes(self, step: Step) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-
     def kernel_times(self, step: Step) -> dict[str, float]:
         calls = 3
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -132,18 +126,3 @@ class Cpu:
                     turn.append(seconds(step))
                 times += turn
         return [statistics.median(times) for times in samples]
-
-    def peak_bytes(self, step: Step) -> int:
-        return cpu_peak_bytes(step)
-
-
-def cpu_peak_bytes(step: Step) -> int:
-    """The most that `step` holds at once of PyTorch's allocator, which gives heedful its workspace too."""
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak

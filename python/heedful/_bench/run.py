@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 import multiprocessing
-import os
 import sys
 import time
 import warnings
@@ -19,6 +18,7 @@ import heedful.torch
 from heedful._bench import check, flags, peers, recorded, report
 from heedful._bench.inputs import Inputs
 from heedful._bench.machines import Cpu, Gpu, Step
+from heedful._bench.memory import peak_bytes
 from heedful._bench.prepare import prepare_all
 from heedful._bench.report import Row
 from heedful._bench.workloads import Workload
@@ -112,7 +112,7 @@ class _Benchmark:
                         lines.append(
                             f"    {row.implementation:10}{name:9}{seconds * 1e6:9.1f} us  {kernel[:90]}"
                         )
-            row.peak_mib = self.machine.peak_bytes(contender.whole) / 2**20
+            row.peak_mib = peak_bytes(contender.whole, self.machine.device) / 2**20
         return lines
 
     def _compare(self, workload: Workload, ours: Row, others: Sequence[Row]) -> None:
@@ -194,7 +194,6 @@ def _run_from(
     """Runs the workloads from number `first` on. Returns `rows` with theirs, and the run's title."""
     start = time.perf_counter()
     warnings.filterwarnings("ignore", module="torch|heedful._bench")  # each declining peer warns at length
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     machine = _machine(arguments)
     workloads = flags.chosen_workloads(arguments, machine.device.type)
     benchmark = _Benchmark(arguments, machine, drift)

@@ -1,0 +1,23 @@
+import os
+from collections.abc import Callable
+
+import torch
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+
+
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """The most that `step` holds at once of PyTorch's allocator, which gives heedful its workspace too."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak

@@ -1,0 +1,73 @@
+"""DTensors on two CPU processes. Run as a script, this file is one rank."""
+
+import functools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+from formula import assert_same, qkv, randn, with_gradients
+
+import heedful.torch
+
+
+def test_sharded_attention_equals_the_whole(run_python, tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        ranks = pool.map(
+            lambda rank: run_python(
+                __file__, rank, tmp_path / "store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"
+            ),
+            (0, 1),
+        )
+        assert all("checked" in output for output in ranks)
+
+
+def check_rank():
+    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2,))
+
+    def spread(tensor, placement):
+        return DTensor.from_local(tensor, mesh, [Replicate()]).redistribute(mesh, [placement])
+
+    def sharded(function, placement, expected, q, k, v, **options):
+        kv_placement = Replicate() if k.shape[2] == 1 else placement
+        out, lse = function(spread(q, placement), spread(k, kv_placement), spread(v, kv_placement), **options)
+        assert out.placements == (expected,)
+        return out.full_tensor(), lse.full_tensor()
+
+    eager = functools.partial(heedful.torch.attention, causal=True, dropout=0.25, seed=5, return_lse=True)
+    compiled = torch.compile(
+        lambda *args, **options: eager(*args, **options), fullgraph=True, backend="aot_eager"
+    )
+    cases = [
+        (eager, Shard(0), Shard(0), 2),
+        (eager, Shard(2), Shard(2), 2),
+        (eager, Shard(2), Shard(2), 1),
+        (eager, Shard(2), Replicate(), 3),
+        (eager, Shard(1), Replicate(), 2),
+        (compiled, Shard(2), Shard(2), 2),
+    ]
+    for function, placement, expected, kv_heads in cases:
+        torch.manual_seed(0)
+        problem = qkv(batch=(3,), queries=12, heads=6, kv_heads=kv_heads, dim=8)
+        problem |= {"bias": randn(1, 6, 12, 12), "sinks": randn(6), "kv_starts": torch.tensor([0, 3, 1])}
+        got = with_gradients(functools.partial(sharded, function, placement, expected), problem)
+        assert_same(got, with_gradients(eager, problem))
+
+    q = randn(2, 4, 12, 8)
+    drop_in = heedful.torch.scaled_dot_product_attention
+    assert_same(
+        drop_in(*[spread(q, Shard(1))] * 3, is_causal=True).full_tensor(), drop_in(q, q, q, is_causal=True)
+    )
+
+    torch.manual_seed(dist.get_rank())
+    replica = heedful.torch.attention(*[spread(q, Replicate())] * 3, dropout=0.5).to_local()
+    assert torch.equal(*DTensor.from_local(replica[None], mesh, [Shard(0)]).full_tensor())
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+    check_rank()
+    dist.destroy_process_group()
+    print("checked")

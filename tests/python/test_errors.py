@@ -1,0 +1,100 @@
+"""Bad input gets a ValueError that names the argument."""
+
+import pytest
+import torch
+from formula import qkv
+
+import heedful.numpy
+import heedful.torch
+
+CASES = [
+    ({"q": torch.zeros(8, 64)}, "q has shape"),
+    ({"q": torch.zeros(())}, "q has shape"),
+    ({"q": [[1.0]]}, "q is of type list"),
+    ({"k": None}, "k is of type NoneType"),
+    ({"v": None}, "v is None"),
+    ({"k": torch.zeros(2, 48, 3, 64)}, "k has 3 heads"),
+    ({"k": torch.zeros(2, 48, 2, 32)}, r"k has shape \(2, 48, 2, 32\)"),
+    ({"v": torch.zeros(2, 47, 2, 64)}, r"v has shape \(2, 47, 2, 64\)"),
+    ({"v": torch.zeros(2, 48, 2, 64, dtype=torch.float16)}, "v .*float16"),
+    ({"q": torch.zeros(2, 48, 4, 64, dtype=torch.complex64)}, "q has dtype .*complex64"),
+    ({"mask": torch.ones(2, 1, 48, 48)}, "mask .*bool"),
+    ({"mask": torch.ones(48, 48, dtype=torch.bool)}, "mask has shape"),
+    ({"mask": torch.ones([1] * 6, dtype=torch.bool)}, "mask has 6 axes"),
+    ({"mask_block": 16}, "mask_block is 16"),
+    ({"bias": 1.0}, "bias is of type float"),
+    ({"kv_lengths": [3, 4]}, "kv_lengths is of type list"),
+    ({"kv_lengths": torch.tensor([3, 49])}, r"kv_lengths\[1\] is 49"),
+    ({"kv_lengths": torch.tensor([3, 4]), "causal": True}, "give q_lengths too"),
+    ({"window": 3}, "window is 3"),
+    ({"window": (-1, 0)}, "window.* is -1"),
+    ({"window": (1.5, 0)}, "window is 1.5"),
+    ({"diagonal": 2**70}, "diagonal is 1180"),
+    ({"scale": torch.tensor([1.0])}, "scale is an array"),
+    ({"scale": float("nan")}, "scale is nan"),
+    ({"causal": "no"}, "causal is 'no'"),
+    ({"softcap": 0}, "softcap is 0"),
+    ({"dropout": 1.5}, "dropout is 1.5"),
+    ({"dropout": None}, "dropout is None"),
+    ({"dropout": 0.5, "seed": 1.5}, "seed is 1.5"),
+    ({"backend": "fast"}, "one of.*hopper"),
+    ({"backend": "hopper"}, "hopper"),
+    (qkv(batch=(2, 3, 2)) | {"bias": torch.zeros(3, 2, 2, 1, 1, 1)}, "bias has shape .* q's batch axes"),
+    (qkv(batch=(2, 3, 2)) | {"k": torch.zeros(3, 2, 2, 48, 2, 64)}, "k has shape .* q's batch axes"),
+]
+
+
+@pytest.mark.parametrize(("changes", "message"), CASES, ids=[message for _, message in CASES])
+@pytest.mark.parametrize("front_end", [heedful.torch, heedful.numpy], ids=["torch", "numpy"])
+def test_bad_argument(front_end, changes, message):
+    arguments = qkv() | changes
+    if front_end is heedful.numpy:
+        arguments = {name: x.numpy() if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
+    with pytest.raises(ValueError, match=message):
+        front_end.attention(**arguments)
+
+
+def test_unknown_option():
+    with pytest.raises(TypeError, match="is_causal"):
+        heedful.torch.attention(**qkv(), is_causal=True)
+
+
+def test_out_dtype():
+    with pytest.raises(ValueError, match=r"out_dtype is torch\.float16"):
+        heedful.torch.attention(**qkv(), out_dtype=torch.float16)
+
+
+def test_slopes_that_want_a_gradient():
+    with pytest.raises(ValueError, match="alibi requires a gradient"):
+        heedful.torch.attention(**qkv(), alibi=torch.ones(4, requires_grad=True))
+
+
+def test_mixed_devices(device):
+    other = "meta" if device.type == "cpu" else "cpu"
+    with pytest.raises(ValueError, match=f"(?i){other}"):
+        heedful.torch.attention(**qkv(device), kv_starts=torch.zeros(2, dtype=torch.int32, device=other))
+
+
+def test_merge_of_unlike_parts():
+    out, lse = heedful.torch.attention(**qkv(), return_lse=True)
+    with pytest.raises(ValueError, match="outs has 2 parts and lses 1"):
+        heedful.torch.merge([out, out], [lse])
+    with pytest.raises(ValueError, match=r"outs\[1\] has shape"):
+        heedful.torch.merge([out, out[:1]], [lse, lse])
+
+
+def test_an_input_changed_before_the_backward_pass():
+    problem = qkv() | {"kv_starts": torch.tensor([1, 2])}
+    problem["q"].requires_grad_()
+    out = heedful.torch.attention(**problem)
+    problem["kv_starts"] += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_call_works_after_memory_ran_out(device):
+    problem = qkv(device)
+    expected = heedful.torch.attention(**problem)
+    with pytest.raises(RuntimeError, match="allocate"):
+        heedful.torch.attention(**{name: x[:1].expand(2**36, -1, -1, -1) for name, x in problem.items()})
+    assert torch.equal(heedful.torch.attention(**problem), expected)

@@ -1,0 +1,219 @@
+"""The drop-in function, install() and PyTorch's flash-attention registry."""
+
+import contextlib
+import functools
+import sys
+
+import formula
+import pytest
+import torch
+import torch.nn.functional as F
+from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import heedful.torch
+from heedful.torch import _kernels
+
+PYTORCH = torch._C._nn.scaled_dot_product_attention
+HEEDFUL = heedful.torch.scaled_dot_product_attention
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The names of heedful's passes, as they run."""
+    names = []
+    for name in ("forward", "backward"):
+        run = getattr(_kernels, name)
+        monkeypatch.setattr(
+            _kernels, name, lambda *args, name=name, run=run: names.append(name) or run(*args)
+        )
+    return names
+
+
+def assert_like_pytorch(problem, **options):
+    def call(function, q, k, v, bias=None):
+        with sdpa_kernel(SDPBackend.MATH):
+            return function(q, k, v, **options, **({} if bias is None else {"attn_mask": bias}))
+
+    got = with_gradients(functools.partial(call, HEEDFUL), problem)
+    assert_accurate(got, functools.partial(call, PYTORCH), problem)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_opinfo_samples(device, dtype):
+    pytest.importorskip("expecttest", reason="PyTorch's OpInfo needs expecttest")
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    (info,) = (op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
+    samples = list(info.sample_inputs(device, dtype))
+    assert len(samples) > 20
+    for sample in samples:
+        # The samples reach 9; the contract's bound is for inputs of about unit size.
+        problem = dict(zip("qkv", (x / 4 for x in (sample.input, *sample.args)), strict=True))
+        options = dict(sample.kwargs)
+        if "attn_mask" in options:
+            problem["bias"] = options.pop("attn_mask")
+        rate = options.pop("dropout_p")
+        if rate:
+            assert_dropout_like_pytorch(problem, rate, options)
+        else:
+            assert_like_pytorch(problem, **options)
+
+
+def assert_dropout_like_pytorch(problem, rate, options):
+    """The generators differ, so our mask is read off with the identity as V, and applied to theirs."""
+
+    def ours(q, k, v):
+        torch.manual_seed(1)
+        return HEEDFUL(q, k, v, dropout_p=rate, **options)
+
+    def identity(k):
+        return torch.eye(k.shape[-2]).to(k).expand(*k.shape[:-1], -1)
+
+    kept = ours(problem["q"] * 0, problem["k"], identity(problem["k"])) != 0
+
+    def theirs(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):
+            return (PYTORCH(q, k, identity(k), **options) * kept / (1 - rate)) @ v
+
+    assert 0 < kept.float().mean() < 0.7
+    assert_accurate(with_gradients(ours, problem), theirs, problem)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "mask", "enable_gqa"),
+    [
+        ((), (), (), (5, 7), False),
+        ((3,), (), (), (7,), False),
+        ((2, 4), (2, 1), (2, 1), (2, 1, 1, 7), False),
+        ((2, 1), (2, 4), (1, 4), (4, 5, 1), False),
+        ((2, 4), (2, 1), (2, 4), (), False),
+        ((2, 6), (2, 2), (2, 3), (6, 5, 7), True),
+        ((2, 3, 2, 4), (3, 1, 2), (2, 1, 1, 2), (2, 1, 2, 1, 5, 7), True),
+        ((0,), (0,), (0,), None, False),
+        ((0, 2), (0, 2), (0, 2), None, False),
+    ],
+)
+def test_broadcasting(q, k, v, mask, enable_gqa):
+    problem = {"q": randn(*q, 5, 8), "k": randn(*k, 7, 8), "v": randn(*v, 7, 3)}
+    assert_like_pytorch(problem, is_causal=True, scale=0.3, enable_gqa=enable_gqa)
+    if mask is not None:
+        assert_like_pytorch(problem | {"bias": randn(*mask)}, enable_gqa=enable_gqa)
+        assert_like_pytorch(problem, attn_mask=torch.rand(mask) < 0.6, enable_gqa=enable_gqa)
+
+
+def test_causal_conventions(device):
+    from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+    q = randn(1, 1, 2, 64, device=device) * 0
+    v = torch.arange(1, 6).to(q)[:, None].expand(1, 1, 5, 64)
+    assert HEEDFUL(q, v, v, is_causal=True)[0, 0, :, 0].tolist() == [1, 1.5]
+    assert HEEDFUL(q, v, v, causal_upper_left(2, 5))[0, 0, :, 0].tolist() == [1, 1.5]
+    assert HEEDFUL(q, v, v, causal_lower_right(2, 5))[0, 0, :, 0].tolist() == [2.5, 3]
+
+
+def test_the_output_lies_as_the_query_does(device):
+    q = randn(2, 4, 48, 64, device=device)
+    assert HEEDFUL(q, q, q).is_contiguous()
+    assert HEEDFUL(*[q.transpose(1, 2)] * 3).transpose(1, 2).is_contiguous()
+
+
+def test_bad_heads_and_masks():
+    q, k = randn(4, 5, 8), randn(2, 5, 8)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        HEEDFUL(q, k, k)
+    with pytest.raises(ValueError, match="must divide"):
+        HEEDFUL(k, q, q, enable_gqa=True)
+    with pytest.raises(ValueError, match="int64"):
+        HEEDFUL(q, q, q, torch.ones(5, 5, dtype=torch.int64))
+
+
+def test_install_routes_and_restores(passes):
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 32, dropout=0, batch_first=True)
+    x, padding = randn(2, 9, 32), torch.arange(9) >= torch.tensor([[9], [4]])
+
+    def model(q):
+        return layer(q, src_key_padding_mask=padding) + scaled_dot_product_attention(q, q, q)
+
+    expected = with_gradients(model, {"q": x})
+    with heedful.torch.install():
+        taken = F.scaled_dot_product_attention
+        assert_same(with_gradients(model, {"q": x}), expected)
+    taken(x, x, x)
+    assert passes == ["forward", "forward", "backward", "backward"]
+    assert F.scaled_dot_product_attention is sys.modules[__name__].scaled_dot_product_attention is PYTORCH
+
+
+def test_compiled_code_follows_install(passes):
+    x = randn(2, 2, 9, 8)
+    compiled = torch.compile(
+        lambda x: F.scaled_dot_product_attention(x, x, x), fullgraph=True, backend="aot_eager"
+    )
+    expected = compiled(x)
+    with heedful.torch.install():
+        assert_same(compiled(x), expected)
+    compiled(x)
+    assert passes == ["forward"]
+
+
+def test_install_leaves_what_it_cannot_serve(passes):
+    x = randn(2, 3, 600)
+    with heedful.torch.install(), pytest.warns(UserWarning, match="head size"):
+        assert torch.equal(F.scaled_dot_product_attention(x, x, x), PYTORCH(x, x, x))
+    assert not passes
+
+
+@contextlib.contextmanager
+def activated():
+    torch.nn.attention.activate_flash_attention_impl("heedful")
+    try:
+        yield
+    finally:
+        torch.nn.attention.restore_flash_attention_impl()
+
+
+def test_varlen_attn_runs_on_heedful(device, passes):
+    from torch.nn.attention.varlen import varlen_attn
+
+    edges = torch.tensor([0, 20, 48], dtype=torch.int32, device=device)
+    problem = qkv(device, batch=(), kv_heads=4)
+    with activated():
+        got = with_gradients(
+            lambda q, k, v: varlen_attn(q, k, v, edges, edges, 28, 28, window_size=(9, 0)), problem
+        )
+    segments = (torch.arange(48, device=device) >= 20).long()
+    expected = functools.partial(formula.attention, window=(9, 0), q_segments=segments, kv_segments=segments)
+    assert_accurate(got, expected, problem)
+    assert passes == ["forward", "backward"]
+
+
+def test_the_flash_operator_runs_on_heedful(device, passes):
+    """PyTorch's context parallelism calls this operator, and merges by its lse."""
+
+    def flash(q, k, v, dropout=0.0):
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(*heads_first, dropout, True)
+        return out.transpose(1, 2), lse
+
+    problem = qkv(device, queries=20, keys=48)
+    with activated():
+        got = with_gradients(lambda **given: flash(**given)[0], problem)
+        lse = flash(**problem)[1]
+        v = problem["v"].clone().requires_grad_()
+        out = flash(problem["q"], problem["k"], v, 0.5)[0]
+        (d_v,) = torch.autograd.grad(out, v, out)
+    assert passes == ["forward", "backward", "forward", "forward", "backward"]
+    assert_accurate(got, functools.partial(formula.attention, causal=True), problem)
+    torch.testing.assert_close(lse, heedful.torch.attention(**problem, causal=True, return_lse=True)[1])
+    assert not torch.equal(out, got["result 0"])
+    torch.testing.assert_close((d_v.float() * v).sum(), out.float().square().sum(), rtol=1e-2, atol=0)
+
+
+def test_flash_sdpa_runs_on_heedful_until_restored(cuda, passes):
+    q = randn(2, 4, 48, 64, device=cuda)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        with activated():
+            got = PYTORCH(q, q, q)
+        assert_same(got, PYTORCH(q, q, q))
+    assert passes == ["forward"]

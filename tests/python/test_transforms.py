@@ -1,0 +1,282 @@
+"""The registered operators under torch.func, autocast, compilation, export and checkpointing."""
+
+import functools
+
+import formula
+import pytest
+import torch
+from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import heedful.torch
+from heedful.torch import _kernels, attention, merge, scores
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_vmap_equals_a_loop(function, arguments, mapped):
+    """Of the results, and of the gradients both outside and inside the vmap."""
+    trained = [name for name in formula.TRAINED if name in arguments]
+    axes = {name: 0 if name in mapped else None for name in arguments}
+
+    def looped(function):
+        def call(arguments):
+            size = len(arguments[mapped[0]])
+            calls = [
+                function({n: x[i] if n in mapped else x for n, x in arguments.items()}) for i in range(size)
+            ]
+            return torch.utils._pytree.tree_map(lambda *parts: torch.stack(parts), *calls)
+
+        return call
+
+    def forward(arguments):
+        return function(**arguments)
+
+    def gradients(arguments):
+        def loss(leaves):
+            return forward(arguments | leaves).float().square().sum()
+
+        return torch.func.grad(loss)({name: arguments[name] for name in trained})
+
+    outside = [torch.vmap(forward, (axes,)), looped(forward)]
+    assert_same(*(with_gradients(lambda f=f, **given: f(given), arguments) for f in outside))
+    assert_same(torch.vmap(gradients, (axes,))(arguments), looped(gradients)(arguments))
+
+
+def test_vmap_over_q_with_a_shared_bias(device):
+    problem = qkv(device, queries=16) | {"bias": randn(1, 1, 16, 16, device=device)}
+    assert_vmap_equals_a_loop(attention, problem | {"q": randn(3, 2, 16, 4, 64, device=device)}, ["q"])
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3), (2, 1, 3)])
+@pytest.mark.parametrize(
+    "mapped", [["q", "k", "v"], ["bias"], ["sinks", "seed"], ["mask", "kv_starts", "alibi"]]
+)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_vmap_with_options(batch, mapped, dropout):
+    def draw():
+        return qkv(batch=batch, queries=9, dim=8, dtype=torch.float64) | {
+            "bias": randn(*[1] * len(batch), 4, 9, 9, dtype=torch.float64),
+            "mask": torch.rand(*batch, 1, 1, 9) < 0.8,
+            "sinks": randn(4, dtype=torch.float64),
+            "alibi": torch.rand(4),
+            "kv_starts": torch.randint(3, batch),
+            "seed": torch.randint(99, ()),
+        }
+
+    first, second = draw(), draw()
+    problem = {name: torch.stack([x, second[name]]) if name in mapped else x for name, x in first.items()}
+    assert_vmap_equals_a_loop(functools.partial(attention, dropout=dropout), problem, mapped)
+
+
+def test_vmap_of_packed_sequences_scores_and_merge():
+    edges = torch.tensor([[0, 4, 9], [0, 1, 8]])
+    problem = qkv(queries=9, dim=8, dtype=torch.float64)
+    packed = problem | {"q_offsets": edges, "kv_offsets": edges}
+    assert_vmap_equals_a_loop(functools.partial(attention, dropout=0.3, seed=1), packed, list(packed))
+
+    def composite(q, k, v):
+        parts = [attention(q, k, v, return_lse=True), attention(q, v, k, return_lse=True)]
+        return merge(*zip(*parts, strict=True))[0] + scores(q, k).sum(-2).mT[..., None]
+
+    for batch in ((), (2, 2)):
+        problem = qkv(batch=batch, queries=9, dim=8, dtype=torch.float64)
+        assert_vmap_equals_a_loop(
+            composite, problem | {"q": torch.stack([problem["q"], -problem["q"]])}, ["q"]
+        )
+
+
+def test_vmap_over_paged_caches():
+    q, k, v = qkv(queries=4).values()
+    paged = functools.partial(attention, page_table=torch.tensor([[1], [0]]), kv_lengths=torch.tensor([4, 2]))
+    assert_same(torch.vmap(paged, (0, None, None))(torch.stack([q, -q]), k, v)[1], paged(-q, k, v))
+    assert_same(torch.vmap(paged, (None, 0, None))(q, torch.stack([k, -k]), v)[1], paged(q, -k, v))
+
+
+def test_vmap_randomness():
+    q, k, v = qkv().values()
+    twice = torch.stack([q, q])
+
+    def mapped(randomness):
+        return torch.vmap(lambda q: attention(q, k, v, dropout=0.5), randomness=randomness)(twice)
+
+    assert torch.equal(*mapped("same"))
+    assert not torch.equal(*mapped("different"))
+    with pytest.raises(RuntimeError, match="randomness"):
+        mapped("error")
+
+
+def test_jacobians():
+    q, k, v = qkv(batch=(), queries=3, dim=2, dtype=torch.float64).values()
+    expected = torch.func.jacrev(formula.attention)(q, k, v)
+    assert_same(torch.func.jacrev(attention)(q, k, v), expected)
+    assert_same(torch.autograd.functional.jacobian(attention, (q, k, v), vectorize=True)[0], expected)
+
+
+def test_other_derivatives_are_refused():
+    q, k, v = qkv().values()
+
+    def loss(q):
+        return attention(q, k, v).sum()
+
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.func.grad(lambda q: torch.func.grad(loss)(q).sum())(q)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(loss, (q,), (q,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        loss(torch.autograd.forward_ad.make_dual(q, q))
+    (gradient,) = torch.autograd.grad(loss(q.requires_grad_()), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        gradient.sum().backward()
+
+
+def test_autocast(device):
+    problem = qkv(device, dtype=torch.float32)
+    with torch.autocast(device.type, torch.bfloat16):
+        got = with_gradients(attention, problem)
+        assert device.type == "cuda" or attention(**qkv(dtype=torch.float64)).dtype == torch.float64
+    lowered = with_gradients(attention, problem, torch.bfloat16)
+    assert (got["result 0"].dtype, got["d_q"].dtype) == (torch.bfloat16, torch.float32)
+    assert_same({name: x.bfloat16() for name, x in got.items()}, lowered)
+
+
+def test_lazily_negated_tensors():
+    q, k, v = qkv().values()
+    assert_same(attention(q, k, torch.complex(v, v).conj().imag), -attention(q, k, v))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "heedful":
+            self.calls[func] = args
+        return func(*args, **(kwargs or {}))
+
+
+def test_opcheck(device):
+    def everything(q, k, v, bias, sinks):
+        out, lse = attention(q, k, v, bias=bias, sinks=sinks, window=(9, 0), return_lse=True)
+        return *merge([out, out * 2], [lse, lse + 1]), scores(q, k)
+
+    problem = qkv(device, queries=17) | {"bias": randn(1, 4, 17, 17, device=device)}
+    problem["q"] = problem["q"].transpose(1, 2).contiguous().transpose(1, 2)
+    with Recorder() as recorder:
+        with_gradients(everything, problem | {"sinks": randn(4, device=device)})
+    assert len(recorder.calls) == 6
+    for operator, arguments in recorder.calls.items():
+        differentiable = "backward" not in str(operator)
+
+        def leaf(x, differentiable=differentiable):
+            return x.detach().requires_grad_(differentiable and x.is_floating_point())
+
+        arguments = torch.utils._pytree.tree_map_only(torch.Tensor, leaf, arguments)
+        eps = torch.finfo(problem["q"].dtype).eps
+        torch.library.opcheck(operator, arguments, rtol=2 * eps, atol=2 * eps)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_equals_eager_in_values_and_strides(device, dynamic):
+    def layer(q, k, v):
+        window = (q.shape[2] // 2, None)
+        return attention(q.transpose(1, 2), k, v, causal=True, window=window, scale=0.1, return_lse=True)
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend=backend)
+    for length in (128, 196, 257):
+        problem = qkv(device, queries=length, heads=8, kv_heads=4) | {
+            "q": randn(2, 8, length, 64, device=device)
+        }
+        got, expected = with_gradients(compiled, problem), with_gradients(layer, problem)
+        assert_same(got, expected)
+        assert [x.stride() for x in got.values()] == [x.stride() for x in expected.values()]
+    assert len(graphs) == (1 if dynamic else 3)
+
+
+def test_inductor(device):
+    def layer(q, k, v, bias):
+        rows = attention(q * 2, k, v, bias=bias, dropout=0.25, seed=3)
+        heads_first = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
+        return rows, heedful.torch.scaled_dot_product_attention(*heads_first, enable_gqa=True)
+
+    problem = qkv(device) | {"bias": randn(1, 4, 48, 48, device=device)}
+    assert_same(with_gradients(torch.compile(layer, fullgraph=True), problem), with_gradients(layer, problem))
+
+
+def test_compiling_all_the_functions():
+    def layer(q, k, v, bias):
+        with torch.autocast("cpu", torch.bfloat16):
+            out, lse = attention(q, k, v, bias=bias, dropout=0.5, return_lse=True)
+        return merge([out, out], [lse, lse])[0], scores(q, k)
+
+    problem = qkv(batch=(2, 2, 2), queries=8) | {"bias": randn(2, 1, 2, 1, 8, 8)}
+    results = []
+    for function in (torch.compile(layer, fullgraph=True, backend="aot_eager"), layer):
+        torch.manual_seed(0)
+        results.append(with_gradients(function, problem))
+    assert_same(*results)
+
+
+def test_compiling_transforms():
+    per_sample = torch.vmap(torch.func.grad(lambda q, k, v: attention(q, k, v, causal=True).square().sum()))
+    arguments = qkv().values()
+    assert_same(
+        torch.compile(per_sample, fullgraph=True, backend="aot_eager")(*arguments), per_sample(*arguments)
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict, tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention(q, k, v, causal=True, diagonal=k.shape[1] - q.shape[1])
+
+    queries, keys = ({1: torch.export.Dim(name)} for name in ("queries", "keys"))
+    example = tuple(qkv(keys=50).values())
+    program = torch.export.export(Layer(), example, dynamic_shapes=(queries, keys, keys), strict=strict)
+    assert "heedful.attention" in str(program)
+    torch.export.save(program, tmp_path / "layer.pt2")
+    loaded = torch.export.load(tmp_path / "layer.pt2").module()
+    problem = qkv(queries=20, keys=31)
+    got = with_gradients(lambda q, k, v: loaded(q, k, v), problem)
+    assert_accurate(got, functools.partial(formula.attention, causal=True), problem)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("selective", "forward_passes"), [(True, 1), (False, 2)])
+def test_checkpointing(device, monkeypatch, compiled, selective, forward_passes):
+    def block(q, k, v):
+        return attention(q.sin(), k, v, dropout=0.25).sin()
+
+    policy = {"context_fn": heedful.torch.checkpoint_contexts} if selective else {}
+
+    def checkpointed(q, k, v):
+        return checkpoint(block, q, k, v, use_reentrant=False, **policy)
+
+    problem = qkv(device)
+    torch.manual_seed(1)
+    expected = with_gradients(block, problem)
+    calls, forward = [], _kernels.forward
+    monkeypatch.setattr(_kernels, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
+    function = torch.compile(checkpointed, fullgraph=True, backend="aot_eager") if compiled else checkpointed
+    torch.manual_seed(1)
+    assert_same(with_gradients(function, problem), expected)
+    assert len(calls) == forward_passes
+
+
+def test_saving_on_the_cpu_with_an_unaligned_bias(device):
+    problem = qkv(device, queries=43) | {"bias": randn(1 + 4 * 43 * 43, device=device)[1:].view(1, 4, 43, 43)}
+    with torch.autograd.graph.save_on_cpu():
+        got = with_gradients(attention, problem)
+    assert_accurate(got, formula.attention, problem)
