@@ -1,0 +1,53 @@
+# Every target does its own set-up. It needs Python 3.10 or later, a C++20 compiler and make.
+PYTHON ?= python3
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+DEMO_FLAGS ?=
+
+.PHONY: help demo build test test-all test-slow lint clean
+.NOTPARALLEL:
+
+help:
+	@echo "make demo       train a small transformer on heedful and on PyTorch's attention"
+	@echo "make test       build, and run the tests; those for a GPU too, where there is one"
+	@echo "make test-all   the same, and the slow tests"
+	@echo "make lint       clang-format, clang-tidy, ruff and mypy"
+	@echo "make build      the library, and the package in $(BUILD)/python"
+
+# $(call with,groups) starts a command line: it sets $$python and PATH for those files of requirements/.
+with = python=$$($(PYTHON) tools/environment.py $(1)) && PATH="$$(dirname "$$python"):$$PATH" &&
+FOR_TESTS = $(call with,build test optional)
+
+configure = cmake -S . -B $(BUILD) -G Ninja -DHEEDFUL_PYTHON=ON -DPython_EXECUTABLE="$$python" \
+	--log-level=NOTICE $(1) $(CMAKE_FLAGS)
+# The C++ tests find NVRTC in its wheel if there is no toolkit.
+ctest = wheels=$$("$$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))") && \
+	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$$wheels/nvidia/cu13/lib" \
+	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
+pytest = "$$python" -m pytest -o pythonpath="$(BUILD)/python tests/python"
+
+build:
+	@$(call with,build) $(call configure) && cmake --build $(BUILD) -j $(JOBS) --target heedful_python
+
+demo: build
+	@$(call with,build) PYTHONPATH=$(BUILD)/python "$$python" examples/train.py $(DEMO_FLAGS)
+
+test:
+	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
+	@$(FOR_TESTS) $(ctest) --label-exclude slow --no-tests=error
+	@$(FOR_TESTS) $(pytest)
+
+test-all: test test-slow
+
+test-slow:
+	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
+	@$(FOR_TESTS) $(ctest) --label-regex slow
+	@$(call with,build test optional optional-slow) $(pytest) -m slow
+
+lint:
+	@$(call with,build test optional lint) ruff format --check . && ruff check . && mypy && \
+	$(call configure,-DHEEDFUL_TESTS=ON) && "$$python" tools/lint_cpp.py $(BUILD)
+
+clean:
+	rm -rf $(BUILD)
