@@ -21,8 +21,11 @@ namespace {
 constexpr std::array<const char*, 5> kNames = {"auto", "cpu", "hopper", "portable", "cudnn"};
 
 // The fastest first.
-constexpr std::array<heedful_backend, 4> kOrder = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_HOPPER,
-                                                   HEEDFUL_BACKEND_PORTABLE, HEEDFUL_BACKEND_CUDNN};
+using Order = std::array<heedful_backend, 4>;
+constexpr Order kOrder = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_HOPPER, HEEDFUL_BACKEND_PORTABLE,
+                          HEEDFUL_BACKEND_CUDNN};
+constexpr Order kOrderForCudnn = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_HOPPER, HEEDFUL_BACKEND_CUDNN,
+                                  HEEDFUL_BACKEND_PORTABLE};
 
 constexpr const char* kNotBuilt = "not in this build";
 constexpr const char* kNoFloat64 = "float64 runs on the CPU only";
@@ -58,6 +61,25 @@ std::optional<std::string> unavailable([[maybe_unused]] Device device) {
   if (device.type == HEEDFUL_DEVICE_CUDA) return cuda::unavailable(device.index);
 #endif
   return std::nullopt;
+}
+
+// cuDNN is ahead of mma.sync where the tensor cores have faster instructions: from sm_90 up to the consumer
+// cards. It gets only calls that its exemptions from the contract cannot touch, and that come in few shapes,
+// as it plans anew for each.
+bool suits_cudnn([[maybe_unused]] const Request& request) {
+#ifdef HEEDFUL_WITH_CUDNN
+  constexpr int kRoundLength = 128;
+  const Problem& p = request.problem;
+  if (request.device.type != HEEDFUL_DEVICE_CUDA || p.ragged() || p.bias.given() ||
+      p.dropout.threshold != 0 || p.queries.rows % kRoundLength != 0 || p.keys.rows % kRoundLength != 0 ||
+      unavailable(request.device)) {
+    return false;
+  }
+  const int arch = cuda::device_info(request.device.index).arch;
+  return arch >= 90 && arch < 120;
+#else
+  return false;
+#endif
 }
 
 uint32_t bit(heedful_backend id) { return 1U << id; }
@@ -109,7 +131,7 @@ heedful_backend first_to_serve(const Request& request, const Policy& policy) {
     return ruled_out(id, request.problem, request.device, policy) == nullptr && !declined(id, request);
   };
   if (policy.forward != HEEDFUL_BACKEND_AUTO && serves(policy.forward)) return policy.forward;
-  for (const heedful_backend id : kOrder) {
+  for (const heedful_backend id : suits_cudnn(request) ? kOrderForCudnn : kOrder) {
     if (id != policy.forward && serves(id)) return id;
   }
   return HEEDFUL_BACKEND_AUTO;

@@ -12,7 +12,7 @@ set_tests_properties(cudnn PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  ] 0 tests
 
 # This one has its own copy of the library, with the model in cuDNN's place.
 if(HEEDFUL_EMULATOR_ENVIRONMENT)
-  add_executable(cudnn_model_test model.cpp
+  add_executable(cudnn_model_test model.cpp limits_test.cpp
     "$<FILTER:$<TARGET_OBJECTS:heedful_objects>,EXCLUDE,cudnn/(frontend|library)>")
   target_include_directories(cudnn_model_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(cudnn_model_test PRIVATE cudnn_cases $<TARGET_PROPERTY:heedful_objects,INTERFACE_LINK_LIBRARIES>)

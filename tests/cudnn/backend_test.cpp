@@ -89,6 +89,52 @@ TEST_F(Cudnn, RowsOfTheLowestNumberAreRightBesideOrdinaryOnes) {
   expect_right(inputs);
 }
 
+TEST_F(Cudnn, SaysWhyItDeclines) {
+  const std::pair<const char*, const char*> cases[] = {{"dtype=fp32", "only float16"},
+                                                       {"mask=1,1,T,S", "no mask"},
+                                                       {"softcap=5", "softcap"},
+                                                       {"alibi=H", "ALiBi"},
+                                                       {"segments=2", "segments"},
+                                                       {"kv_starts=3", "kv_starts"},
+                                                       {"causal=1 diagonals=B", "diagonal"},
+                                                       {"causal=1 diagonal=-1", "diagonal"},
+                                                       {"scale=-1", "positive scale"},
+                                                       {"scale=0", "positive scale"},
+                                                       {"N=2", "one batch axis"},
+                                                       {"S=1", "two keys"},
+                                                       {"D=20", "multiples of 8"},
+                                                       {"fp32=out", "float32 out"},
+                                                       {"fp32=d_k", "float32 gradients"},
+                                                       {"d_lse=1", "gradient of lse"},
+                                                       {"bias=1,1,1,S", "one row"},
+                                                       {"bias=1,1,T,1", "over the keys"},
+                                                       {"dropout=1", "dropout of 1"},
+                                                       {"dropout=0.5 origin=0,0,1,0", "origin"},
+                                                       {"page=24 T=1 S=48", "power of two"},
+                                                       {"D=128 Dv=256", "unequal head sizes"}};
+  for (const auto& [words, reason] : cases) {
+    const Verdict verdict = check(inputs_of(words));
+    EXPECT_EQ(verdict.outcome, Outcome::kDeclined) << words;
+    EXPECT_NE(verdict.report.find(reason), std::string::npos) << words << verdict.report;
+  }
+}
+
+TEST_F(Cudnn, ComesBeforePortableOnlyForPlainCallsOfRoundLengths) {
+  const auto choice = [](const char* words) {
+    harness::Run run(inputs_of(text("backend=gpu T=128 ", words)));
+    run.problem.disabled_backends = 1U << HEEDFUL_BACKEND_HOPPER;
+    heedful_backend chosen = HEEDFUL_BACKEND_AUTO;
+    const char* reasons = nullptr;
+    EXPECT_EQ(heedful_explain(&run.problem, &run.results, &run.gradients, &chosen, &reasons), HEEDFUL_OK);
+    return chosen;
+  };
+  EXPECT_EQ(choice("causal=1"),
+            gpu_arch() >= 90 && gpu_arch() < 120 ? HEEDFUL_BACKEND_CUDNN : HEEDFUL_BACKEND_PORTABLE);
+  for (const char* words : {"S=130", "kv_lengths=9", "dropout=0.1", "bias=1,1,T,S", "softcap=5"}) {
+    EXPECT_EQ(choice(words), HEEDFUL_BACKEND_PORTABLE) << words;
+  }
+}
+
 // The mask is cuDNN's own, so the reference cannot judge. With V the identity, out shows the mask, and with
 // d_out the identity too, d_v is its transpose.
 TEST_F(Cudnn, DropoutHasItsRateAndOneMaskInBothPasses) {
