@@ -50,6 +50,6 @@ target_compile_definitions(code_generation_test PRIVATE
 target_link_libraries(code_generation_test PRIVATE heedful_objects GTest::gtest_main)
 foreach(arch 80 86 89 90 100 120)
   add_test(NAME cuda.code_generation.sm_${arch} COMMAND code_generation_test)
-  set_tests_properties(cuda.code_generation.sm_${arch} PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  ] 0 tests.\n.  SKIPPED"
+  set_tests_properties(cuda.code_generation.sm_${arch} PROPERTIES SKIP_REGULAR_EXPRESSION "is not usable"
     ENVIRONMENT "HEEDFUL_OFFLINE_ARCH=${arch};HEEDFUL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/kernels")
 endforeach()

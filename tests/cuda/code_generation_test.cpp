@@ -123,6 +123,19 @@ TEST_F(CodeGeneration, NoKernelSpillsUsesLocalMemoryOrSerialisesItsProducts) {
   EXPECT_GE(seen.size(), few.size());
 }
 
+// They are compiled here even where the build leaves cuDNN out.
+TEST_F(CodeGeneration, TheKernelsAroundCudnnAreCleanToo) {
+  if (device_info(0).arch != 90) GTEST_SKIP() << "one architecture is enough";
+  for (const KernelSpec& spec :
+       {KernelSpec("cuda/kernels/cudnn/indices.cuh", "cudnn::Indices"),
+        KernelSpec("cuda/kernels/cudnn/finish.cuh", "cudnn::Finish"),
+        KernelSpec("cuda/kernels/cudnn/hard_gradients.cuh", "cudnn::HideHardRows"),
+        KernelSpec("cuda/kernels/cudnn/hard_gradients.cuh", "cudnn::AddHardGradients")}) {
+    const Report report(Variant::find(spec, 90).build().binary.log);
+    EXPECT_TRUE(report.clean()) << describe(spec) << ": " << report.text();
+  }
+}
+
 TEST_F(CodeGeneration, ANewLengthInAKnownClassCompilesNothing) {
   for (const char* name : {"llama3-8k", "gpt2-1k", "decode-b64-4k"}) {
     Workload workload = workloads.at(name);

@@ -1,6 +1,7 @@
 // The launcher and the caches behind it, on fake_cuda.cpp.
 #include "cuda/launcher.h"
 
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <fstream>
@@ -221,6 +222,23 @@ TEST_F(Launch, SaysWhatIsMissingAndHowToGetIt) {
   expect_reason("HEEDFUL_OFFLINE_ARCH", "120", 0, "cannot compile for sm_120");
   expect_reason("HEEDFUL_LOG", "0", 2, "there is no GPU 2: the driver shows 2");
   expect_reason("HEEDFUL_LOG", "0", -1, "there is no GPU -1");
+}
+
+TEST_F(Launch, FindsNvrtcInAWheelBesideALoadedExtensionIfTheDriverCanRunIt) {
+  const std::string packages = cache.path() + "/site-packages/";
+  const std::string newer = packages + "nvidia/cu13/lib/libnvrtc.so.13";
+  const std::string older = packages + "nvidia/cuda_nvrtc/lib/libnvrtc.so.12";
+  for (const std::filesystem::path file : {packages + "extension.so", newer, older}) {
+    std::filesystem::create_directories(file.parent_path());
+    std::filesystem::copy_file(HEEDFUL_FAKE_CUDA, file);
+  }
+  in_new_process([&] {
+    set_variable("HEEDFUL_NVRTC", "");
+    ASSERT_NE(dlopen((packages + "extension.so").c_str(), RTLD_NOW), nullptr);
+    EXPECT_EQ(Compiler::load(13000).library.path(), newer);
+    EXPECT_TRUE(mentions(Compiler::load(12080).failure,
+                         (older + " is NVRTC 13.0, but the driver is for CUDA 12").c_str()));
+  });
 }
 
 TEST_F(Launch, RefusesUnknownSettingsAndObeysTheCapOnSharedMemory) {

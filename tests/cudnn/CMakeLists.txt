@@ -8,7 +8,7 @@ target_link_libraries(cudnn_cases PUBLIC attention_harness GTest::gtest_main)
 add_executable(cudnn_test)
 target_link_libraries(cudnn_test PRIVATE cudnn_cases)
 add_test(NAME cudnn COMMAND cudnn_test)
-set_tests_properties(cudnn PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  ] 0 tests")
+set_tests_properties(cudnn PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU: |cuDNN is not usable")
 
 # This one has its own copy of the library, with the model in cuDNN's place.
 if(HEEDFUL_EMULATOR_ENVIRONMENT)

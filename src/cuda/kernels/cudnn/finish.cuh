@@ -22,25 +22,24 @@ struct Finish {
     const Range keys = head.keys_of(i);
     const float sink = problem.sinks.given()
                            ? load_element(problem.sinks, problem.sinks.offset(head.sequence.batch, head.head))
-                           : minus_infinity();
+                           : -infinity();
     float largest = sink;
-    for (int32_t j = keys.begin + lane_index(); j < keys.end; j += 32)
-      largest = maximum(largest, head.logit(i, j));
+    for (int32_t j = keys.begin + lane(); j < keys.end; j += 32) largest = maximum(largest, head.logit(i, j));
     for (int distance = 1; distance < 32; distance *= 2)
       largest = maximum(largest, shuffle_xor(largest, distance));
 
-    const float shift = largest == minus_infinity() ? 0 : largest;
+    const float shift = largest == -infinity() ? 0 : largest;
     float sum = 0;
     WarpRow out(problem.value_dim);
     for (int32_t first = keys.begin; first < keys.end; first += 32) {
-      const int32_t j = lesser(first + lane_index(), keys.end - 1);
-      const float weight = j == first + lane_index() ? fast_exp(head.logit(i, j) - shift) : 0;
+      const int32_t j = lesser(first + lane(), keys.end - 1);
+      const float weight = j == first + lane() ? fast_exp(head.logit(i, j) - shift) : 0;
       sum += weight;
       out.add(problem.v, head.key_row(problem.v, j), weight * head.dropout_factor(i, j));
     }
     sum = sum_over_lanes(sum, 32) + fast_exp(sink - shift);
     out.store(p.results.out, head.query_row(p.results.out, i), sum == 0 ? 0 : fast_reciprocal(sum));
-    if (lane_index() != 0) return;
+    if (lane() != 0) return;
 
     // A row that rounding would take back across the threshold keeps cuDNN's lse, so it is hard in both
     // passes.
@@ -58,7 +57,7 @@ struct Finish {
     wait_for_previous_kernel();
     const Head head = head_of_block(p);
     for_each_warp_of_rows(p, head.sequence.q_length, [&](int32_t first) {
-      const int32_t i = first + lane_index();
+      const int32_t i = first + lane();
       const bool used = i < head.sequence.q_length;
       const bool hard = used && head.is_hard(p.stats, i);
       if (used && !hard) store_lse(p, head, i, {head.of_row(p.stats, i), 0});

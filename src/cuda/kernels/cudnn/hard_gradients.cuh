@@ -8,7 +8,7 @@ namespace heedful::cuda::cudnn {
 // Whether a used row is hard, and has a weight that is not 0.
 HEEDFUL_DEVICE bool owes_gradients(const HardRowsParams& p, const Head& head, int32_t i) {
   return head.is_hard(p.results.lse, i) && !head.keys_of(i).empty() &&
-         head.of_row(p.results.lse, i) != minus_infinity();
+         head.of_row(p.results.lse, i) != -infinity();
 }
 
 // Writes cuDNN's lse. It is +inf for hard rows and padding, which makes all their weights 0.
@@ -22,15 +22,14 @@ struct HideHardRows {
     const Head head = head_of_block(p);
     const int32_t rows = slot_of(p.problem.queries, head.sequence.batch).size();
     for_each_warp_of_rows(p, rows, [&](int32_t first) {
-      const int32_t i = first + lane_index();
+      const int32_t i = first + lane();
       const bool used = i < head.sequence.q_length;
       const bool hard = used && head.is_hard(p.results.lse, i);
-      if (i < rows)
-        head.of_row(p.stats, i) = used && !hard ? head.of_row(p.results.lse, i) : -minus_infinity();
+      if (i < rows) head.of_row(p.stats, i) = used && !hard ? head.of_row(p.results.lse, i) : infinity();
       if (!any_lane(hard)) return;
       const bool owes = any_lane(hard && owes_gradients(p, head, i));
-      if (lane_index() == 0) atomic_add(p.found, 1U);
-      if (lane_index() == 0 && owes) atomic_add(p.found + 1, 1U);
+      if (lane() == 0) atomic_add(p.found, 1U);
+      if (lane() == 0 && owes) atomic_add(p.found + 1, 1U);
     });
   }
 };
@@ -67,7 +66,7 @@ struct AddHardGradients {
     const Range keys = head.keys_of(i);
     WarpRow d_q(p.problem.head_dim);
     for (int32_t first = keys.begin; first < keys.end; first += 32) {
-      const int32_t j = first + lane_index();
+      const int32_t j = first + lane();
       d_q.add(p.problem.k, head.key_row(p.problem.k, j), pair_of(p, head, i, j).d_logit);
     }
     d_q.store(p.gradients.d_q, head.query_row(p.gradients.d_q, i), static_cast<float>(p.problem.scale));
@@ -77,14 +76,14 @@ struct AddHardGradients {
   static HEEDFUL_DEVICE void add_to_key(const Params& p, const Head& leader, int32_t j) {
     const Gradients& gradients = p.gradients;
     const Range queries = leader.sequence.queries_seeing({j, j + 1});
-    const float once = lane_index() == 0 ? 1 : 0;
+    const float once = lane() == 0 ? 1 : 0;
     WarpRow d_k(p.problem.head_dim);
     WarpRow d_v(p.problem.value_dim);
     d_k.add(gradients.d_k, leader.key_row(gradients.d_k, j), once);
     d_v.add(gradients.d_v, leader.key_row(gradients.d_v, j), once);
     for (Head head = leader; head.head < leader.head + p.problem.group(); ++head.head) {
       for (int32_t first = queries.begin; first < queries.end; first += 32) {
-        const int32_t i = first + lane_index();
+        const int32_t i = first + lane();
         const Pair pair = pair_of(p, head, i, j);
         d_k.add(p.problem.q, head.query_row(p.problem.q, i),
                 pair.d_logit * static_cast<float>(p.problem.scale));
@@ -115,7 +114,7 @@ struct AddHardGradients {
     const Head head = head_of_block(p);
     const Sequence& s = head.sequence;
     for_each_warp_of_rows(p, s.q_length, [&](int32_t first) {
-      const int32_t i = first + lane_index();
+      const int32_t i = first + lane();
       for (uint32_t rows = ballot(i < s.q_length && head.is_hard(p.results.lse, i)); rows != 0;
            rows &= rows - 1) {
         write_query(p, head, first + lowest_bit(rows));
@@ -132,7 +131,7 @@ struct AddHardGradients {
     if (!d_bias.given() || (d_bias.inner == 0 && s.batch.inner != 0) || (d_bias.head == 0 && head.head != 0))
       return;
     for_each_warp_of_rows(p, p.problem.keys.rows, [&](int32_t first) {
-      const int32_t j = first + lane_index();
+      const int32_t j = first + lane();
       for (int32_t i = 0; j < p.problem.keys.rows && i < p.problem.queries.rows; ++i)
         add_to_bias(p, head, i, j);
     });

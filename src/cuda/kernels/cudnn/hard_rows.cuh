@@ -15,8 +15,6 @@ namespace heedful::cuda::cudnn {
 // cuDNN's backward pass takes exp(0 - lse) for keys past the end, which overflows below -88.7.
 constexpr float kLowestEasyLse = -80.0F;
 
-HEEDFUL_DEVICE int lane_index() { return thread_index() % 32; }
-
 // By one thread.
 HEEDFUL_DEVICE float dot(const View& a, int64_t a_row, const View& b, int64_t b_row, int columns) {
   float sum = 0;
@@ -35,7 +33,7 @@ HEEDFUL_DEVICE float dot(const View& a, int64_t a_row, const View& b, int64_t b_
 // A row of fp32 sums, of which each lane of a warp holds one piece.
 class WarpRow {
  public:
-  HEEDFUL_DEVICE explicit WarpRow(int columns) : has_piece_(lane_index() * kPiece < columns) {}
+  HEEDFUL_DEVICE explicit WarpRow(int columns) : has_piece_(lane() * kPiece < columns) {}
 
   // Adds each lane's row of `view`, times that lane's weight. A row of weight 0 is not read.
   HEEDFUL_DEVICE void add(const View& view, int64_t row, float weight) {
@@ -44,7 +42,7 @@ class WarpRow {
       const int64_t source = shuffle(row, lowest_bit(lanes));
       if (!has_piece_) continue;
       float x[kPiece];
-      load_piece(x, {view, true}, source + int64_t{lane_index()} * kPiece, kPiece);
+      load_piece(x, {view, true}, source + int64_t{lane()} * kPiece, kPiece);
       HEEDFUL_UNROLL
       for (int i = 0; i < kPiece; ++i) sums_[i] = multiply_add(factor, x[i], sums_[i]);
     }
@@ -53,7 +51,7 @@ class WarpRow {
   HEEDFUL_DEVICE void store(const View& view, int64_t row, float factor = 1) {
     HEEDFUL_UNROLL
     for (float& sum : sums_) sum *= factor;
-    if (has_piece_) store_piece({view, true}, row + int64_t{lane_index()} * kPiece, kPiece, sums_);
+    if (has_piece_) store_piece({view, true}, row + int64_t{lane()} * kPiece, kPiece, sums_);
   }
 
  private:
@@ -126,7 +124,7 @@ HEEDFUL_DEVICE Head head_of_block(const HardRowsParams& p) {
 // Calls visit(first) for each group of 32 neighbours, among `rows`, that is this warp's.
 template <class Visit>
 HEEDFUL_DEVICE void for_each_warp_of_rows(const HardRowsParams& p, int32_t rows, Visit visit) {
-  const int64_t start = int64_t{block_index() % p.slices} * kBlockThreads + (thread_index() - lane_index());
+  const int64_t start = int64_t{block_index() % p.slices} * kBlockThreads + (thread_index() - lane());
   for (int64_t first = start; first < rows; first += int64_t{p.slices} * kBlockThreads) {
     visit(static_cast<int32_t>(first));
   }
