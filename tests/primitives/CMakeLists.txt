@@ -12,9 +12,10 @@ target_compile_definitions(primitives_test PRIVATE HEEDFUL_PROJECT_ROOT="${PROJE
 target_compile_options(primitives_test PRIVATE -O0)
 target_link_libraries(primitives_test PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS})
 
-add_test(NAME primitives.gpu COMMAND primitives_test)
+add_test(NAME primitives.gpu COMMAND primitives_test --gtest_filter=-Faults.*)
+set_tests_properties(primitives.gpu PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "PASSED  ] 0 tests.\n.  SKIPPED")
 if(HEEDFUL_EMULATOR_ENVIRONMENT)
   add_dependencies(primitives_test heedful_emulator)
   add_test(NAME primitives.emulator COMMAND primitives_test)
-  set_tests_properties(primitives.emulator PROPERTIES ENVIRONMENT "${HEEDFUL_EMULATOR_ENVIRONMENT}")
+  set_tests_properties(primitives.emulator PROPERTIES LABELS emulated ENVIRONMENT "${HEEDFUL_EMULATOR_ENVIRONMENT}")
 endif()

@@ -1,5 +1,6 @@
 #include "primitives/device.h"
 
+#include <filesystem>
 #include <fstream>
 
 #include "cuda/driver.h"
@@ -9,8 +10,9 @@ namespace heedful::cuda {
 
 // In place of the product's, which does not have the test kernels.
 std::optional<std::string> embedded_header(std::string_view path) {
-  const std::ifstream file(
-      concat(HEEDFUL_PROJECT_ROOT, path.starts_with("primitives/") ? "/tests/" : "/src/", path));
+  // A test that was built on another machine is run from the root of the sources.
+  const char* root = std::filesystem::exists(HEEDFUL_PROJECT_ROOT) ? HEEDFUL_PROJECT_ROOT : ".";
+  const std::ifstream file(concat(root, path.starts_with("primitives/") ? "/tests/" : "/src/", path));
   if (!file) return std::nullopt;
   return concat(file.rdbuf());
 }
