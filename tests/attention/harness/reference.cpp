@@ -28,6 +28,14 @@ Matrix transposed(const Matrix& a) {
   return t;
 }
 
+std::vector<double> squared_norms(const Matrix& a) {
+  std::vector<double> norms(a.rows);
+  for (int64_t i = 0; i < a.rows; ++i) {
+    for (int64_t j = 0; j < a.columns; ++j) norms[i] += a(i, j) * a(i, j);
+  }
+  return norms;
+}
+
 // Zeros of `a` are skipped, so that a hidden key's NaN stays hidden.
 template <class Real>
 Matrix product_in(const Matrix& a, const Matrix& b, heedful_dtype precision) {
@@ -303,10 +311,17 @@ class Head {
   Matrix softmax_backward(const Matrix& d_weights) const {
     const Array& d_lse = inputs_["d_lse"];
     std::vector<double> common(q_.rows);
+    const std::vector<double> q_squares = squared_norms(q_);
+    const std::vector<double> k_squares = squared_norms(k_);
+    const Sum d_q(results_, "d_q");
+    const Sum d_k(results_, "d_k");
     double energy = 0;
     each_visible([&](int64_t i, int64_t n) {
-      common[i] -= weights_(i, n) * d_weights(i, n);
-      energy += std::pow(weights_(i, n) * d_weights(i, n), 2);
+      const double term = weights_(i, n) * d_weights(i, n);
+      common[i] -= term;
+      energy += term * term;
+      d_q.add_energy(term * term * scale_ * scale_ * k_squares[n]);
+      d_k.add_energy(term * term * scale_ * scale_ * q_squares[i]);
     });
     const Sum d_sinks(results_, "d_sinks");
     for (int64_t i = 0; i < q_.rows; ++i) {
@@ -322,9 +337,6 @@ class Head {
       d_bias.add(pair(i, n), d_logits(i, n));
     });
     d_bias.add_energy(energy);
-    for (const char* name : {"d_q", "d_k"}) {
-      Sum(results_, name).add_energy(energy * scale_ * scale_ * static_cast<double>(test_.head_dim));
-    }
     return d_logits;
   }
 
