@@ -46,6 +46,10 @@ int main(int count, char** arguments) try {
     prepare(harness::parse_case(words));
   }
   return 0;
+} catch (const harness::CallFailed& error) {
+  constexpr int kSkipped = 77;
+  std::cerr << error.what() << '\n';
+  return error.status == HEEDFUL_MISSING_LIBRARY ? kSkipped : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

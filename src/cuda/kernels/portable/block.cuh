@@ -248,7 +248,8 @@ template <class Config, Pass kPass, class OwnHead, class OwnValue, class Scores,
 HEEDFUL_DEVICE void multiply_both(const Block<Config, kPass>& block, const OwnHead& own_head,
                                   const OwnValue& own_value, int stage, Scores& scores, Scores& gradients,
                                   Between between) {
-  multiply_rows<Config>(scores, own_head, block.head_tile(stage), 0, block.slice);
+  multiply_rows<Config, Block<Config, kPass>::kKeyRows>(scores, own_head, block.head_tile(stage), 0,
+                                                        block.slice);
   between();
   if constexpr (Config::kValueDim > 0) {
     multiply_rows<Config>(gradients, own_value, block.value_tile(stage), 0, block.slice);

@@ -6,39 +6,38 @@
 
 namespace heedful::cuda::portable {
 
-// Four registers as the tensor cores take them.
-//
-// An fp32 product is two instructions: TF32 for the upper bits of both sides, and one in bf16, twice as
-// deep, for each side's lower bits times the other side. The error is about 2^-20 of each term.
-template <class Config, bool kLeft>
+// Four registers as the tensor cores take them. An fp32 element is its nearest TF32 number plus a remainder,
+// and a product is three of TF32, which leave out only the two remainders' own.
+template <class Config>
 struct Operand {
   static constexpr bool kSplit = Config::kType == DType::kFloat32 && !Config::kTf32;
   uint32_t main[4];
-  uint32_t correction[4];
+  uint32_t remainder[4];
 
-  // Call once `main` holds the elements.
+  // Call once `main` holds the elements. The instruction truncates, so both ways add half of its last place.
   HEEDFUL_DEVICE void prepare() {
     HEEDFUL_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float x = float_from_bits(main[i]);
       if constexpr (kSplit) {
-        const float low = x - float_from_bits(main[i] & 0xffffe000U);
-        correction[i] = kLeft ? pack<DType::kBfloat16>(low, x) : pack<DType::kBfloat16>(x, low);
+        main[i] = (main[i] + 0x1000U) & 0xffffe000U;  // a NaN may wrap, but stays in the remainder
+        remainder[i] = bits_of(x - float_from_bits(main[i]));
       } else if constexpr (Config::kType == DType::kFloat32) {
-        // The instruction truncates, so add half of its last place.
         main[i] = bits_of(multiply_add(float_from_bits(main[i] & 0xff800000U), 0x1p-11F, x));
       }
     }
   }
 };
 
-// d += a b, where b is one half of `right`.
-template <class Config>
-HEEDFUL_DEVICE void multiply(float* d, const Operand<Config, true>& left, const Operand<Config, false>& right,
-                             int half) {
+// d += a b, where b is one half of `right`. A kernel that works on transposed scores says so, and gets the
+// same bits as the others.
+template <bool kTransposed = false, class Config>
+HEEDFUL_DEVICE void multiply(float* d, const Operand<Config>& left, const Operand<Config>& right, int half) {
   const int i = 2 * half;
-  if constexpr (Operand<Config, true>::kSplit) {
-    mma<DType::kBfloat16>(d, left.correction, right.correction[i], right.correction[i + 1]);
+  if constexpr (Operand<Config>::kSplit) {
+    if constexpr (kTransposed) mma_tf32(d, left.main, right.remainder[i], right.remainder[i + 1]);
+    mma_tf32(d, left.remainder, right.main[i], right.main[i + 1]);
+    if constexpr (!kTransposed) mma_tf32(d, left.main, right.remainder[i], right.remainder[i + 1]);
   }
   if constexpr (Config::kType == DType::kFloat32) {
     mma_tf32(d, left.main, right.main[i], right.main[i + 1]);
@@ -93,13 +92,13 @@ class RegisterRows {
 };
 
 // scores = own rows times the transpose of the tile's rows from `tile_row`, over one slice of the columns.
-template <class Config, int kFragments, int kCount, class Own, class Streamed>
+template <class Config, bool kTransposed = false, int kFragments, int kCount, class Own, class Streamed>
 HEEDFUL_DEVICE void multiply_rows(float (&scores)[kFragments][kCount], const Own& own, const Streamed& tile,
                                   int tile_row, int slice) {
   clear_all(scores);
   HEEDFUL_UNROLL
   for (int strip = 0; strip < Streamed::kStrips; ++strip) {
-    Operand<Config, true> left[kFragments];
+    Operand<Config> left[kFragments];
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) {
       own.get(left[m].main, m, strip);
@@ -107,13 +106,13 @@ HEEDFUL_DEVICE void multiply_rows(float (&scores)[kFragments][kCount], const Own
     }
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; i += 8) {
-      Operand<Config, false> right;
+      Operand<Config> right;
       tile.load_right(right.main, tile_row, 2 * i, slice, strip);
       right.prepare();
       HEEDFUL_UNROLL
       for (int m = 0; m < kFragments; ++m) {
-        multiply(&scores[m][i], left[m], right, 0);
-        multiply(&scores[m][i + 4], left[m], right, 1);
+        multiply<kTransposed>(&scores[m][i], left[m], right, 0);
+        multiply<kTransposed>(&scores[m][i + 4], left[m], right, 1);
       }
     }
   }
@@ -178,7 +177,7 @@ class Accumulator {
   template <int kWeights, class Streamed>
   HEEDFUL_DEVICE void add_fp32(const float (&weights)[kFragments][kWeights], const Streamed& tile,
                                int tile_row, int slice) {
-    Operand<Config, true> left[kFragments][kWeights / 4];
+    Operand<Config> left[kFragments][kWeights / 4];
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) {
       HEEDFUL_UNROLL
@@ -192,7 +191,7 @@ class Accumulator {
       float tile_sums[kFragments][4] = {};
       HEEDFUL_UNROLL
       for (int run = 0; run < kWeights / 8; ++run) {
-        Operand<Config, false> right;
+        Operand<Config> right;
         tile.load_right_transposed(right.main, tile_row, 16 * run, slice, strip);
         right.prepare();
         HEEDFUL_UNROLL
