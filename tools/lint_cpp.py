@@ -66,7 +66,7 @@ def tidy_commands(files: list[Path], build: Path) -> list[tuple[str, ...]]:
         "--extra-arg=-Wno-unknown-warning-option",
     )
     units = translation_units(build)
-    commands = []
+    commands: list[tuple[str, ...]] = []
     for path in files:
         if path in units:
             commands.append((*tidy, *host, str(units[path])))

@@ -74,7 +74,7 @@ def attend(
     """attention() on options already read. With `heads_first`, out lies in memory as (B, H, T, Dv)."""
     arrays = seeded(_checked(arrays), settings)
     if _dtensor.is_dtensor(arrays.q):
-        return _dtensor.attend_locally(lambda *local: attend(*local, out_dtype, with_lse), arrays, settings)
+        return _dtensor.attend_locally(lambda a, s: attend(a, s, out_dtype, with_lse), arrays, settings)
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
     if _batch.batch_rank(arrays) <= 2:
         return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)

@@ -66,8 +66,8 @@ def _forward_into(
         (q, k, v), (cum_seq_q, cum_seq_k), (max_q, max_k), dropout, causal, rng_state, **options
     )
     lse = q.new_empty(_shapes.lse_shape(q.shape), dtype=torch.promote_types(q.dtype, torch.float32))
-    # A backward pass may follow, unless the keys are a cache; asking for the residual tells the back end so.
-    trains = not torch.is_inference_mode_enabled() and problem[0].kv_lengths is None
+    # The operator cannot pass the residual on; asking for it tells the back end that a backward pass follows.
+    trains = q.requires_grad or k.requires_grad or v.requires_grad
     _kernels.forward(*problem, (out, lse, torch.empty_like(lse) if trains else None), trains)
     return lse, rng_state.view(torch.uint64)
 
@@ -111,7 +111,7 @@ def _backward(
     return gradients
 
 
-def _swapped(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+def _swapped(tensors: tuple[Tensor, ...]) -> list[Any]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
