@@ -307,6 +307,21 @@ class Head {
     return d_weights;
   }
 
+  // The exception in docs/contract.md. In a row with one key the plain formula cancels exactly, whatever it
+  // has rounded. A fused kernel takes this sum from the output, which dropout's factor makes inexact.
+  void redo_single_key_rows(std::vector<double>& common) const {
+    if (bytes_of(precision_) != 2) return;
+    const Array& d_out = inputs_["d_out"];
+    const Matrix v = key_rows(inputs_["v"]);
+    each_visible([&](int64_t i, int64_t n) {
+      if (weights_(i, n) != 1) return;
+      common[i] = 0;
+      for (Index at = s_.query(head_, i); at[kColumn] < v.columns; ++at[kColumn]) {
+        common[i] -= round(d_out[at]) * round(kept_(i, n) * v(n, at[kColumn]));
+      }
+    });
+  }
+
   // The gradient of the logits. lse's own gradient adds d_lse * weight to each.
   Matrix softmax_backward(const Matrix& d_weights) const {
     const Array& d_lse = inputs_["d_lse"];
@@ -323,6 +338,7 @@ class Head {
       d_q.add_energy(term * term * scale_ * scale_ * k_squares[n]);
       d_k.add_energy(term * term * scale_ * scale_ * q_squares[i]);
     });
+    if (test_.dropout > 0 && test_.op == "attention") redo_single_key_rows(common);
     const Sum d_sinks(results_, "d_sinks");
     for (int64_t i = 0; i < q_.rows; ++i) {
       if (d_lse.given()) common[i] += d_lse[s_.query(head_, i)];
