@@ -45,8 +45,8 @@ def _broadcast(tensors: list[Tensor], enable_gqa: bool) -> list[Tensor]:
 
 
 def _needs_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    q, k = query.shape, key.shape
-    same_batch = len(q) == len(k) > 2 and q[:-3] == k[:-3] and k[:-2] == value.shape[:-2]
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    same_batch = len(q) == len(k) > 2 and q[:-3] == k[:-3] and k[:-2] == v[:-2]
     return same_batch and (enable_gqa or q[-3] == k[-3])
 
 
