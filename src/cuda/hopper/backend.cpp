@@ -32,6 +32,10 @@ class Hopper final : public Backend {
         (!problem.page_table.given() && !countable(problem, problem.keys))) {
       return "the problem has more than 10^9 tiles";
     }
+    const double score_tiles = static_cast<double>(problem.sequences() * problem.heads) *
+                               ceil_div(problem.queries.longest, 128) * ceil_div(problem.keys.longest, 64);
+    if (problem.bias.given() && request.needs_backward && score_tiles > 2e9)
+      return "the bias's gradient has more than 2 * 10^9 tiles to sum";
     return std::nullopt;
   }
 

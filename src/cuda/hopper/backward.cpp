@@ -25,41 +25,135 @@ Range shared_key_entries(const Problem& problem, const Planned& planned) {
   return {static_cast<int32_t>(bin.tail.first_head / problem.group() * bin.tiles), all};
 }
 
-BackwardScratch take_scratch(Call& call, const Problem& problem, const Gradients& gradients,
-                             const BackwardTiles& tiles, const Planned& planned) {
+BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
+                                const Planned& planned) {
   const int64_t entries = planned.query_slots * problem.heads;
-  const bool sums_queries = gradients.d_q.given() && problem.keys.longest > tiles.key_tile;
-  const int query_floats = query_sum_floats(tiles.query_tile, problem.head_dim) * kSumThreads;
-  const int key_floats = (round_up(problem.head_dim, 16) + round_up(problem.value_dim, 16)) * tiles.key_tile;
-  const Range shared = shared_key_entries(problem, planned);
-  return {
-      .statistics = call.take<char>(entries * statistics_bytes(tiles.query_tile)),
-      .query_states = call.take<SumState>(entries),
-      .query_sums = call.take<float>(sums_queries ? entries * query_floats : 0),
-      .key_states = call.take<SumState>(int64_t{shared.size()} * kKeySumsPerTile),
-      .key_sums = call.take<float>(int64_t{shared.size()} * key_floats),
-      .first_key_entry = shared.begin,
-      .key_entries = shared.size(),
-  };
+  return {.statistics = call.take<char>(entries * statistics_bytes(tiles.query_tile)),
+          .query_states = call.take<SumState>(entries)};
 }
 
-void launch_prologue(Launcher& launcher, const BackwardParams& main, const BackwardTiles& tiles,
-                     const Planned& planned, const View& deltas) {
-  const Problem& problem = main.problem;
+void take_sums(Call& call, BackwardParams& params, const BackwardTiles& tiles, const Planned& planned) {
+  const Problem& problem = params.problem;
+  BackwardScratch& scratch = params.scratch;
+  if (params.gradients.d_q.given() && problem.keys.longest > tiles.key_tile) {
+    const int floats = query_sum_floats(tiles.query_tile, problem.head_dim) * kSumThreads;
+    scratch.query_sums = call.take<float>(planned.query_slots * problem.heads * floats);
+  }
+  const Range shared = shared_key_entries(problem, planned);
+  const int floats = (round_up(problem.head_dim, 16) + round_up(problem.value_dim, 16)) * tiles.key_tile;
+  scratch.key_states = call.take<SumState>(int64_t{shared.size()} * kKeySumsPerTile);
+  scratch.key_sums = call.take<float>(int64_t{shared.size()} * floats);
+  scratch.first_key_entry = shared.begin;
+  scratch.key_entries = shared.size();
+}
+
+void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
+                     const Planned& planned) {
+  const Problem& problem = params.problem;
   KernelSpec spec("cuda/kernels/hopper/backward_prologue.cuh", "hopper::BackwardPrologue");
   spec.set("kType", problem.dtype())
-      .set("kOutType", main.results.out.dtype)
+      .set("kOutType", params.results.out.dtype)
       .set("kValueDim", problem.value_dim)
       .set("kQueryTile", tiles.query_tile)
       .set("kKeyTile", tiles.key_tile)
       .set("kMask", problem.mask.given())
-      .set("kSegments", problem.queries.segments.given());
-  const Grid grid{.blocks = greater<int64_t>(planned.query_slots * problem.heads, 1),
-                  .threads = 256,
-                  .starts_early = true};
-  launcher.launch(
-      spec, grid,
-      PrologueParams{problem, main.results, main.gradients, main.tiles, main.schedule, main.scratch, deltas});
+      .set("kSegments", problem.queries.segments.given())
+      .set("kSumsQueries", !is_wide(problem));
+  const int64_t blocks = greater<int64_t>(planned.query_slots * problem.heads, 1);
+  launcher.launch(spec, {.blocks = blocks, .threads = 256, .starts_early = true}, params);
+}
+
+// Plans the items of key tiles, and gives `params` what their kernels need.
+Planned plan_key_items(Launcher& launcher, BackwardParams& params, const BackwardTiles& tiles,
+                       const Policy& policy) {
+  const Planned planned = plan(launcher, params.problem, policy);
+  set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
+  params.schedule = planned.schedule;
+  params.scratch = take_statistics(launcher.call(), params.problem, tiles, planned);
+  params.heads_outer = tiles.heads_outer;
+  params.prefetch = tiles.prefetch;
+  return planned;
+}
+
+void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
+  const Problem& problem = params.problem;
+  const BackwardTiles tiles = choose_backward_tiles(problem);
+  const Policy policy = choose_policy(problem, launcher.device(), {tiles.query_tile, tiles.key_tile, true});
+  const Planned planned = plan_key_items(launcher, params, tiles, policy);
+  const bool wanted =
+      params.gradients.d_q.given() || params.gradients.d_k.given() || params.gradients.d_v.given();
+  if (wanted) take_sums(launcher.call(), params, tiles, planned);
+  launch_prologue(launcher, params, tiles, planned);
+  if (!wanted) return;
+
+  KernelSpec spec = variant("cuda/kernels/hopper/backward.cuh", "hopper::Backward", problem, tiles);
+  spec.set("kGradientType", type)
+      .set("kKeyStages", tiles.key_stages)
+      .set("kSumStages", tiles.sum_stages)
+      .set("kEarlyValues", tiles.early_values)
+      .set("kDeterministic", problem.deterministic);
+  launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
+}
+
+// dK or dV of a wide head. If a group's heads are shared out, each share is written apart and summed after.
+class KeyParts {
+ public:
+  KeyParts(Call& call, const View& result, const Extents& extents, int parts)
+      : result_(result), view_(result), extents_(extents), parts_(result.given() ? parts : 1) {
+    Extents all = extents;
+    all.heads *= parts;
+    if (parts_ > 1) view_ = compact_view(call, DType::kFloat32, all);
+  }
+
+  const View& view() const { return view_; }
+
+  void finish(Launcher& launcher) const {
+    View first = view_;
+    first.head *= parts_;
+    if (parts_ > 1) sum_parts(launcher, first, parts_, view_.head, result_, extents_);
+  }
+
+ private:
+  View result_;
+  View view_;
+  Extents extents_;
+  int parts_;
+};
+
+void run_wide_keys(Launcher& launcher, BackwardParams params, DType type) {
+  const Problem& problem = params.problem;
+  const BackwardTiles tiles = choose_backward_tiles(problem);
+  const Policy policy = choose_policy(problem, launcher.device(), {tiles.query_tile, tiles.key_tile, true});
+  const Planned planned = plan_key_items(launcher, params, tiles, policy);
+  launch_prologue(launcher, params, tiles, planned);
+  Gradients& gradients = params.gradients;
+  if (!gradients.d_k.given() && !gradients.d_v.given()) return;
+
+  const int parts = policy.group / policy.fixed_heads_per_unit;
+  const KeyParts d_k(launcher.call(), gradients.d_k, key_extents(problem, problem.head_dim), parts);
+  const KeyParts d_v(launcher.call(), gradients.d_v, key_extents(problem, problem.value_dim), parts);
+  gradients.d_k = d_k.view();
+  gradients.d_v = d_v.view();
+  KernelSpec spec = variant("cuda/kernels/hopper/backward_keys.cuh", "hopper::BackwardKeys", problem, tiles);
+  spec.set("kGradientType", parts > 1 ? DType::kFloat32 : type).set("kKeyStages", tiles.key_stages);
+  launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
+  d_k.finish(launcher);
+  d_v.finish(launcher);
+}
+
+void run_wide_queries(Launcher& launcher, BackwardParams params, DType type) {
+  const Problem& problem = params.problem;
+  const KeyStreamTiles tiles = choose_query_gradient_tiles(problem);
+  const Planned planned = plan_query_items(launcher, problem, tiles.query_tile, tiles.key_tile);
+  set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
+  params.schedule = planned.schedule;
+  KernelSpec spec =
+      variant("cuda/kernels/hopper/backward_queries.cuh", "hopper::BackwardQueries", problem, tiles);
+  spec.set("kGradientType", type)
+      .set("kQueryStages", 1)
+      .set("kBiasStages", tiles.bias_stages)
+      .set("kPageRows", 0);
+  launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
 
 }  // namespace
@@ -81,42 +175,25 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   gradients.d_q = d_q.view();
   gradients.d_k = d_k.view();
   gradients.d_v = d_v.view();
+
+  const bool needs_deltas = gradients.d_sinks.given() || gradients.d_bias.given() || is_wide(problem);
+  BackwardParams params;
+  params.problem = problem;
+  params.results = results;
+  params.gradients = gradients;
+  params.deltas = needs_deltas ? compact_row_values(call, problem) : View{};
+  params.constants = score_constants(problem);
+  params.tiles = scan_tiles(launcher, problem);
+  if (is_wide(problem)) {
+    run_wide_keys(launcher, params, type);
+    if (gradients.d_q.given()) run_wide_queries(launcher, params, type);
+  } else {
+    run_fused(launcher, params, type);
+  }
+  if (gradients.d_bias.given()) bias_gradient(launcher, params, given);
+  sinks_gradient_from_deltas(launcher, given, results, params.deltas, gradients.d_sinks);
   fill_query_padding(launcher, given, gradients.d_q, problem.head_dim, {}, {});
   fill_key_padding(launcher, given, gradients.d_k, gradients.d_v);
-
-  const BackwardTiles tiles = choose_backward_tiles(problem);
-  const TileMap map = scan_tiles(launcher, problem);
-  const Planned planned = plan(
-      launcher, problem, choose_policy(problem, launcher.device(), {tiles.query_tile, tiles.key_tile, true}));
-  const BackwardParams params{
-      .q = row_map(launcher, problem.q, problem.head_dim, tiles.query_tile),
-      .k = row_map(launcher, problem.k, problem.head_dim, tiles.key_tile),
-      .v = row_map(launcher, problem.v, problem.value_dim, tiles.key_tile),
-      .d_out = row_map(launcher, gradients.d_out, problem.value_dim, tiles.query_tile),
-      .bias = bias_map(launcher, problem, tiles.query_tile),
-      .problem = problem,
-      .results = results,
-      .gradients = gradients,
-      .constants = score_constants(problem),
-      .tiles = map,
-      .schedule = planned.schedule,
-      .scratch = take_scratch(call, problem, gradients, tiles, planned),
-      .heads_outer = tiles.heads_outer,
-      .prefetch = tiles.prefetch,
-  };
-  const View deltas = gradients.d_sinks.given() ? compact_row_values(call, problem) : View{};
-  launch_prologue(launcher, params, tiles, planned, deltas);
-
-  if (gradients.d_q.given() || gradients.d_k.given() || gradients.d_v.given()) {
-    KernelSpec spec = variant("cuda/kernels/hopper/backward.cuh", "hopper::Backward", problem, tiles);
-    spec.set("kGradientType", type)
-        .set("kKeyStages", tiles.key_stages)
-        .set("kSumStages", tiles.sum_stages)
-        .set("kEarlyValues", tiles.early_values)
-        .set("kDeterministic", problem.deterministic);
-    launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
-  }
-  sinks_gradient_from_deltas(launcher, given, results, deltas, gradients.d_sinks);
   for (const Destination* destination : {&d_q, &d_k, &d_v}) destination->finish(launcher);
 }
 

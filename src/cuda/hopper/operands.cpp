@@ -5,8 +5,8 @@
 namespace heedful::cuda::hopper {
 namespace {
 
-// A map begins a box of rows before its tensor, which must still be an address.
-constexpr int64_t kLongestRowStride = int64_t{1} << 32;
+// TMA takes strides below 2^40 bytes.
+constexpr int64_t kLongestRowStride = int64_t{1} << 38;
 
 bool tma_can_read(const View& view, const Extents& extents) {
   return rows_are_aligned(view, extents) && (view.row != 0 || extents.rows <= 1) &&
@@ -69,12 +69,11 @@ TensorMap row_map(const Launcher& launcher, const View& view, int64_t columns, i
   if (view.data == nullptr) return {};
   const auto row_bytes = static_cast<uint64_t>(2 * view.row);
   const auto rows = static_cast<uint32_t>(box_rows);
-  const uintptr_t base = reinterpret_cast<uintptr_t>(view.data) - rows * row_bytes;
   return launcher.tensor_map({
-      .base = reinterpret_cast<const void*>(base),  // NOLINT(performance-no-int-to-ptr)
+      .base = view.data,
       .element_bytes = 2,
       .rank = 4,
-      .sizes = {static_cast<uint64_t>(columns), rows, uint64_t{1} << kOffsetLowBits, 1 << 10},
+      .sizes = {static_cast<uint64_t>(columns), rows, uint64_t{1} << kOffsetLowBits, (1 << 30) + (1 << 20)},
       .stride_bytes = {2, row_bytes, 16, uint64_t{16} << kOffsetLowBits},
       .box = {kPanelColumns, rows, 1, 1},
   });

@@ -1,10 +1,14 @@
 #pragma once
 
+#include "cuda/kernels/hopper/params.h"
 #include "cuda/launcher.h"
 
 namespace heedful::cuda::hopper {
 
 void forward(Launcher& launcher, const Problem& problem, const Results& results);
 void backward(Launcher& launcher, const Problem& problem, const Results& results, const Gradients& gradients);
+
+// Part of backward(), after the prologue. `given` is the problem as the caller gave it.
+void bias_gradient(Launcher& launcher, const BackwardParams& common, const Problem& given);
 
 }  // namespace heedful::cuda::hopper

@@ -46,9 +46,11 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
     return tile_bytes(rows, problem.head_dim) + tile_bytes(rows, problem.value_dim);
   };
   const int scores = tile_bytes(tiles.query_tile, tiles.key_tile);
+  const int streamed = tiles.key_stages * both(tiles.key_tile) + tiles.stages * both(tiles.query_tile) +
+                       (bias_is_tiled(problem) ? scores : 0);
+  if (is_wide(problem)) return streamed + 2 * scores;
   const int sums = lesser(round_up(widest(problem), 16) / 2, 32) * kSumThreads * 4;
-  return tiles.key_stages * both(tiles.key_tile) + tiles.stages * both(tiles.query_tile) +
-         scores * (bias_is_tiled(problem) ? 2 : 1) + tiles.sum_stages * sums;
+  return streamed + scores + tiles.sum_stages * sums;
 }
 
 }  // namespace
@@ -82,8 +84,38 @@ ForwardTiles choose_forward_tiles(const Problem& problem) {
   return tiles;
 }
 
+KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
+  KeyStreamTiles tiles;
+  const int queries =
+      tile_bytes(tiles.query_tile, problem.head_dim) + tile_bytes(tiles.query_tile, problem.value_dim);
+  const int fragment_registers = has_heavy_options(problem) || problem.softcap > 0 ? 176 : 192;
+  while (tiles.key_tile > 32 && (shared_bytes(problem, tiles, queries) > kTileBytes ||
+                                 problem.head_dim / 2 + tiles.key_tile > fragment_registers)) {
+    tiles.key_tile -= 16;
+  }
+  let_sweep_change("backward.queries_key_tile", tiles.key_tile);
+  while (tiles.stages <= 4 && shared_bytes(problem, tiles, queries) <= kTileBytes) ++tiles.stages;
+  --tiles.stages;
+  return tiles;
+}
+
+KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
+  KeyStreamTiles tiles;
+  if (has_heavy_options(problem) || problem.alibi.given()) tiles.key_tile = 64;
+  let_sweep_change("backward.bias_key_tile", tiles.key_tile);
+  const int bias = bias_is_tiled(problem) ? 2 * tile_bytes(tiles.query_tile, tiles.key_tile) : 0;
+  tiles.stages = (kTileBytes - bias) / tile_bytes(tiles.query_tile + tiles.key_tile, kPanelColumns);
+  return tiles;
+}
+
 BackwardTiles choose_backward_tiles(const Problem& problem) {
   BackwardTiles tiles;
+  if (is_wide(problem)) {
+    tiles.key_tile = 64;
+    tiles.query_tile = 96;
+    if (widest(problem) > 192 || has_heavy_options(problem) || shared_bytes(problem, tiles) > kTileBytes)
+      tiles.query_tile = 64;
+  }
   const bool reweighs = problem.softcap > 0 || problem.dropout.threshold > 0;
   if (widest(problem) <= 64 && !reweighs && !has_heavy_options(problem)) tiles.query_tile = 128;
   let_sweep_change("backward.query_tile", tiles.query_tile);
@@ -137,6 +169,16 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
   let_sweep_change("backward.most_average_steps", policy.most_average_steps);
   let_sweep_change("backward.bulk_share", policy.bulk_share);
   let_sweep_change("backward.tail_share", policy.tail_share);
+  if (is_wide(problem)) {
+    const Sequence sequence = typical_sequence(problem);
+    const ItemCost cost = tiling.cost(sequence);
+    const float items =
+        static_cast<float>(problem.sequences() * problem.heads) * static_cast<float>(tiling.items(sequence));
+    const float share =
+        items * cost.average / static_cast<float>(policy.blocks) / greater(cost.longest, 1.0F);
+    policy.fixed_heads_per_unit = heads_within(
+        policy.group, lesser(policy.most_average_steps / greater(cost.average, 1.0F), share / 2));
+  }
   return policy;
 }
 

@@ -34,6 +34,11 @@ struct BackwardTiles {
   bool heads_outer = false;
 };
 
+// Whether the backward pass takes a kernel for dQ and another for dK and dV.
+inline bool is_wide(const Problem& problem) { return greater(problem.head_dim, problem.value_dim) > 128; }
+
+KeyStreamTiles choose_query_gradient_tiles(const Problem& problem);
+KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem);
 ForwardTiles choose_forward_tiles(const Problem& problem);
 BackwardTiles choose_backward_tiles(const Problem& problem);
 Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);

@@ -21,6 +21,15 @@ KernelSpec variant(const char* header, const char* name, const Problem& problem,
   return spec;
 }
 
+inline void set_maps(const Launcher& launcher, BackwardParams& params, int query_tile, int key_tile) {
+  const Problem& problem = params.problem;
+  params.q = row_map(launcher, problem.q, problem.head_dim, query_tile);
+  params.k = row_map(launcher, problem.k, problem.head_dim, key_tile);
+  params.v = row_map(launcher, problem.v, problem.value_dim, key_tile);
+  params.d_out = row_map(launcher, params.gradients.d_out, problem.value_dim, query_tile);
+  params.bias = bias_map(launcher, problem, query_tile);
+}
+
 // Each block fills its multiprocessor.
 inline Grid persistent_grid(int64_t blocks, int computing_warpgroups) {
   return {.blocks = blocks,

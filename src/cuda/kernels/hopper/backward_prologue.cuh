@@ -11,7 +11,7 @@ namespace heedful::cuda::hopper {
 
 template <class Config>
 struct BackwardPrologue {
-  using Params = PrologueParams;
+  using Params = BackwardParams;
   using Statistics = RowStatistics<Config::kQueryTile>;
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerMultiprocessor = 4;
@@ -136,7 +136,7 @@ struct BackwardPrologue {
     if (thread_index() >= 32) return;
 
     uint32_t contributors = 1;
-    if (params.gradients.d_q.given()) {
+    if (Config::kSumsQueries && params.gradients.d_q.given()) {
       const Range key_tiles = tiling().key_tiles_of(sequence, tile);
       contributors = count_steps<Config>(key_tiles.size(), [&](int32_t n) {
         return params.tiles.template coverage<Config>(sequence, head, queries,

@@ -137,9 +137,8 @@ struct Forward {
     template <int kPending>
     HEEDFUL_DEVICE Softmax::Rescale take_softmax() {
       const Place<false> here = place(item_, control_.steps[key_use_.stage()].first);
-      const bool hides = (flags_ & (kOnEdge | kPartial)) != 0;
       Visibility<kScoreCount> visibility;
-      if (hides) visibility.template find<Config>(here, (flags_ & kPartial) != 0);
+      if (hides(flags_)) visibility.template find<Config>(here, (flags_ & kPartial) != 0);
 
       finish<kPending>(scores_);
       control_.keys.release(key_use_);
@@ -147,13 +146,8 @@ struct Forward {
       if ((flags_ & kLastStep) != 0) control_.queries.release(query_use_);
 
       modify<Config>(scores_, here, params_.constants);
-      if constexpr (Stream::kTiledBias) {
-        control_.bias.wait(bias_use_);
-        add_tile<kType, false>(scores_, shared_.tiles.bias[bias_use_.stage()], 16 * warp_);
-        control_.bias.release(bias_use_);
-        bias_use_.advance();
-      }
-      if (hides) visibility.hide(scores_);
+      Stream::add_bias(scores_, shared_.tiles, control_, bias_use_, 16 * warp_);
+      if (hides(flags_)) visibility.hide(scores_);
       const Softmax::Rescale rescale = softmax_.absorb(scores_, params_.constants.unit, Config::kSlack);
       if constexpr (Config::kDropout) drop(scores_, here, dropout_, params_.constants);
       return rescale;
@@ -189,15 +183,12 @@ struct Forward {
   };
 
   static HEEDFUL_DEVICE void load(const Params& params, Shared& shared) {
-    Stream::load(
-        params, shared.tiles, shared.control, [&](const Work& work, uint32_t stage, Mbarrier& barrier) {
-          const View& q = params.problem.q;
-          const Sequence& sequence = work.sequence;
-          const Rows rows = QueryTile::rows_of(q, q.offset(sequence.batch, work.head, sequence.q_first_row),
-                                               Stream::tiling().queries(sequence, work.tile));
-          mbarrier_arrive_expecting(barrier, QueryTile::kBytes);
-          shared.q[stage].load(params.q, rows, barrier, Eviction::kFirst);
-        });
+    Stream::template load<true>(params, shared.tiles, shared.control,
+                                [&](const Work& work, uint32_t stage, Mbarrier& barrier) {
+                                  mbarrier_arrive_expecting(barrier, QueryTile::kBytes);
+                                  shared.q[stage].load(params.q, Stream::query_rows(params.problem.q, work),
+                                                       barrier, Eviction::kFirst);
+                                });
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {

@@ -15,11 +15,11 @@ struct KeyStream {
   using ValueTile = Tile<Config::kKeyTile, Config::kValueDim>;
   using BiasTile = Tile<Config::kQueryTile, Config::kKeyTile>;
 
-  struct Tiles {
+  struct Streamed {
     KeyTile k[Config::kStages];
     ValueTile v[Config::kStages];
-    [[no_unique_address]] typename Optional<kTiledBias, BiasTile[Config::kBiasStages]>::Type bias;
   };
+  using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? Config::kBiasStages : 0>;
 
   struct Control {
     WorkQueue queue;
@@ -37,8 +37,27 @@ struct KeyStream {
     }
   };
 
+  static HEEDFUL_DEVICE Rows query_rows(const View& view, const Work& work) {
+    const Sequence& sequence = work.sequence;
+    return BiasTile::rows_of(view, view.offset(sequence.batch, work.head, sequence.q_first_row),
+                             tiling().queries(sequence, work.tile));
+  }
+
+  // For a computing warp, whose rows of the tile begin at `first_row`.
+  template <int kCount>
+  static HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Tiles& tiles, Control& control,
+                                      Cursor<Config::kBiasStages>& use, int first_row) {
+    if constexpr (kTiledBias) {
+      control.bias.wait(use);
+      add_tile<Config::kType, false>(scores, tiles.bias[use.stage()], first_row);
+      control.bias.release(use);
+      use.advance();
+    }
+  }
+
   // load_queries(work, stage, barrier) is called by one thread for each item, and announces its own bytes.
-  template <class Params, class LoadQueries>
+  // With kLateValues, a step's values are used, and so loaded, after the keys of the next.
+  template <bool kLateValues, class Params, class LoadQueries>
   static HEEDFUL_DEVICE void load(const Params& params, Tiles& tiles, Control& control,
                                   LoadQueries load_queries) {
     const Problem& problem = params.problem;
@@ -46,7 +65,6 @@ struct KeyStream {
     Cursor<Config::kStages> key_use;
     Cursor<Config::kBiasStages> bias_use;
 
-    // Values follow their keys one step late, which is the order in which the stages come free.
     struct {
       bool waiting = false;
       WorkQueue::Position item;
@@ -69,7 +87,7 @@ struct KeyStream {
       const Sequence& sequence = work.sequence;
       const Range queries = tiling().queries(sequence, work.tile);
       const Range key_tiles = tiling().key_tiles_of(sequence, work.tile);
-      StepFinder<Config> finder(key_tiles.size());
+      StepFinder<kIsSparse<Config>> finder(key_tiles.size());
       const auto coverage = [&](int32_t n) {
         return params.tiles.template coverage<Config>(sequence, work.head, queries,
                                                       tiling().keys(sequence, key_tiles.begin + n));
@@ -95,6 +113,10 @@ struct KeyStream {
           control.queue.want_next();
         }
 
+        if constexpr (!kLateValues) {
+          late = {true, item, key_use, keys, false};
+          load_late_values();
+        }
         Mbarrier& barrier = control.keys.acquire(key_use);
         if (elect_one()) {
           Step& step = control.steps[key_use.stage()];
@@ -114,9 +136,10 @@ struct KeyStream {
           bias_use.advance();
         }
         if constexpr (Config::kBiasStages > 1) load_late_values();
-        late = {true, item, key_use, keys, (flags & kLastStep) != 0};
+        if constexpr (kLateValues) late = {true, item, key_use, keys, (flags & kLastStep) != 0};
         flags &= kLastStep;
       }
+      if constexpr (!kLateValues) control.queue.release(item);
     }
 
     load_late_values();

@@ -55,9 +55,8 @@ struct RowStatistics {
   TileFacts facts;
 };
 
-constexpr int statistics_bytes(int rows) {
-  return rows == 64 ? sizeof(RowStatistics<64>) : sizeof(RowStatistics<128>);
-}
+constexpr int statistics_bytes(int rows) { return 8 * rows + static_cast<int>(sizeof(TileFacts)); }
+static_assert(statistics_bytes(64) == sizeof(RowStatistics<64>));
 
 constexpr int kSumThreads = 256;
 
@@ -85,27 +84,63 @@ HEEDFUL_INLINE int32_t tile_entry(int32_t slot, int32_t tiles, int32_t heads, in
   return slot * heads + head * tiles + tile;
 }
 
-struct PrologueParams {
-  Problem problem;
-  Results results;
-  Gradients gradients;
-  TileMap tiles;
-  Schedule schedule;
-  BackwardScratch scratch;
-  View deltas;  // optional, shaped like lse
-};
-
 struct BackwardParams {
   TensorMap q, k, v, d_out, bias;
   Problem problem;
   Results results;
   Gradients gradients;
+  View deltas;  // shaped like lse; the prologue writes it if it is given
   ScoreConstants constants;
   TileMap tiles;
   Schedule schedule;
   BackwardScratch scratch;
-  bool heads_outer;  // an item finishes one head before it starts the next
-  bool prefetch;
+  bool heads_outer = false;  // an item finishes one head before it starts the next
+  bool prefetch = false;
+};
+
+// A tile of scores; or, on each axis, how many there are.
+struct BiasPlace {
+  int32_t outer, inner, head, query_tile, key_tile;
+
+  HEEDFUL_INLINE BatchIndex batch() const { return {outer, inner}; }
+  HEEDFUL_INLINE BiasPlace operator+(const BiasPlace& other) const {
+    return {outer + other.outer, inner + other.inner, head + other.head, query_tile + other.query_tile,
+            key_tile + other.key_tile};
+  }
+
+  // The nth of these counts, the key tile fastest.
+  HEEDFUL_INLINE BiasPlace locate(uint32_t n) const {
+    const auto next = [&](uint32_t count) {
+      if (count == 1) return 0;
+      const uint32_t index = n % count;
+      n /= count;
+      return static_cast<int32_t>(index);
+    };
+    BiasPlace place{};
+    place.key_tile = next(key_tile);
+    place.query_tile = next(query_tile);
+    place.head = next(head);
+    place.inner = next(inner);
+    place.outer = static_cast<int32_t>(n);
+    return place;
+  }
+};
+
+// Each axis is the bias's own or shared. The tiles that share one of the bias's may be cut into parts.
+struct BiasGradientPlan {
+  BiasPlace own{}, shared{};
+  uint32_t tiles_of_bias = 0;
+  uint32_t items = 0;
+  uint32_t sharers = 0;
+  uint32_t sharers_per_part = 0;
+  View destination;
+  int64_t part_stride = 0;
+  bool keeps_rows = false;  // the destination has a place for each row of a tile, to be summed later
+  bool keeps_columns = false;
+};
+
+struct BiasGradientParams : BackwardParams {
+  alignas(64) BiasGradientPlan plan;  // not in the base's tail padding, which compilers treat differently
 };
 
 }  // namespace heedful::cuda::hopper

@@ -19,13 +19,13 @@ struct QueryStream {
   using BiasTile = Tile<Config::kQueryTile, Config::kKeyTile>;
   using Statistics = RowStatistics<Config::kQueryTile>;
 
-  struct Tiles {
+  struct Streamed {
     KeyTile k[Config::kKeyStages];
     ValueTile v[Config::kKeyStages];
     QueryTile q[Config::kStages];
     OutTile d_out[Config::kStages];
-    [[no_unique_address]] typename Optional<kTiledBias, BiasTile>::Type bias;
   };
+  using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? 1 : 0>;
 
   struct Control {
     Statistics statistics[Config::kStages];  // these and the steps travel with the queries
@@ -75,7 +75,7 @@ struct QueryStream {
                                                       keys);
       };
 
-      StepFinder<Config> finder(query_tiles.size() * work.heads);
+      StepFinder<kIsSparse<Config>> finder(query_tiles.size() * work.heads);
       finder.advance(coverage);
       if (finder.done()) {
         control.queue.want_next();
@@ -133,7 +133,7 @@ struct QueryStream {
           Mbarrier& bias_barrier = control.bias.acquire(bias_use);
           if (elect_one()) {
             mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
-            tiles.bias.load(
+            tiles.bias[0].load(
                 params.bias,
                 BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, at.head), queries),
                 bias_barrier, Eviction::kNormal, keys.begin);

@@ -13,6 +13,11 @@ constexpr uint32_t kOnEdge = 4;   // some scores are hidden by position
 constexpr uint32_t kPartial = 8;  // some may be hidden by the mask or the segments
 constexpr uint32_t kNoMoreWork = 16;
 
+HEEDFUL_DEVICE bool hides(uint32_t flags) { return (flags & (kOnEdge | kPartial)) != 0; }
+
+template <class Config>
+constexpr bool kIsSparse = Config::kMask || Config::kSegments;
+
 struct alignas(16) Step {
   uint32_t flags;
   int32_t first;  // the first key or query of the tile that the step brings
@@ -22,11 +27,9 @@ struct alignas(16) Step {
 
 // Walks 0 .. count - 1, passing over the steps that the mask or the segments leave empty. For a whole warp,
 // which looks at 32 steps at a time; coverage_of(n) gives the bits of tile_map.h.
-template <class Config>
+template <bool kSparse>
 class StepFinder {
  public:
-  static constexpr bool kSparse = Config::kMask || Config::kSegments;
-
   HEEDFUL_DEVICE explicit StepFinder(int32_t count) : count_(count) {}
 
   HEEDFUL_DEVICE bool done() const { return index_ >= count_; }
@@ -67,7 +70,7 @@ class StepFinder {
 // How many of 0 .. count - 1 a StepFinder would visit. For a whole warp.
 template <class Config, class Function>
 HEEDFUL_DEVICE int32_t count_steps(int32_t count, Function coverage_of) {
-  if constexpr (!StepFinder<Config>::kSparse) return count;
+  if constexpr (!kIsSparse<Config>) return count;
   int32_t found = 0;
   HEEDFUL_NO_UNROLL
   for (int32_t first = 0; first < count; first += 32) {

@@ -9,15 +9,17 @@
 namespace heedful::cuda::hopper {
 
 // Where TMA finds the first `rows` rows from element `first`. The host's maps have the axes (column, row of
-// the box, offset in 16 bytes, that offset's high bits) and begin one box early. Sliding the box past its own
-// end makes the hardware fill the other rows with zeros, so that nothing beyond a length is ever read.
+// the box, offset in 16 bytes, that offset's high bits). Sliding the box past its own end, and the offset
+// back by as much, makes the hardware fill the other rows with zeros, so that nothing beyond a length is ever
+// read. The offset may then be negative: 2^64 bytes are added to it, since addresses wrap and coordinates do
+// not.
 struct Rows {
   int32_t box_row, low, high;
 
   HEEDFUL_DEVICE static Rows at(int64_t first, int64_t row_stride, int rows, int box_rows) {
-    const int64_t offset = (first + rows * row_stride) >> 3;
+    const int64_t offset = (first - (box_rows - rows) * row_stride) >> 3;
     return {box_rows - rows, static_cast<int32_t>(offset & ((1 << kOffsetLowBits) - 1)),
-            static_cast<int32_t>(offset >> kOffsetLowBits)};
+            static_cast<int32_t>(offset >> kOffsetLowBits) + (1 << (60 - kOffsetLowBits))};
   }
 };
 
@@ -68,17 +70,14 @@ struct alignas(1024) Tile {
   }
 };
 
-// Stands in for a tile that a variant does not have.
-struct NoTile {};
-
-template <bool kPresent, class Present>
-struct Optional {
-  using Type = Present;
+// Adds tiles of the bias to others, if a variant has any. NVRTC 13.0 miscompiles [[no_unique_address]] after
+// over-aligned members, so an empty member will not do.
+template <class Others, class BiasTile, int kCount>
+struct WithBias : Others {
+  BiasTile bias[kCount];
 };
-template <class Present>
-struct Optional<false, Present> {
-  using Type = NoTile;
-};
+template <class Others, class BiasTile>
+struct WithBias<Others, BiasTile, 0> : Others {};
 
 // Adds the 128-byte swizzle and the 1024 bytes between groups of 8 rows.
 HEEDFUL_DEVICE uint64_t advanced(uint32_t descriptor, uint32_t bytes) {
@@ -100,16 +99,17 @@ HEEDFUL_DEVICE void pin(uint32_t (&x)[kSteps][4]) {
 // Each product below is issued and committed as one group. Its registers are the caller's again after
 // finish().
 
-// d = a[first_row : +64] * transpose(b), plus d if `accumulate`.
+// d = a[first_row : +64] * transpose(b), plus d if `accumulate`. Only the first `columns` count.
 template <DType kType, class A, class B>
 HEEDFUL_DEVICE void multiply_rows(float (&d)[B::kRows / 2], const A& a, int first_row, const B& b,
-                                  bool accumulate = false) {
+                                  bool accumulate = false, int columns = A::kColumns) {
   static_assert(A::kColumns == B::kColumns);
   const uint32_t from_a = a.descriptor(first_row);
   const uint32_t from_b = b.descriptor();
   wgmma_fence();
   HEEDFUL_UNROLL
   for (int k = 0; k < A::kColumns; k += 16) {
+    if (k >= columns) continue;
     wgmma<kType, false, false>(d, advanced(from_a, A::offset(0, k)), advanced(from_b, B::offset(0, k)),
                                accumulate || k > 0);
   }

@@ -23,7 +23,7 @@ class TransposedStep {
         statistics_(control.statistics[stage]),
         first_row_(first_row),
         flags_(uniform(step_.flags | (statistics_.facts.huge != 0 ? kHugeLse : 0))) {
-    if (hides()) visibility_.template find<Config>(place(), (flags_ & kPartial) != 0);
+    if (hides(flags_)) visibility_.template find<Config>(place(), (flags_ & kPartial) != 0);
   }
 
   HEEDFUL_DEVICE bool last() const { return (flags_ & kLastStep) != 0; }
@@ -39,11 +39,11 @@ class TransposedStep {
     modify(scores, slopes_, place(), params_.constants);
     if constexpr (Stream::kTiledBias) {
       control_.bias.wait(bias_use);
-      add_tile<Config::kType, true>(scores, tiles.bias, first_row_);
+      add_tile<Config::kType, true>(scores, tiles.bias[0], first_row_);
       control_.bias.release(bias_use);
       bias_use.advance();
     }
-    if (hides()) visibility_.hide(scores);
+    if (hides(flags_)) visibility_.hide(scores);
     float unit = params_.constants.unit;
     if ((flags_ & kHugeLse) != 0) {
       subtract_huge_lse(scores, unit, place(), params_.results);
@@ -60,15 +60,34 @@ class TransposedStep {
     through_softcap(gradients, slopes_);
   }
 
- private:
-  static constexpr uint32_t kHugeLse = 1U << 31;
+  // The same in two halves, for two warps. A factor is a weight times the softcap's slope, negated if
+  // dropped.
+  HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount]) const {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; ++i) factors[i] = slopes_.times(i, weights[i]);
+    if constexpr (Config::kDropout) {
+      for_each_draw<kCount>(place(), step_.dropout, params_.constants, [&](int i, bool kept) {
+        factors[i] = kept ? factors[i] : -factors[i];
+        weights[i] = kept ? weights[i] : 0;
+      });
+    }
+  }
 
-  HEEDFUL_DEVICE bool hides() const { return (flags_ & (kOnEdge | kPartial)) != 0; }
+  HEEDFUL_DEVICE static float differentiate(float gradient, float factor, float delta,
+                                            const ScoreConstants& constants) {
+    if constexpr (Config::kDropout)
+      return factor * (factor > 0 ? multiply_add(gradient, constants.keep_scale, -delta) : delta);
+    return factor * (gradient - delta);
+  }
 
+  // The entry, in an array over the tile's queries, for element i.
   HEEDFUL_DEVICE static float of_query(const float* values, int i) {
     const Floats2 pair = *reinterpret_cast<const Floats2*>(values + lane_column() + column_of(i & ~1));
     return pair.value[i % 2];
   }
+
+ private:
+  static constexpr uint32_t kHugeLse = 1U << 31;
 
   const BackwardParams& params_;
   typename Stream::Control& control_;

@@ -18,10 +18,10 @@ class Visibility {
     if constexpr (Config::kSegments) by_segment(place);
   }
 
-  HEEDFUL_DEVICE void hide(float (&scores)[kCount]) const {
+  HEEDFUL_DEVICE void hide(float (&scores)[kCount], float as = -infinity()) const {
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if ((bits_[half_of(i)][bit_of(i) / 32] & (1U << bit_of(i) % 32)) == 0) scores[i] = -infinity();
+      if ((bits_[half_of(i)][bit_of(i) / 32] & (1U << bit_of(i) % 32)) == 0) scores[i] = as;
     }
   }
 

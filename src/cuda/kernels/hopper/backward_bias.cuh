@@ -1,0 +1,307 @@
+// The bias's gradient. An item is a tile of the bias; its steps are the sequences, heads and tiles that share
+// it. Each step computes the scores and their gradient again, and adds that in registers: no atomics, no
+// temporary of the scores' size, and the same bits on every run.
+#pragma once
+
+#include "cuda/kernels/hopper/roles.cuh"
+#include "cuda/kernels/hopper/row_facts.cuh"
+#include "cuda/kernels/hopper/steps.cuh"
+#include "cuda/kernels/hopper/tile.cuh"
+#include "cuda/kernels/scores/visibility.cuh"
+#include "cuda/kernels/support/elements.cuh"
+
+namespace heedful::cuda::hopper {
+
+template <class Config>
+struct BackwardBias {
+  using Params = BiasGradientParams;
+  using BiasTile = Tile<Config::kQueryTile, Config::kKeyTile>;
+  static constexpr int kThreads = 3 * kWarpgroup;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kScoreCount = Config::kKeyTile / 2;
+  static constexpr DType kType = Config::kType;
+  static constexpr bool kTiledBias = Config::kBias == kBiasTiled;
+  static constexpr int kHeadPanels = ceil_div(Config::kHeadDim, kPanelColumns);
+  static constexpr int kValuePanels = ceil_div(Config::kValueDim, kPanelColumns);
+  static constexpr int kDescribed = 4;
+  static constexpr uint32_t kNoScores = 1U << 31;  // the only step of an item that no query sees
+  static_assert(Config::kQueryTile == 128 && greater(kHeadPanels, kValuePanels) <= Config::kStages);
+
+  // 64 columns of q and k, or of d_out and v. All four change with each step, so they stream in small pieces.
+  struct Panels {
+    Tile<Config::kQueryTile, kPanelColumns> queries;
+    Tile<Config::kKeyTile, kPanelColumns> keys;
+  };
+
+  struct BiasStep : Step {
+    Sequence sequence;
+    int32_t first_query;
+    int64_t destination;  // of the item
+  };
+
+  struct Streamed {
+    Panels panels[Config::kStages];
+  };
+
+  struct Shared : WithBias<Streamed, BiasTile, kTiledBias ? 2 : 0> {
+    BiasStep steps[kDescribed];
+    Pipe<Config::kStages> panel_pipe;
+    Pipe<2> bias_pipe;
+    Pipe<kDescribed> step_pipe;
+  };
+  static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
+
+  class Loader {
+   public:
+    HEEDFUL_DEVICE Loader(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+
+    HEEDFUL_DEVICE void run() {
+      for (uint32_t ticket = block_index(); ticket < params_.plan.items;) {
+        const uint32_t next = lane() == 0 ? atomic_add(params_.schedule.next_ticket, 1U) + block_count() : 0;
+        load_item(ticket % params_.plan.tiles_of_bias, ticket / params_.plan.tiles_of_bias);
+        ticket = uniform(next);
+      }
+      describe([](BiasStep& step) { step.flags = kNoMoreWork; });
+    }
+
+   private:
+    template <class Function>
+    HEEDFUL_DEVICE const BiasStep& describe(Function fill) {
+      Mbarrier& barrier = shared_.step_pipe.acquire(step_use_);
+      BiasStep& step = shared_.steps[step_use_.stage()];
+      if (elect_one()) {
+        fill(step);
+        mbarrier_arrive(barrier);
+      }
+      sync_warp();
+      step_use_.advance();
+      return step;
+    }
+
+    HEEDFUL_DEVICE static Range used_queries(const Sequence& sequence, int32_t first) {
+      return {first, first + clamped(sequence.q_length - first, 0, Config::kQueryTile)};
+    }
+    HEEDFUL_DEVICE static Range stored_keys(const Sequence& sequence, int32_t first) {
+      return {first, first + clamped(sequence.kv_length - first, 0, Config::kKeyTile)};
+    }
+
+    HEEDFUL_DEVICE BiasPlace locate(uint32_t tile, uint32_t sharer) const {
+      return params_.plan.own.locate(tile) + params_.plan.shared.locate(sharer);
+    }
+
+    HEEDFUL_DEVICE uint32_t coverage(const BiasPlace& at) const {
+      const Sequence sequence = sequence_of(params_.problem, at.batch());
+      const Range queries = used_queries(sequence, at.query_tile * Config::kQueryTile);
+      const Range keys = stored_keys(sequence, at.key_tile * Config::kKeyTile);
+      const Range seen = sequence.keys_seen_by(queries);
+      if (lesser(seen.end, keys.end) <= greater(seen.begin, keys.begin)) return 0;
+      return params_.tiles.template coverage<Config>(sequence, at.head, queries, keys);
+    }
+
+    HEEDFUL_DEVICE void load_item(uint32_t tile, uint32_t part) {
+      const uint32_t first = part * params_.plan.sharers_per_part;
+      StepFinder<true> finder(
+          static_cast<int32_t>(lesser(params_.plan.sharers_per_part, params_.plan.sharers - first)));
+      const auto coverage_of = [&](int32_t n) { return coverage(locate(tile, first + n)); };
+      finder.advance(coverage_of);
+      for (uint32_t flags = kFirstStep; (flags & kLastStep) == 0; flags &= kLastStep) {
+        const bool empty = finder.done();
+        const uint32_t sharer = first + finder.index();
+        flags |= finder.flags() | (empty ? kNoScores : 0);
+        finder.advance(coverage_of);
+        if (finder.done()) flags |= kLastStep;
+
+        const BiasStep& step = describe([&](BiasStep& next) {
+          const BiasPlace own = params_.plan.own.locate(tile);
+          next.destination =
+              part * params_.plan.part_stride +
+              params_.plan.destination.offset(own.batch(), own.head, own.query_tile * Config::kQueryTile,
+                                              own.key_tile * Config::kKeyTile);
+          const BiasPlace at = empty ? own : own + params_.plan.shared.locate(sharer);
+          next.first_query = at.query_tile * Config::kQueryTile;
+          next.first = at.key_tile * Config::kKeyTile;
+          next.head = at.head;
+          next.flags = flags;
+          if (empty) return;
+          next.sequence = sequence_of(params_.problem, at.batch());
+          const Range queries{next.first_query, next.first_query + Config::kQueryTile};
+          if (queries.end > next.sequence.q_length ||
+              !next.sequence.sees_all(queries, {next.first, next.first + Config::kKeyTile})) {
+            next.flags |= kOnEdge;
+          }
+          if constexpr (Config::kDropout)
+            next.dropout = dropout_stream(params_.problem.dropout, at.batch(), at.head);
+        });
+        if (empty) return;
+        load_panels(step, params_.q, params_.problem.q, params_.k, params_.problem.k, Config::kHeadDim);
+        if ((flags & kFirstStep) != 0) load_bias(step);
+        load_panels(step, params_.d_out, params_.gradients.d_out, params_.v, params_.problem.v,
+                    Config::kValueDim);
+      }
+    }
+
+    HEEDFUL_DEVICE void load_bias(const BiasStep& step) {
+      if constexpr (kTiledBias) {
+        const Problem& problem = params_.problem;
+        Mbarrier& barrier = shared_.bias_pipe.acquire(bias_use_);
+        if (elect_one()) {
+          const Range queries{step.first_query,
+                              lesser(step.first_query + Config::kQueryTile, problem.queries.longest)};
+          const Rows rows =
+              BiasTile::rows_of(problem.bias, problem.bias.offset(step.sequence.batch, step.head), queries);
+          mbarrier_arrive_expecting(barrier, BiasTile::kBytes);
+          shared_.bias[bias_use_.stage()].load(params_.bias, rows, barrier, Eviction::kFirst, step.first);
+        }
+        bias_use_.advance();
+      }
+    }
+
+    HEEDFUL_DEVICE void load_panels(const BiasStep& step, const TensorMap& query_map, const View& query_view,
+                                    const TensorMap& key_map, const View& key_view, int columns) {
+      const Sequence& sequence = step.sequence;
+      const Rows queries = decltype(Panels::queries)::rows_of(
+          query_view, query_view.offset(sequence.batch, step.head, sequence.q_first_row),
+          used_queries(sequence, step.first_query));
+      const Rows keys = decltype(Panels::keys)::rows_of(
+          key_view,
+          key_view.offset(sequence.batch, step.head / params_.schedule.group, sequence.kv_first_row),
+          stored_keys(sequence, step.first));
+      HEEDFUL_NO_UNROLL
+      for (int column = 0; column < columns; column += kPanelColumns, panel_use_.advance()) {
+        Mbarrier& barrier = shared_.panel_pipe.acquire(panel_use_);
+        if (!elect_one()) continue;
+        Panels& panels = shared_.panels[panel_use_.stage()];
+        mbarrier_arrive_expecting(barrier, sizeof(Panels));
+        panels.queries.load(query_map, queries, barrier, Eviction::kNormal, column);
+        panels.keys.load(key_map, keys, barrier, Eviction::kNormal, column);
+      }
+    }
+
+    const Params& params_;
+    Shared& shared_;
+    Cursor<Config::kStages> panel_use_;
+    Cursor<2> bias_use_;
+    Cursor<kDescribed> step_use_;
+  };
+
+  class Computer {
+   public:
+    HEEDFUL_DEVICE Computer(const Params& params, Shared& shared, int warp)
+        : params_(params), shared_(shared), warp_(warp) {}
+
+    HEEDFUL_DEVICE void run() {
+      clear(sum_);
+      for (Cursor<kDescribed> use;; use.advance()) {
+        shared_.step_pipe.wait(use);
+        const BiasStep& step = shared_.steps[use.stage()];
+        const uint32_t flags = uniform(step.flags);
+        if (flags == kNoMoreWork) return;
+        if ((flags & kNoScores) == 0) take_step(step, flags, use);
+        if ((flags & kLastStep) != 0) {
+          store(step);
+          clear(sum_);
+        }
+        shared_.step_pipe.release(use);
+      }
+    }
+
+   private:
+    template <int kColumns>
+    HEEDFUL_DEVICE void issue(float (&d)[kScoreCount]) {
+      HEEDFUL_UNROLL
+      for (int column = 0; column < kColumns; column += kPanelColumns, issued_.advance()) {
+        shared_.panel_pipe.wait(issued_);
+        const Panels& panels = shared_.panels[issued_.stage()];
+        multiply_rows<kType>(d, panels.queries, warp_ / 4 * 64, panels.keys, column > 0, kColumns - column);
+      }
+    }
+
+    HEEDFUL_DEVICE void release(int panels) {
+      HEEDFUL_UNROLL
+      for (int n = 0; n < panels; ++n, released_.advance()) shared_.panel_pipe.release(released_);
+    }
+
+    HEEDFUL_DEVICE void take_step(const BiasStep& step, uint32_t flags, Cursor<kDescribed> use) {
+      constexpr bool kBothFit = kHeadPanels + kValuePanels <= Config::kStages;
+      const Place<false> place{params_.problem, step.sequence, step.head, step.first_query + 16 * warp_,
+                               step.first};
+      const RowFacts facts(params_, place);
+      Visibility<kScoreCount> visibility;
+      if (hides(flags)) visibility.template find<Config>(place, (flags & kPartial) != 0);
+      float weights[kScoreCount];
+      float gradients[kScoreCount];
+      issue<Config::kHeadDim>(weights);
+      if constexpr (kBothFit) issue<Config::kValueDim>(gradients);
+      finish<kBothFit ? kValuePanels : 0>(weights);
+      release(kHeadPanels);
+      if constexpr (!kBothFit) issue<Config::kValueDim>(gradients);
+
+      modify<Config>(weights, place, params_.constants);
+      if constexpr (kTiledBias) {
+        shared_.bias_pipe.wait(bias_use_);
+        add_tile<kType, false>(weights, shared_.bias[bias_use_.stage()], 16 * warp_);
+        if ((flags & kLastStep) != 0) {
+          shared_.bias_pipe.release(bias_use_);
+          bias_use_.advance();
+        }
+      }
+      if (hides(flags)) visibility.hide(weights);
+      facts.rebuild(weights, params_, place);
+      pin(weights);
+      shared_.step_pipe.end_basic_block(use);
+
+      finish<0>(gradients);
+      release(kValuePanels);
+      // These tiles do not begin at kv_start, so the padding of v reaches the products.
+      if (hides(flags)) visibility.hide(gradients, 0);
+      logit_gradients<Config>(
+          gradients, weights, [&](int i) { return facts.delta(i); }, place, step.dropout, params_.constants);
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kScoreCount; ++i) sum_[i] += gradients[i];
+    }
+
+    // On an axis that is summed later, the whole tile is kept.
+    HEEDFUL_DEVICE void store(const BiasStep& step) const {
+      const View& to = params_.plan.destination;
+      const int64_t first = step.destination + 16 * warp_ * to.row;
+      const int rows = (params_.plan.keeps_rows ? Config::kQueryTile
+                                                : params_.problem.queries.longest - step.first_query) -
+                       16 * warp_;
+      const int columns =
+          params_.plan.keeps_columns ? Config::kKeyTile : params_.problem.keys.longest - step.first;
+      if constexpr (Config::kAligned) {
+        store_rows<Config::kGradientType>(to, first, rows, columns, sum_, {1, 1});
+      } else {
+        const int64_t own = first + lane_row(0) * to.row + lane_column() * to.column;
+        HEEDFUL_UNROLL
+        for (int i = 0; i < kScoreCount; ++i) {
+          if (lane_row(half_of(i)) >= rows || lane_column() + column_of(i) >= columns) continue;
+          store_element(to, own + 8 * half_of(i) * to.row + column_of(i) * to.column, sum_[i]);
+        }
+      }
+    }
+
+    const Params& params_;
+    Shared& shared_;
+    const int warp_;
+    Cursor<Config::kStages> issued_, released_;
+    Cursor<2> bias_use_;
+    float sum_[kScoreCount];
+  };
+
+  static HEEDFUL_DEVICE void run(const Params& params) {
+    auto& shared = shared_memory<Shared>();
+    if (thread_index() == 0) {
+      shared.panel_pipe.init(8);
+      shared.bias_pipe.init(8);
+      shared.step_pipe.init(8);
+    }
+    split_roles<2, Config::kHelperRegisters>(
+        [&](int warp) {
+          if (warp == 0) Loader(params, shared).run();
+        },
+        [&](int warp) { Computer(params, shared, warp).run(); });
+  }
+};
+
+}  // namespace heedful::cuda::hopper

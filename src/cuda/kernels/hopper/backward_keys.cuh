@@ -1,0 +1,145 @@
+// dK and dV for head sizes above 128, where one warpgroup cannot hold both. An item is a tile of 64 keys: the
+// first warpgroup computes its weights and dV, and hands the weights to the second, which computes dK.
+#pragma once
+
+#include "cuda/kernels/hopper/query_loader.cuh"
+#include "cuda/kernels/hopper/roles.cuh"
+#include "cuda/kernels/hopper/transposed_step.cuh"
+
+namespace heedful::cuda::hopper {
+
+template <class Config>
+struct BackwardKeys {
+  using Params = BackwardParams;
+  using Stream = QueryStream<Config>;
+  using Step = TransposedStep<Config>;
+  static constexpr int kThreads = 3 * kWarpgroup;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kScoreCount = Config::kQueryTile / 2;
+  static constexpr DType kType = Config::kType;
+  static_assert(Config::kKeyTile == 64);
+
+  // Between a warp of the first warpgroup and its twin in the second.
+  struct Handover {
+    Floats4 weights[kScoreCount / 4][32];
+    Pipe<1> pipe;
+  };
+
+  struct Shared {
+    typename Stream::Tiles tiles;
+    Handover handovers[4];
+    typename Stream::Control control;
+  };
+  static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
+
+  // Runs step(work, key stage, query use, sum), which says whether it was the last, and stores the sum.
+  template <int kColumns, class Function>
+  static HEEDFUL_DEVICE void for_each_step(Shared& shared, int warp, const View& to, float factor,
+                                           Function step) {
+    auto& control = shared.control;
+    Cursor<Config::kKeyStages> key_use;
+    Cursor<Config::kStages> query_use;
+    for (WorkQueue::Position item;; item.advance(), key_use.advance()) {
+      const Work& work = control.queue.wait(item);
+      if (uniform(work.heads) == 0) return;
+      float sum[round_up(kColumns, 16) / 2];
+      clear(sum);
+      control.keys.wait(key_use);
+      for (bool last = uniform(int{control.has_steps[key_use.stage()]}) == 0; !last; query_use.advance()) {
+        control.queries.wait(query_use);
+        last = step(work, key_use.stage(), query_use, sum);
+        control.queries.release(query_use);
+      }
+      control.keys.release(key_use);
+      // If a group's heads are shared out, each unit has a head of its own to write to.
+      store_key_rows<Config>(to, work, work.head / work.heads, 16 * warp, kColumns, sum, factor);
+      control.queue.release(item);
+    }
+  }
+
+  static HEEDFUL_DEVICE void compute_values(const Params& params, Shared& shared, int warp) {
+    Handover& handover = shared.handovers[warp];
+    Cursor<1> handover_use;
+    Cursor<1> bias_use;
+    const auto take_step = [&](const Work& work, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_v) {
+      float weights[kScoreCount];
+      multiply_rows<kType>(weights, shared.tiles.k[key_stage], 0, shared.tiles.q[use.stage()]);
+      Step step(params, shared.control, work, use.stage(), 16 * warp);
+      finish<0>(weights);
+      step.rebuild(weights, shared.tiles, bias_use);
+
+      float factors[kScoreCount];
+      step.split_weights(factors, weights);
+      Mbarrier& filled = handover.pipe.acquire(handover_use);
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kScoreCount; i += 4) {
+        handover.weights[i / 4][lane()] = {{factors[i], factors[i + 1], factors[i + 2], factors[i + 3]}};
+      }
+      arrive_as_warp(filled);
+      handover_use.advance();
+
+      uint32_t packed[kScoreCount / 8][4];
+      pack_operands<kType>(packed, weights);
+      multiply<kType>(d_v, packed, shared.tiles.d_out[use.stage()]);
+      finish<0>(d_v, packed);
+      return step.last();
+    };
+    for_each_step<Config::kValueDim>(shared, warp, params.gradients.d_v, params.constants.keep_scale,
+                                     take_step);
+  }
+
+  static HEEDFUL_DEVICE void compute_keys(const Params& params, Shared& shared, int warp) {
+    Handover& handover = shared.handovers[warp];
+    Cursor<1> handover_use;
+    const auto take_step = [&](const Work&, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_k) {
+      float gradients[kScoreCount];
+      multiply_rows<kType>(gradients, shared.tiles.v[key_stage], 0, shared.tiles.d_out[use.stage()]);
+      const uint32_t flags = uniform(shared.control.steps[use.stage()].flags);
+      finish<0>(gradients);
+
+      handover.pipe.wait(handover_use);
+      const float* deltas = shared.control.statistics[use.stage()].deltas;
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kScoreCount; i += 4) {
+        const Floats4 factors = handover.weights[i / 4][lane()];
+        HEEDFUL_UNROLL
+        for (int n = 0; n < 4; ++n) {
+          gradients[i + n] = Step::differentiate(gradients[i + n], factors.value[n],
+                                                 Step::of_query(deltas, i + n), params.constants);
+        }
+      }
+      handover.pipe.release(handover_use);
+      handover_use.advance();
+
+      uint32_t packed[kScoreCount / 8][4];
+      pack_operands<kType>(packed, gradients);
+      multiply<kType>(d_k, packed, shared.tiles.q[use.stage()]);
+      finish<0>(d_k, packed);
+      return (flags & kLastStep) != 0;
+    };
+    for_each_step<Config::kHeadDim>(shared, warp, params.gradients.d_k, params.constants.scale, take_step);
+  }
+
+  static HEEDFUL_DEVICE void run(const Params& params) {
+    auto& shared = shared_memory<Shared>();
+    if (thread_index() == 0) {
+      shared.control.init(8, 4);
+      for (int warp = 0; warp < 4; ++warp) shared.handovers[warp].pipe.init(1);
+    }
+    split_roles<2, Config::kHelperRegisters>(
+        [&](int warp) {
+          const auto nothing = [](const auto&...) {};
+          if (warp == 0) Stream::load(params, shared.tiles, shared.control, nothing, nothing);
+          if (warp == 1) shared.control.queue.template serve<false>(params.schedule, Stream::tiling());
+        },
+        [&](int warp) {
+          if (warp < 4) {
+            compute_values(params, shared, warp);
+          } else {
+            compute_keys(params, shared, warp - 4);
+          }
+        });
+  }
+};
+
+}  // namespace heedful::cuda::hopper

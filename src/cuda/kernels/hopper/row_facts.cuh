@@ -1,0 +1,41 @@
+// A warp's arithmetic in the backward kernels that keep queries as rows.
+#pragma once
+
+#include "cuda/kernels/hopper/params.h"
+#include "cuda/kernels/hopper/pipe.cuh"
+#include "cuda/kernels/scores/gradient.cuh"
+
+namespace heedful::cuda::hopper {
+
+// What the forward pass and the prologue know of a thread's two rows.
+class RowFacts {
+ public:
+  HEEDFUL_DEVICE RowFacts(const BackwardParams& params, const Place<false>& place) {
+    const Sequence& sequence = place.sequence;
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (lane_row(half) >= sequence.q_length - place.first_query) continue;
+      const int32_t row = sequence.q_first_row + place.first_query + lane_row(half);
+      lse_[half] = *params.results.lse.at<float>(sequence.batch, place.head, row);
+      deltas_[half] = *params.deltas.at<float>(sequence.batch, place.head, row);
+    }
+  }
+
+  // From scores to weights.
+  template <int kCount>
+  HEEDFUL_DEVICE void rebuild(float (&scores)[kCount], const BackwardParams& params,
+                              const Place<false>& place) const {
+    const bool huge = any_lane(is_huge(lse_[0]) || is_huge(lse_[1]));
+    if (huge) subtract_huge_lse(scores, params.constants.unit, place, params.results);
+    const float offsets[2] = {exponent_offset(lse_[0], huge), exponent_offset(lse_[1], huge)};
+    rebuild_weights(scores, huge ? 1 : params.constants.unit, [&](int i) { return offsets[half_of(i)]; });
+  }
+
+  HEEDFUL_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
+
+ private:
+  float lse_[2] = {-infinity(), -infinity()};
+  float deltas_[2] = {0, 0};
+};
+
+}  // namespace heedful::cuda::hopper
