@@ -15,7 +15,7 @@ struct Polynomial {
 
 // (2^f - 1) / f for |f| <= 1/2: its Taylor series, with each excess term replaced by the lower ones of a
 // Chebyshev polynomial. That is within a few percent of the best fit.
-consteval Polynomial fit_exp2(int degree) {
+constexpr Polynomial fit_exp2(int degree) {
   constexpr int kTerms = Polynomial::kTerms;
   double chebyshev[kTerms][kTerms] = {{1}, {0, 2}};  // of 2f
   for (int n = 2; n < kTerms; ++n) {
