@@ -27,7 +27,9 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    # torch.manual_seed may import the compiler, which takes seconds.
+    torch.default_generator.manual_seed(0)
+    torch.cuda.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

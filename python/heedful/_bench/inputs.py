@@ -13,7 +13,8 @@ from heedful._options import DIFFERENTIABLE
 class Inputs:
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload, self.device = workload, device
-        torch.manual_seed(0)
+        # torch.manual_seed may import the compiler, which takes seconds.
+        (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(0)
         self.tensors = {
             name: self._make(name, shape, getattr(torch, dtype))
             for name, (shape, dtype) in workload.arrays().items()

@@ -20,13 +20,17 @@ def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"  # by name, since its module takes seconds to import
 
 
+def _mesh_sizes(mesh: Any) -> list[int]:
+    return [mesh.size(axis) for axis in range(mesh.ndim)]  # PyTorch 2.11 cannot trace mesh.shape
+
+
 def _split_axes(arrays: Arrays) -> list[int | None]:
     """For each axis of the mesh, the axis of q that stays sharded over it. Any other is gathered."""
     q = arrays.q
     packed = arrays.q_offsets is not None or arrays.kv_offsets is not None
     axes: list[int | None] = []
     head_parts = 1
-    for placement, parts in zip(q.placements, q.device_mesh.shape, strict=True):
+    for placement, parts in zip(q.placements, _mesh_sizes(q.device_mesh), strict=True):
         axis = placement.dim if type(placement).__name__ == "Shard" else None
         if axis == q.ndim - 2:
             counts = [count for count in (q.shape[-2], arrays.k.shape[-2]) if count != 1]
@@ -69,7 +73,7 @@ def _local(arrays: Arrays, name: str, split: Sequence[int | None]) -> Tensor:
 def _placed_in_dropout_mask(arrays: Arrays, settings: Settings, split: Sequence[int | None]) -> Settings:
     mesh = arrays.q.device_mesh
     sizes, starts = list(arrays.q.shape), [0] * arrays.q.ndim
-    for axis, parts, place in zip(split, mesh.shape, mesh.get_coordinate(), strict=True):
+    for axis, parts, place in zip(split, _mesh_sizes(mesh), mesh.get_coordinate(), strict=True):
         if axis is not None:
             chunk = -(-sizes[axis] // parts)
             starts[axis] += chunk * place
