@@ -182,18 +182,18 @@ def test_opcheck(device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_equals_eager_in_values_and_strides(device, monkeypatch, dynamic):
+def test_compiled_equals_eager_in_values_and_strides(device, dynamic):
     def layer(q, k, v):
         window = (q.shape[2] // 2, None)
         return attention(q.transpose(1, 2), k, v, causal=True, window=window, scale=0.1, return_lse=True)
 
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", dynamic)
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for length in (128, 196, 257):
         problem = qkv(device, queries=length, heads=8, kv_heads=4) | {
             "q": randn(2, 8, length, 64, device=device)
         }
-        got, expected = with_gradients(compiled, problem), with_gradients(layer, problem)
+        with torch.compiler.set_stance("fail_on_recompile" if dynamic and length > 128 else "default"):
+            got, expected = with_gradients(compiled, problem), with_gradients(layer, problem)
         assert_same(got, expected)
         assert [x.stride() for x in got.values()] == [x.stride() for x in expected.values()]
 
