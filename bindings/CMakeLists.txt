@@ -47,3 +47,4 @@ install(PROGRAMS $<TARGET_FILE:heedful> DESTINATION heedful/lib RENAME $<TARGET_
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION heedful COMPONENT python EXCLUDE_FROM_ALL)
 
 add_subdirectory(python)
+add_subdirectory(xla)

@@ -1,0 +1,112 @@
+"""A call on one device: the custom call to a handler of bindings/xla."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import heedful
+from heedful import _batch
+from heedful._named_call import settings_text
+from heedful._options import Arrays, Settings
+from heedful.jax._call import LIKE_K, LIKE_Q, Call, Named, kind_of, result_types, to_arrays, to_named
+
+_PASSES = ("forward", "backward", "scores", "scores_backward", "merge", "merge_backward")
+
+
+def _register() -> None:
+    path = Path(heedful.__file__).parent / "_xla_handlers.so"
+    if not path.exists():
+        raise ImportError("heedful was built without jaxlib's headers; install jax, and build heedful again")
+    find = ctypes.CDLL(str(path)).heedful_xla_handler
+    find.argtypes, find.restype = (ctypes.c_char_p, ctypes.c_bool), ctypes.CFUNCTYPE(None)
+    for target in (f"heedful_{name}" for name in _PASSES):
+        for platform in ("cpu", "CUDA"):
+            handler = jax.ffi.pycapsule(find(target.encode(), platform == "CUDA"))
+            jax.ffi.register_ffi_target(target, handler, platform=platform)
+
+
+_register()
+
+
+def _order(call: Call, name: str, rank: int) -> list[int]:
+    """The axes as they lie in memory, the slowest first. Transposing by this twice changes nothing."""
+    order = list(range(rank))
+    if call.heads_first and kind_of(name) in (*LIKE_Q, *LIKE_K):
+        order[-3], order[-2] = order[-2], order[-3]
+    return order
+
+
+def _view(order: list[int], shape: Sequence[int], seen_as: Sequence[int]) -> list[int]:
+    strides = [0] * len(shape)
+    for place, axis in enumerate(order):
+        if shape[axis] == seen_as[axis]:
+            strides[axis] = math.prod(max(shape[faster], 1) for faster in order[place + 1 :])
+    return [*seen_as, *strides]
+
+
+def _spread_shapes(call: Call, operands: Named) -> dict[str, tuple[int, ...]]:
+    """What the ABI wants of inputs that vmap did not map: k and v have q's batch, and x has d_x's shape."""
+    if "q" not in operands:
+        return {}
+    names = [name for name in ("bias", "sinks") if f"d_{name}" in call.results]
+    names += [name for name in ("k", "v") if name in operands and "page_table" not in operands]
+    mapped = operands["q"].shape[: call.mapped]
+    return {name: (*mapped, *operands[name].shape[call.mapped :]) for name in names}
+
+
+def _custom_call(call: Call, operands: Named) -> Named:
+    results = result_types(call, operands)
+    spread = _spread_shapes(call, operands)
+    tensors = operands | results
+    orders = {name: _order(call, name, tensor.ndim) for name, tensor in tensors.items()}
+    views = [_view(orders[name], x.shape, spread.get(name, x.shape)) for name, x in tensors.items()]
+    stored = [
+        jax.ShapeDtypeStruct([x.shape[axis] for axis in orders[n]], x.dtype) for n, x in results.items()
+    ]
+    arrays = jax.ffi.ffi_call(f"heedful_{call.target}", stored)(
+        *(array.transpose(orders[name]) for name, array in operands.items()),
+        settings=settings_text(call.settings, for_backward="lse_residual" in results),
+        tensors=" ".join(tensors),
+        views=np.array([number for view in views for number in view], np.int64),
+    )
+    return {name: array.transpose(orders[name]) for name, array in zip(results, arrays, strict=True)}
+
+
+def _run_merge(call: Call, operands: Named) -> Named:
+    batch = operands["outs.0"].shape[:-3]
+    flat = {name: x.reshape(math.prod(batch), *x.shape[len(batch) :]) for name, x in operands.items()}
+    results = _custom_call(call._replace(mapped=0), flat)
+    return {name: x.reshape((*batch, *x.shape[1:])) for name, x in results.items()}
+
+
+def _run_folded(call: Call, operands: Named) -> Named:
+    """For more batch axes than the ABI has."""
+    types = result_types(call, operands)
+    spread = _spread_shapes(call, operands)
+    operands = operands | {name: jnp.broadcast_to(operands[name], shape) for name, shape in spread.items()}
+    extras = {name: x for name, x in operands.items() if name not in Arrays._fields}
+
+    def run(arrays: Arrays, settings: Settings, *rest: Any) -> list[jax.Array]:
+        folded = to_named(arrays) | dict(zip(extras, rest, strict=True))
+        return list(_custom_call(call._replace(settings=settings, mapped=0), folded).values())
+
+    def summed(result: jax.Array, like: Any) -> jax.Array:
+        axes = [axis for axis in range(like.ndim) if result.shape[axis] != like.shape[axis]]
+        return result.sum(axes, keepdims=True) if axes else result
+
+    results = _batch.fold_batch(jnp, run, to_arrays(operands), call.settings, *extras.values())
+    return {name: summed(result, like) for result, (name, like) in zip(results, types.items(), strict=True)}
+
+
+def run_locally(call: Call, operands: Named) -> Named:
+    if "q" not in operands:
+        return _run_merge(call, operands)
+    if _batch.batch_rank(to_arrays(operands)) > 2:
+        return _run_folded(call, operands)
+    return _custom_call(call, operands)
