@@ -100,9 +100,10 @@ const char* backward_limit(const Request& request) {
                              planned_rows(p.queries) * planned_rows(p.keys);
   return first_broken({
       {g.d_lse.given(), "cuDNN takes no gradient of lse"},
-      {is_wide(g.d_out) || is_wide(g.d_q) || is_wide(g.d_k) || is_wide(g.d_v),
+      {is_wide(g.d_out) || is_wide(g.d_q) || is_wide(g.d_k) || is_wide(g.d_v) || is_wide(g.d_bias),
        "cuDNN has no float32 gradients"},
       {g.d_bias.given() && g.d_bias.row == 0, "cuDNN has no gradient of a bias with one row"},
+      {p.bias.given() && p.queries.rows == 1, "cuDNN's backward pass is faulty with a bias and one query"},
       {p.queries.offsets.given() != p.keys.offsets.given(),
        "cuDNN's backward pass needs both queries and keys packed, or neither"},
       {is_packed(p) && (p.head_dim % 16 != 0 || p.value_dim % 16 != 0),

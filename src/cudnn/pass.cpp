@@ -116,9 +116,10 @@ class Layout {
     const Side& side = slot >= kK ? problem_.keys : problem_.queries;
     const Extents extents = slot >= kK ? key_extents(problem_, columns) : query_extents(problem_, columns);
     const Axes usual = rows_outermost(extents);
-    // cuDNN shapes its own packed workspace after the results' strides.
-    const bool fits_packing = is_result ? has_strides(given, extents, usual)
-                                        : extents.rows == 1 || given.row >= extents.heads * given.head;
+    // cuDNN shapes its packed workspace after the results' strides, and takes d_q to be laid out like q.
+    const bool needs_usual = is_result || (slot == kQ && request_.gradients.d_out.given());
+    const bool fits_packing = needs_usual ? has_strides(given, extents, usual)
+                                          : extents.rows == 1 || given.row >= extents.heads * given.head;
     const bool in_place = given.given() && rows_are_aligned(given, extents) && !repeats(given, extents) &&
                           (!side.offsets.given() || fits_packing);
     const View view = in_place ? given : take(problem_.dtype(), extents, usual);
@@ -159,7 +160,10 @@ class Layout {
     }
     Extents padded = extents;
     padded.columns = round_up<int64_t>(extents.columns, 8);
-    add(kBias, view, extents, heads_outermost(padded));
+    // Its backward pass misreads a bias that has one row, but not one that repeats its row.
+    Extents described = extents;
+    described.rows = problem_.queries.rows;
+    add(kBias, view, described, heads_outermost(padded));
   }
 
   void add_sinks() {

@@ -18,6 +18,6 @@ struct FakeCuda {
   std::function<void()> while_compiling;
 };
 
-extern "C" __attribute__((visibility("default"))) FakeCuda& fake_cuda();
+__attribute__((visibility("default"))) FakeCuda& fake_cuda();
 
 }  // namespace heedful::cuda

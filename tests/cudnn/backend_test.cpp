@@ -70,11 +70,27 @@ INSTANTIATE_TEST_SUITE_P(Modifiers, Serves,
                                          "B=2 T=43 H=2 bias=B,1,T,S",
                                          "B=2 T=43 S=65 H=2 Hk=1 bias=B,H,T,S layout=odd",
                                          "B=2 T=140 H=2 bias=1,H,T,S causal=1",
-                                         "B=2 T=64 H=2 bias=1,H,T,S fp32=bias,d_bias",
+                                         "B=2 T=64 H=2 bias=1,H,T,S fp32=bias omit=d_bias",
                                          "B=2 T=64 H=2 bias=B,1,1,S omit=d_bias",
                                          "B=2 T=72 H=2 bias=1,H,T,S q_lengths=72,9 kv_lengths=30,72",
                                          "T=40 S=8 bias=1,1,T,S holes=0.8", "B=2 T=70 H=2 sinks=H",
                                          "T=70 S=30 H=2 sinks=H causal=1 fp32=sinks"));
+
+INSTANTIATE_TEST_SUITE_P(
+    Mixtures, Serves,
+    testing::Values("B=2 T=70 H=2 q_packed=70,8 kv_packed=33,8 margin=3",
+                    "B=2 T=70 H=2 q_packed=70,8 kv_packed=33,8 layout=padded",
+                    "B=3 T=70 H=2 q_packed=9,70,8 kv_packed=0,33,8",
+                    "B=2 T=140 H=2 Hk=1 q_packed=140,9 kv_packed=same causal=1 deterministic=1 sinks=H",
+                    "B=2 T=140 D=192 Dv=128 q_packed=9,140 kv_packed=same causal=1 left=40",
+                    "B=2 T=70 S=131 H=2 bias=1,1,1,S omit=d_bias dtype=fp16",
+                    "B=2 T=70 S=131 H=2 Hk=1 bias=B,H,1,S omit=d_bias kv_lengths=131,4",
+                    "B=2 T=150 S=70 H=2 bias=1,1,T,S left=30 right=5 diagonal=0 deterministic=1",
+                    "B=2 T=70 H=2 D=128 bias=B,H,T,S expand=bias causal=1",
+                    "B=2 T=1 S=70 H=2 bias=B,1,1,S backward=0", "B=2 T=1 S=140 H=4 Hk=2 kv_lengths=140,3",
+                    "B=2 T=140 H=2 Hk=1 D=8 q_lengths=140,9 kv_lengths=3,140 deterministic=1",
+                    "B=2 T=1 S=40 H=4 Hk=1 D=128 page=1 kv_lengths=40,7",
+                    "B=2 T=20 S=128 H=2 page=64 q_packed=20,3 kv_lengths=70,128 causal=1 sinks=H"));
 
 // cuDNN alone gives a NaN d_q for these.
 INSTANTIATE_TEST_SUITE_P(VeryNegativeScores, Serves,
@@ -105,6 +121,8 @@ TEST_F(Cudnn, SaysWhyItDeclines) {
                                                        {"D=20", "multiples of 8"},
                                                        {"fp32=out", "float32 out"},
                                                        {"fp32=d_k", "float32 gradients"},
+                                                       {"bias=1,1,T,S fp32=bias,d_bias", "float32 gradients"},
+                                                       {"T=1 S=8 bias=1,1,1,S omit=d_bias", "one query"},
                                                        {"d_lse=1", "gradient of lse"},
                                                        {"bias=1,1,1,S", "one row"},
                                                        {"bias=1,1,T,1", "over the keys"},

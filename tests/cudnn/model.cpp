@@ -138,6 +138,7 @@ Engine::Engine(const Graph& graph)
 void Engine::build() { workspace_bytes_ = 64; }
 
 void Engine::execute(const Pointers& pointers, void* /*workspace*/, void* /*stream*/) const {
+  if (device_index_ != 0) fail(HEEDFUL_RUNTIME_ERROR, "the emulator has one GPU");
   Model(*graph_, pointers).run();
 }
 
