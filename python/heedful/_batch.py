@@ -42,6 +42,14 @@ def dropout_steps(arrays: Arrays, settings: Settings) -> list[int]:
     return [*(math.prod(batch[axis + 1 :]) for axis in range(len(batch))), 1]
 
 
+def without_repeats(arrays: Arrays, name: str, strides: Sequence[int]) -> Arrays:
+    """Gives a bias or mask size 1 on the batch axes that it repeats with stride 0, lest folding copy it."""
+    array = getattr(arrays, name)
+    axes = zip(strides[:-3], array.shape, arrays.q.shape, strict=False)
+    index = tuple(slice(1 if stride == 0 and own == full else None) for stride, own, full in axes)
+    return arrays._replace(**{name: array[index]})
+
+
 def _check_batch_axes(arrays: Arrays, name: str, batch: tuple[int, ...]) -> None:
     """Folding would hide these faults from the core."""
     shape = tuple(getattr(arrays, name).shape)

@@ -49,6 +49,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     for path in (arguments.csv, arguments.plot):
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot is {arguments.plot}, but must end in .png, .svg or .pdf")
     from heedful._bench.run import run
 
     return run(arguments)

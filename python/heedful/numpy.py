@@ -66,6 +66,8 @@ def _read(
 ) -> tuple[Arrays, Settings, np.dtype[Any]]:
     arrays, settings = read_options(np.ndarray, q, k, v, **options)
     arrays = Arrays(*map(_readable, arrays))
+    if arrays.mask is not None and arrays.q.ndim > 4:
+        arrays = _batch.without_repeats(arrays, "mask", arrays.mask.strides)
     wide = is_wide(None if out_dtype is None else np.dtype(out_dtype), arrays.q.dtype, _FLOAT32)
     return arrays, settings, _FLOAT32 if wide else arrays.q.dtype
 

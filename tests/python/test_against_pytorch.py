@@ -75,3 +75,11 @@ def test_a_shared_bias_gradient_needs_no_copy_for_each_sequence(device):
     problem = qkv(device, batch=(16,), queries=512, heads=1, kv_heads=1, dim=16)
     bias = randn(1, 1, 512, 512, device=device).requires_grad_()
     assert peak_bytes(lambda: attention(**problem, bias=bias).sum().backward(), device) < 8 * bias.nbytes
+
+
+def test_folding_batch_axes_copies_no_repeated_mask_or_bias():
+    problem = qkv(batch=(2, 2, 2), queries=1024, heads=1, kv_heads=1, dim=4)
+    shared = {"mask": torch.rand(2, 1, 2, 1, 1024, 1024) < 0.5, "bias": randn(1, 2, 1, 1, 1024, 1024)}
+    repeated = {name: x.expand(2, 2, 2, -1, -1, -1) for name, x in shared.items()}
+    assert peak_bytes(lambda: attention(**problem, **repeated), torch.device("cpu")) < shared["mask"].nbytes
+    assert torch.equal(attention(**problem, **repeated), attention(**problem, **shared))

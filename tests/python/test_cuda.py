@@ -84,6 +84,14 @@ def test_compiled_with_cuda_graphs(cuda):
         assert_same(with_gradients(compiled, problem), with_gradients(layer, problem))
 
 
+def test_compiled_cuda_graphs_draw_new_masks(cuda):
+    compiled = torch.compile(
+        lambda q: attention(q, q, q, dropout=0.5), fullgraph=True, mode="reduce-overhead"
+    )
+    q = randn(2, 48, 4, 64, device=cuda)
+    assert len({compiled(q).float().sum().item() for _ in range(5)}) == 5
+
+
 def test_work_is_queued_on_the_current_stream(cuda):
     q, k, v = qkv(cuda, queries=128).values()
     attention(q, k, v)

@@ -164,6 +164,20 @@ def test_install_leaves_what_it_cannot_serve(passes):
     assert not passes
 
 
+def test_a_causal_bias_keeps_its_meaning_for_old_references():
+    from torch.nn.attention.bias import causal_lower_right
+
+    arguments = randn(1, 1, 2, 8), randn(1, 1, 5, 8), randn(1, 1, 5, 8), causal_lower_right(2, 5)
+    expected = PYTORCH(*arguments)
+    with heedful.torch.install():
+        assert_same([PYTORCH(*arguments), F.scaled_dot_product_attention(*arguments)], [expected] * 2)
+
+
+def test_numbers_may_be_tensors():
+    q = randn(2, 5, 8)
+    assert_same(HEEDFUL(q, q, q, scale=torch.tensor(0.5)), PYTORCH(q, q, q, scale=torch.tensor(0.5)))
+
+
 @contextlib.contextmanager
 def activated():
     torch.nn.attention.activate_flash_attention_impl("heedful")

@@ -45,11 +45,22 @@ def autocast(arrays: Arrays) -> Arrays:
     return arrays._replace(q=q, k=k, v=v, bias=bias, sinks=sinks)
 
 
+def _without_repeats(arrays: Arrays) -> Arrays:
+    """A trained bias stays whole, as its gradient does; under vmap any may be trained."""
+    if arrays.mask is not None:
+        arrays = _batch.without_repeats(arrays, "mask", arrays.mask.stride())
+    if arrays.bias is None or arrays.bias.requires_grad or torch._C._are_functorch_transforms_active():
+        return arrays
+    return _batch.without_repeats(arrays, "bias", arrays.bias.stride())
+
+
 def _checked(arrays: Arrays) -> Arrays:
     if arrays.q.is_nested:
         raise ValueError("q is a nested tensor; give its values(), with its offsets() as q_offsets")
     if arrays.alibi is not None and arrays.alibi.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi requires a gradient, but its slopes have none; detach them, or train a bias")
+    if arrays.q.ndim > 4:
+        arrays = _without_repeats(arrays)
     return autocast(arrays) if torch._C._is_any_autocast_enabled() else arrays
 
 

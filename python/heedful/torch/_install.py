@@ -4,6 +4,7 @@ The name is bound anew, and the dispatcher left alone: torch.compile guards on t
 would not notice another kernel behind the same operator.
 """
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -46,6 +47,23 @@ def _rebind(old: Callable[..., Tensor], new: Callable[..., Tensor]) -> None:
             members[_NAME] = new
 
 
+@functools.cache
+def _keep_causal_bias_working() -> None:
+    """A CausalBias recognises only what the name is bound to now. To PyTorch's own function, which old
+    references still call, it would be a mask of uninitialised memory.
+    """
+    from torch.nn.attention.bias import CausalBias
+
+    original = vars(CausalBias)["__torch_function__"].__func__
+
+    def torch_function(cls: type, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if func is torch._C._nn.scaled_dot_product_attention:
+            func = torch.nn.functional.scaled_dot_product_attention
+        return original(cls, func, *args, **kwargs)
+
+    CausalBias.__torch_function__ = classmethod(torch_function)  # type: ignore[method-assign, assignment]
+
+
 class Installation:
     """What install() returns. Call remove(), or use it in a `with` statement."""
 
@@ -63,6 +81,7 @@ class Installation:
             return previous(query, key, value, *args, **kwargs)
 
         self._routed = routed
+        _keep_causal_bias_working()
         _rebind(previous, routed)
 
     def remove(self) -> None:

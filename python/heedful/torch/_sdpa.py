@@ -65,6 +65,12 @@ def _mask_options(attn_mask: Any, is_causal: bool, rank: int) -> dict[str, Any]:
     return options | {"mask" if attn_mask.dtype == torch.bool else "bias": full_rank}
 
 
+def _number(value: Any) -> Any:
+    """PyTorch takes a constant tensor of no axes for a number."""
+    is_constant = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
+    return value.item() if is_constant else value
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -90,6 +96,6 @@ def scaled_dot_product_attention(
         return tensors[0] @ tensors[1].mT @ tensors[2]
     q, k, v = [tensor.transpose(-2, -3) for tensor in tensors]
     options = _mask_options(attn_mask, is_causal, q.ndim)
-    problem = read_options(Tensor, q, k, v, scale=scale, dropout=dropout_p, **options)
+    problem = read_options(Tensor, q, k, v, scale=_number(scale), dropout=_number(dropout_p), **options)
     out = attend(*problem, heads_first=is_heads_first(q))[0].transpose(-2, -3)
     return out[0] if query.ndim == key.ndim == value.ndim == 2 else out
