@@ -37,7 +37,8 @@ struct DropoutStream {
 HEEDFUL_INLINE DropoutStream dropout_stream(const Dropout& dropout, BatchIndex batch, int64_t head) {
   constexpr uint64_t kGolden = 0x9e3779b97f4a7c15ULL;
   const auto origin = [&](int which) {
-    const int64_t more = dropout.origins.given() ? dropout.origins.integer(which * dropout.origins.column) : 0;
+    const int64_t more =
+        dropout.origins.given() ? dropout.origins.integer(which * dropout.origins.column) : 0;
     return static_cast<uint64_t>(dropout.origin[which]) + static_cast<uint64_t>(more);
   };
   const auto step = [&](int which, int64_t index) {
@@ -46,7 +47,8 @@ HEEDFUL_INLINE DropoutStream dropout_stream(const Dropout& dropout, BatchIndex b
   const auto axis = [&](uint64_t bits, int which) {
     return DropoutAxis{static_cast<uint32_t>(bits + origin(which)), static_cast<uint32_t>(bits >> 32)};
   };
-  const int64_t seed = dropout.seeds.given() ? dropout.seeds.integer(dropout.seeds.offset(batch)) : dropout.seed;
+  const int64_t seed =
+      dropout.seeds.given() ? dropout.seeds.integer(dropout.seeds.offset(batch)) : dropout.seed;
   uint64_t state = mix64(static_cast<uint64_t>(seed) + kGolden);
   state = mix64(state + origin(0) + step(0, batch.outer) + step(1, batch.inner));
   state = mix64(state + origin(1) + step(2, head));

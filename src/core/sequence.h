@@ -30,8 +30,7 @@ struct Sequence {
   HEEDFUL_INLINE Range keys_seen_by(Range queries) const {
     const int32_t end = lesser(queries.end, q_length);
     if (end <= queries.begin) return {};
-    return {shifted(queries.begin, lowest, kv_start, kv_length),
-            shifted(end, highest, kv_start, kv_length)};
+    return {shifted(queries.begin, lowest, kv_start, kv_length), shifted(end, highest, kv_start, kv_length)};
   }
 
   // The queries that see any of `keys`; exact for one key.
@@ -83,7 +82,8 @@ HEEDFUL_INLINE Sequence sequence_in(const Problem& problem, BatchIndex batch, Ra
   if (problem.diagonals.given()) {
     s.diagonal = clamped(problem.diagonals.integer(problem.diagonals.offset(batch)), -kFarthest, kFarthest);
   }
-  s.lowest = static_cast<int32_t>(clamped<int64_t>(s.diagonal - problem.window_left, -s.q_length, s.kv_length));
+  s.lowest =
+      static_cast<int32_t>(clamped<int64_t>(s.diagonal - problem.window_left, -s.q_length, s.kv_length));
   s.highest =
       static_cast<int32_t>(clamped<int64_t>(s.diagonal + problem.window_right, -s.q_length, s.kv_length));
   return s;

@@ -45,12 +45,12 @@ INSTANTIATE_TEST_SUITE_P(Options, Repeats,
 using Threads = Served;
 
 TEST_F(Threads, ManyMayCallAtOnce) {
-  std::vector<std::future<Verdict>> verdicts;
-  for (int i = 0; i < 8; ++i) {
-    verdicts.push_back(std::async(std::launch::async, [i] {
+  std::vector<std::future<Verdict>> verdicts(8);
+  for (int i = 0; i < std::ssize(verdicts); ++i) {
+    verdicts[i] = std::async(std::launch::async, [i] {
       return check(
           inputs_of(text("B=2 H=2 threads=2 repeats=5 T=", 100 + i, " causal=", i % 2, " seed=", i)));
-    }));
+    });
   }
   for (auto& future : verdicts) {
     const Verdict verdict = future.get();

@@ -118,10 +118,11 @@ class Fuzzer {
     int64_t after = 0;
     for (int i = 0; i < std::min(t.rank, HEEDFUL_MAX_RANK); ++i) {
       const auto small = [](int64_t x) { return x >= -kMostElements && x <= kMostElements; };
-      if (t.sizes[i] < 0 || !small(t.sizes[i]) || !small(t.strides[i]) || !small(count *= t.sizes[i])) {
+      if (t.sizes[i] < 0 || !small(t.sizes[i]) || !small(t.strides[i]) || !small(count * t.sizes[i])) {
         too_large_ = true;
         return;
       }
+      count *= t.sizes[i];
       (t.strides[i] < 0 ? before : after) += std::abs(t.strides[i]) * (t.sizes[i] - 1);
     }
     too_large_ = too_large_ || before + after > 16 * kMostElements;

@@ -113,8 +113,8 @@ Memory::~Memory() {
   if (on_gpu_) {
     try {
       driver().in_context("cuMemFree_v2", data_);
-    } catch (
-        const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): the failed kernel is reported already
+    } catch (const std::runtime_error&) {
+      return;  // a kernel failed, which is reported already
     }
   } else if (bytes_ < kSparseBytes) {
     operator delete(data_, kAlignment);
