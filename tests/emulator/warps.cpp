@@ -180,6 +180,10 @@ uint32_t atomic_add(uint32_t* counter, uint32_t value) {
   return old;
 }
 
+uint64_t atomic_add(uint64_t* counter, uint64_t value) { return add_atomically(counter, value); }
+void atomic_raise(uint32_t* most, uint32_t value) {
+  if (value > add_atomically(most, 0U)) *most = value;
+}
 void atomic_add(float* sum, float value) { add_atomically(sum, value); }
 void atomic_add_four(float* sums, const float* x) {
   check_alignment("an atomic's address", reinterpret_cast<uintptr_t>(sums), 16);

@@ -19,8 +19,8 @@ void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& po
       .policy = policy,
       .next_ticket = planned.schedule.next_ticket,
       .planned = call.take<PlannedBins>(1),
-      .unsorted = call.take<Sequence>(problem.sequences()),
-      .sequences = call.take<PlacedSequence>(problem.sequences()),
+      .unsorted = call.take<PlacedSequence>(problem.sequences()),
+      .sorted = call.take<PlacedSequence>(problem.sequences()),
       .slot_owners = policy.tiling.by_keys ? call.take<int32_t>(planned.query_slots) : nullptr,
       .query_slots = planned.query_slots,
       .key_slots = planned.key_slots,
@@ -28,7 +28,8 @@ void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& po
   launcher.launch(KernelSpec("cuda/kernels/hopper/plan.cuh", "hopper::Plan"),
                   {.blocks = 1, .threads = kPlanThreads, .shared_bytes = kPlanSharedBytes}, params);
   planned.schedule.planned = params.planned;
-  planned.schedule.sequences = params.sequences;
+  planned.schedule.sorted = params.sorted;
+  planned.schedule.unsorted = params.unsorted;
   planned.schedule.slot_owners = params.slot_owners;
 }
 

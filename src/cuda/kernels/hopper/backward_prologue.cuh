@@ -123,11 +123,12 @@ struct BackwardPrologue {
     const auto head = static_cast<int32_t>(block % schedule.heads);
     if (planned ? slot >= schedule.planned->query_slots : schedule.query_tiles == 0) return;
     PlacedSequence placed;
-    schedule.place(placed, planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
+    schedule.place(placed, schedule.unsorted,
+                   planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
     const Sequence& sequence = placed.sequence;
     const int32_t tile = slot - placed.query_slot;
+    if (sequence.q_length == 0) return;
     const Range queries = tiling().queries(sequence, tile);
-    if (queries.empty()) return;
 
     const int32_t entry =
         tile_entry(placed.query_slot, tiling().query_tiles(sequence), schedule.heads, head, tile);

@@ -12,7 +12,7 @@ constexpr int kSharedBytes = 227 * 1024;
 constexpr int kPanelColumns = 64;  // one 128-byte swizzle atom
 constexpr int kOffsetLowBits = 30;
 
-constexpr int kPlanThreads = 32 * kBinCount;
+constexpr int kPlanThreads = 512;
 constexpr int kPlanSharedBytes = 2048;
 
 struct PlanParams {
@@ -20,8 +20,8 @@ struct PlanParams {
   Policy policy;
   uint32_t* next_ticket;
   PlannedBins* planned;
-  Sequence* unsorted;
-  PlacedSequence* sequences;
+  PlacedSequence* unsorted;
+  PlacedSequence* sorted;
   int32_t* slot_owners;  // may be null
   int32_t query_slots;   // how many the workspace has
   int32_t key_slots;

@@ -1,5 +1,5 @@
-// Builds the schedule from lengths on the device: a stable counting sort of the sequences by their tiles,
-// with a warp for each bin.
+// Builds the schedule from lengths on the device: a counting sort of the sequences by their tiles. The order
+// within a bin varies from run to run; all that a result can depend on is summed in integers.
 #pragma once
 
 #include "cuda/kernels/hopper/params.h"
@@ -13,12 +13,14 @@ struct Plan {
   static constexpr int kThreads = kPlanThreads;
   static constexpr int kBlocksPerMultiprocessor = 1;
 
-  struct Totals {
-    int64_t sequences, query_slots, key_slots, tickets;
-    float steps;
+  struct Tally {
+    uint64_t items, steps;
+    uint32_t sequences, most_items, longest_item;
+    uint32_t next_place;
   };
   struct Shared {
-    Totals of_bin[kBinCount];
+    Tally of_bin[kBinCount];
+    uint64_t query_slots, key_slots;
   };
   static_assert(sizeof(Shared) <= kPlanSharedBytes);
 
@@ -28,128 +30,86 @@ struct Plan {
     return greater(kBinCount - 13 - highest_bit(items - 1), 0);
   }
 
-  template <class T, class Combine>
-  static HEEDFUL_DEVICE T across_lanes(T x, Combine combine) {
-    for (int mask = 1; mask < 32; mask *= 2) x = combine(x, shuffle_xor(x, mask));
+  // Of this lane and those before it.
+  template <class T>
+  static HEEDFUL_DEVICE T running_sum(T x) {
+    HEEDFUL_NO_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const T earlier = shuffle(x, (lane() - distance) & 31);
+      if (lane() >= distance) x += earlier;
+    }
     return x;
   }
-  template <class T>
-  static HEEDFUL_DEVICE T sum(T x) {
-    return across_lanes(x, [](T a, T b) { return a + b; });
-  }
-  template <class T>
-  static HEEDFUL_DEVICE T most(T x) {
-    return across_lanes(x, [](T a, T b) { return greater(a, b); });
-  }
 
-  // Gives this lane `count` places from `next` on, after those of the lanes before it.
-  static HEEDFUL_DEVICE int64_t take_places(int64_t& next, int64_t count) {
-    int64_t end = count;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int64_t earlier = shuffle(end, (lane() - distance) & 31);
-      if (lane() >= distance) end += earlier;
-    }
-    const int64_t first = next + end - count;
-    next += shuffle(end, 31);
-    return first;
-  }
-
-  static HEEDFUL_DEVICE BinLoad measure_bin(const Params& params, int bin, Totals& totals) {
+  static HEEDFUL_DEVICE void count(const Params& params, Shared& shared, uint32_t n) {
     const Tiling& tiling = params.policy.tiling;
-    Totals mine{};
-    BinLoad load;
-    float items = 0;
-    for (int64_t n = lane(); n < params.problem.sequences(); n += 32) {
-      const Sequence& s = params.unsorted[n];
-      if (bin_of(tiling.items(s)) != bin) continue;
-      const ItemCost cost = tiling.cost(s);
-      ++mine.sequences;
-      mine.query_slots += tiling.query_tiles(s);
-      mine.key_slots += tiling.key_tiles(s);
-      mine.steps += cost.average * static_cast<float>(tiling.items(s));
-      items += static_cast<float>(tiling.items(s));
-      load.tiles = greater(load.tiles, tiling.items(s));
-      load.cost.longest = greater(load.cost.longest, cost.longest);
-    }
-    if (any_lane(mine.sequences > 0)) {
-      mine = {sum(mine.sequences), sum(mine.query_slots), sum(mine.key_slots), 0, sum(mine.steps)};
-      load.sequences = static_cast<uint32_t>(mine.sequences);
-      load.tiles = most(load.tiles);
-      load.cost = {most(load.cost.longest), mine.steps / greater(sum(items), 1.0F)};
-    }
-    if (lane() == 0) totals = mine;
-    return load;
-  }
-
-  static HEEDFUL_DEVICE void place_sequences(const Params& params, int bin, Totals next) {
-    const Tiling& tiling = params.policy.tiling;
-    const int64_t count = params.problem.sequences();
-    for (int64_t first = 0; first < count; first += 32) {
-      Sequence s = params.unsorted[lesser(first + lane(), count - 1)];
-      const bool member = first + lane() < count && bin_of(tiling.items(s)) == bin;
-      const uint32_t members = ballot(member);
-      if (members == 0) continue;
-      const int64_t index = next.sequences + count_bits(members & ((1U << lane()) - 1));
-      next.sequences += count_bits(members);
-      const int32_t tiles = member ? tiling.query_tiles(s) : 0;
-      const int64_t query_slot = take_places(next.query_slots, tiles);
-      const int64_t key_slot = take_places(next.key_slots, member ? tiling.key_tiles(s) : 0);
-      if (!member) continue;
-
-      // Only offsets that run backwards, so that sequences overlap, can outgrow the workspace.
-      const bool fits =
-          query_slot + tiles <= params.query_slots && key_slot + tiling.key_tiles(s) <= params.key_slots;
-      if (!fits) s.q_length = s.kv_length = s.kv_start = 0;
-      params.sequences[index] = {s, static_cast<int32_t>(lesser<int64_t>(query_slot, params.query_slots)),
-                                 static_cast<int32_t>(key_slot)};
-      if (params.slot_owners == nullptr) continue;
-      for (int64_t slot = query_slot; slot < lesser<int64_t>(query_slot + tiles, params.query_slots);
-           ++slot) {
-        params.slot_owners[slot] = static_cast<int32_t>(index);
+    const auto inner = static_cast<uint32_t>(params.problem.inner_batch);
+    Sequence s = sequence_of(params.problem, {n / inner, n % inner});
+    const auto query_slot = static_cast<int64_t>(atomic_add(&shared.query_slots, tiling.query_tiles(s)));
+    const auto key_slot = static_cast<int64_t>(atomic_add(&shared.key_slots, tiling.key_tiles(s)));
+    const int64_t query_end = query_slot + tiling.query_tiles(s);
+    if (params.slot_owners != nullptr) {
+      HEEDFUL_NO_UNROLL
+      for (int64_t slot = query_slot; slot < lesser<int64_t>(query_end, params.query_slots); ++slot) {
+        params.slot_owners[slot] = static_cast<int32_t>(n);
       }
     }
+    // Only offsets that run backwards, so that sequences overlap, can outgrow the workspace.
+    if (query_end > params.query_slots || key_slot + tiling.key_tiles(s) > params.key_slots) {
+      s.q_length = s.kv_length = s.kv_start = 0;
+    }
+    params.unsorted[n] = {s, static_cast<int32_t>(query_slot), static_cast<int32_t>(key_slot)};
+
+    const int32_t items = tiling.items(s);
+    const ItemCost cost = tiling.cost(s);
+    Tally& tally = shared.of_bin[bin_of(items)];
+    atomic_add(&tally.sequences, 1U);
+    atomic_add(&tally.items, items);
+    atomic_add(&tally.steps, static_cast<uint64_t>(cost.average * static_cast<float>(items)));
+    atomic_raise(&tally.most_items, items);
+    atomic_raise(&tally.longest_item, static_cast<uint32_t>(cost.longest));
+  }
+
+  // In one warp, a lane for each bin.
+  static HEEDFUL_DEVICE void make_bins(const Params& params, Shared& shared) {
+    Tally& tally = shared.of_bin[lane()];
+    const auto heads = static_cast<float>(params.policy.heads);
+    const auto steps = static_cast<float>(tally.steps);
+    const float steps_so_far = running_sum(steps * heads);
+    const float all_steps = shuffle(steps_so_far, 31);
+    const ItemCost cost{static_cast<float>(tally.longest_item),
+                        steps / greater(static_cast<float>(tally.items), 1.0F)};
+    const BinLoad load{tally.sequences, static_cast<int32_t>(tally.most_items), cost, all_steps,
+                       all_steps - steps_so_far};
+    tally.next_place = running_sum(tally.sequences) - tally.sequences;
+
+    const Bin bin = make_bin(params.policy, load, tally.next_place);
+    params.planned->bins[lane()] = bin;
+    params.planned->ends[lane()] = running_sum(bin.tickets());
+    if (lane() != 0) return;
+    params.planned->query_slots =
+        static_cast<int32_t>(lesser<uint64_t>(shared.query_slots, params.query_slots));
+    *params.next_ticket = 0;
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {
     let_next_kernel_start();
-    Totals* of_bin = shared_memory<Shared>().of_bin;
-    const Problem& problem = params.problem;
-    for (int64_t n = thread_index(); n < problem.sequences(); n += kThreads) {
-      params.unsorted[n] = sequence_of(problem, problem.batch_index(n));
+    auto& shared = shared_memory<Shared>();
+    if (thread_index() < kBinCount) shared.of_bin[thread_index()] = {};
+    if (thread_index() == 0) shared.query_slots = shared.key_slots = 0;
+    const auto sequences = static_cast<uint32_t>(params.problem.sequences());
+    sync_block();
+    HEEDFUL_NO_UNROLL
+    for (uint32_t n = thread_index(); n < sequences; n += kThreads) count(params, shared, n);
+    sync_block();
+    if (thread_index() < kBinCount) make_bins(params, shared);
+    sync_block();
+    HEEDFUL_NO_UNROLL
+    for (uint32_t n = thread_index(); n < sequences; n += kThreads) {
+      const PlacedSequence placed = params.unsorted[n];
+      Tally& tally = shared.of_bin[bin_of(params.policy.tiling.items(placed.sequence))];
+      params.sorted[atomic_add(&tally.next_place, 1U)] = placed;
     }
-    sync_block();
-
-    const int bin = thread_index() / 32;
-    BinLoad load = measure_bin(params, bin, of_bin[bin]);
-    sync_block();
-
-    const Totals other = of_bin[lane()];
-    Bin made;
-    if (load.sequences > 0) {
-      const Totals earlier = lane() < bin ? other : Totals{};
-      const Totals before{sum(earlier.sequences), sum(earlier.query_slots), sum(earlier.key_slots), 0, 0};
-      const auto heads = static_cast<float>(problem.heads);
-      load.all_steps = sum(other.steps) * heads;
-      load.later_steps = sum(lane() > bin ? other.steps : 0) * heads;
-      const bool countable = int64_t{load.sequences} * load.tiles < (int64_t{1} << 31) / problem.heads;
-      if (countable) made = make_bin(params.policy, load, static_cast<uint32_t>(before.sequences));
-      place_sequences(params, bin, before);
-    }
-    sync_block();
-    if (lane() == 0) {
-      params.planned->bins[bin] = made;
-      of_bin[bin].tickets = made.tickets();
-    }
-    sync_block();
-
-    if (bin != 0) return;
-    int64_t tickets = 0;
-    const int64_t end = take_places(tickets, of_bin[lane()].tickets) + of_bin[lane()].tickets;
-    params.planned->ends[lane()] = static_cast<uint32_t>(lesser(end, int64_t{1} << 31));
-    const int64_t slots = sum(other.query_slots);
-    if (lane() != 0) return;
-    params.planned->query_slots = static_cast<int32_t>(lesser<int64_t>(slots, params.query_slots));
-    *params.next_ticket = 0;
   }
 };
 

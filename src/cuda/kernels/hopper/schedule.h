@@ -181,8 +181,9 @@ struct Schedule {
 
   // With lengths on the device:
   const PlannedBins* planned = nullptr;
-  const PlacedSequence* sequences = nullptr;
-  const int32_t* slot_owners = nullptr;  // the sequence of each query slot
+  const PlacedSequence* sorted = nullptr;
+  const PlacedSequence* unsorted = nullptr;
+  const int32_t* slot_owners = nullptr;  // the place in `unsorted` of each query slot
 
   // Otherwise:
   Bin bin;
@@ -191,9 +192,10 @@ struct Schedule {
   int32_t query_tiles = 0;
   int32_t key_tiles = 0;
 
-  HEEDFUL_INLINE void place(PlacedSequence& placed, uint32_t index) const {
+  // `table` is one of the two above.
+  HEEDFUL_INLINE void place(PlacedSequence& placed, const PlacedSequence* table, uint32_t index) const {
     if (planned != nullptr) {
-      placed = sequences[index];
+      placed = table[index];
       return;
     }
     placed.sequence = sequence;

@@ -69,6 +69,11 @@ HEEDFUL_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote) != 0; }
 
 // Relaxed; returns the old value.
 HEEDFUL_DEVICE uint32_t atomic_add(uint32_t* counter, uint32_t value) { return atomicAdd(counter, value); }
+HEEDFUL_DEVICE uint64_t atomic_add(uint64_t* counter, uint64_t value) {
+  using Wide = unsigned long long;  // NOLINT(google-runtime-int): the built-in's type
+  return atomicAdd(reinterpret_cast<Wide*>(counter), static_cast<Wide>(value));
+}
+HEEDFUL_DEVICE void atomic_raise(uint32_t* most, uint32_t value) { atomicMax(most, value); }
 HEEDFUL_DEVICE void atomic_add(float* sum, float value) { atomicAdd(sum, value); }
 
 HEEDFUL_DEVICE void add_release(uint32_t* counter, uint32_t value) {

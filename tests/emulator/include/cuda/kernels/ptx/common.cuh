@@ -27,6 +27,8 @@ void barrier_arrive(int id, int threads);
 uint32_t ballot(bool vote);
 
 uint32_t atomic_add(uint32_t* counter, uint32_t value);
+uint64_t atomic_add(uint64_t* counter, uint64_t value);
+void atomic_raise(uint32_t* most, uint32_t value);
 void atomic_add(float* sum, float value);
 void add_release(uint32_t* counter, uint32_t value);
 void wait_until_at_least(const uint32_t* counter, uint32_t value);
