@@ -65,6 +65,7 @@ struct Request {
   const Gradients& gradients;
   Device device;
   bool needs_backward = false;
+  bool is_passed_over = false;  // only the reason is wanted, so nothing should be compiled to find it
 };
 
 // Any size of the problem may be 0, except that heads, kv_heads and the head sizes are at least 1.

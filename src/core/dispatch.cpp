@@ -212,7 +212,9 @@ Explanation explain(const Request& request, const Policy& policy) {
   explanation.chosen = first_to_serve(request, policy);
   for (const heedful_backend id : kOrder) {
     if (id == explanation.chosen) continue;
-    explanation.reasons += concat(backend_name(id), ": ", reason_against(id, request, policy), "\n");
+    Request asked = request;
+    asked.is_passed_over = explanation.chosen != HEEDFUL_BACKEND_AUTO;
+    explanation.reasons += concat(backend_name(id), ": ", reason_against(id, asked, policy), "\n");
   }
   return explanation;
 }

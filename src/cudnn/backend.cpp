@@ -79,7 +79,7 @@ class CudnnBackend final : public Backend {
         likely.d_out = results.out;
         ask_cudnn({request.problem, results, likely, request.device, true}, Plan::Stage::kChecked);
       }
-      ask_cudnn(request, Plan::Stage::kBuilt);
+      ask_cudnn(request, request.is_passed_over ? Plan::Stage::kChecked : Plan::Stage::kBuilt);
     } catch (const Error& error) {
       if (error.status() == HEEDFUL_OUT_OF_MEMORY) throw;
       return error.what();
