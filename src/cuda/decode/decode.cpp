@@ -21,13 +21,17 @@ int64_t usual_length(const Problem& problem, const Side& side) {
   return ceil_div<int64_t>(side.rows, std::max<int64_t>(problem.inner_batch, 1));
 }
 
+int64_t usual_rows(const Problem& problem) {
+  return usual_length(problem, problem.queries) * problem.group();
+}
+
 Tiling choose_tiling(const Problem& problem, int shared_bytes) {
   constexpr int kStageBytes = 36 * 1024;
   Tiling t{.dtype = problem.dtype(),
            .head_dim = problem.head_dim,
            .value_dim = problem.value_dim,
            .slices = portable::slices_for(problem)};
-  const auto fragments = ceil_div<int64_t>(usual_length(problem, problem.queries) * problem.group(), 16);
+  const auto fragments = ceil_div<int64_t>(usual_rows(problem), 16);
   t.row_warps =
       std::min(static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(fragments, 4))), 8 / t.slices);
   const int teams = std::max(4 / (t.slices * t.row_warps), 1);
@@ -41,24 +45,35 @@ Tiling choose_tiling(const Problem& problem, int shared_bytes) {
 }
 
 // Sets the shares, and says whether a line may lie in several.
-bool deal(Params& params, const Tiling& t, int64_t resident_blocks) {
+bool deal(Params& params, const Tiling& t, const DeviceInfo& device) {
   const Problem& problem = params.problem;
-  const int64_t most_shares = std::max<int64_t>(resident_blocks / problem.kv_heads, 1);
-  const int64_t rows = usual_length(problem, problem.queries) * problem.group();
-  const int64_t lines = problem.sequences() * std::max<int64_t>(ceil_div<int64_t>(rows, t.rows()), 1);
+  // A block's use of shared memory costs 1 KB more, and the registers hold 256 threads in any case.
+  const int resident = std::min((device.shared_bytes + 1024) / (t.shared_bytes() + 1024), 256 / t.threads());
+  const auto shares_with = [&](int64_t blocks_each) {
+    return std::max<int64_t>(blocks_each * device.multiprocessors / problem.kv_heads, 1);
+  };
+  const int64_t lines =
+      problem.sequences() * std::max<int64_t>(ceil_div<int64_t>(usual_rows(problem), t.rows()), 1);
   if (problem.ragged()) {
     const int64_t most_steps = lines * (ceil_div(problem.keys.longest, t.step) + decoding::kLineOverhead);
-    params.shares = static_cast<int32_t>(std::min(most_shares, most_steps));
+    params.shares = static_cast<int32_t>(std::min(shares_with(resident), most_steps));
     return params.shares > 1;
   }
 
   params.each = decoding::lines_of(sequence_of(problem, {}), problem.group(), t.rows(), t.step, 0);
   params.sequence_cost = Divisor(params.each.total_cost());
   const int64_t steps = params.each.cost;
-  params.quota = ceil_div(lines * steps, most_shares);
-  // Memory is the bound, and most of the multiprocessors fill it. Whole lines then save the merge.
-  const int64_t whole = ceil_div(lines, most_shares) * steps;
-  if (whole <= params.quota + std::max<int64_t>(params.quota / 8, 1)) params.quota = whole;
+  // With little arithmetic, one block on most multiprocessors fills the memory's bandwidth. Whole lines then
+  // save the merge, and failing that, fewer shares shorten it.
+  const bool light = t.row_warps == 1 && t.dtype != DType::kFloat32 && portable::option_load(problem) == 0;
+  for (const int blocks_each : {resident, light ? 1 : resident}) {
+    const int64_t shares = shares_with(blocks_each);
+    const int64_t whole = ceil_div(lines, shares) * steps;
+    params.quota = std::max<int64_t>(ceil_div(lines * steps, shares), 2);
+    if (whole > params.quota + std::max<int64_t>(params.quota / 8, 2)) continue;
+    params.quota = whole;
+    break;
+  }
   params.shares = static_cast<int32_t>(ceil_div(lines * steps, params.quota));
   return params.quota % steps != 0;
 }
@@ -109,20 +124,23 @@ void decode(Launcher& launcher, const Problem& problem, const Results& results) 
     params.kv_heads = Divisor(problem.kv_heads);
     params.mask_block_keys = Divisor(problem.mask_block_keys);
     params.inner_batch = Divisor(problem.inner_batch);
-    params.out_aligned = rows_are_aligned(results.out, query_extents(problem, problem.value_dim));
-    // A block's use of shared memory costs 1 KB more, and the registers hold 256 threads in any case.
-    const int resident =
-        std::min((device.shared_bytes + 1024) / (t.shared_bytes() + 1024), 256 / t.threads());
-    const bool splits = deal(params, t, int64_t{resident} * device.multiprocessors);
+    params.idle_rounds = device.arch >= 90 ? 1 : 0;
+    const bool splits = deal(params, t, device);
     const int64_t merge_threads = splits ? plan_merge(launcher.call(), params, t) : 0;
 
-    KernelSpec spec("cuda/kernels/decode/decode.cuh", "decoding::Decode");
+    const auto writer = [&](const char* header, const char* name) {
+      return KernelSpec(header, name)
+          .set("kValueDim", t.value_dim)
+          .set("kOutType", results.out.dtype)
+          .set("kOutAligned", rows_are_aligned(results.out, query_extents(problem, problem.value_dim)));
+    };
+    KernelSpec spec = writer("cuda/kernels/decode/decode.cuh", "decoding::Decode");
     set_score_options(spec, problem);
     spec.set("kTf32", false)
         .set("kPaged", problem.page_table.given())
         .set("kRagged", problem.ragged())
+        .set("kReadsOnce", usual_rows(problem) <= t.rows())
         .set("kHeadDim", t.head_dim)
-        .set("kValueDim", t.value_dim)
         .set("kSlices", t.slices)
         .set("kRowWarps", t.row_warps)
         .set("kKeyWarps", t.key_warps)
@@ -133,7 +151,7 @@ void decode(Launcher& launcher, const Problem& problem, const Results& results) 
                      .threads = t.threads(),
                      .shared_bytes = t.shared_bytes()},
                     params);
-    launcher.launch(KernelSpec("cuda/kernels/decode/merge.cuh", "decoding::Merge"),
+    launcher.launch(writer("cuda/kernels/decode/merge.cuh", "decoding::Merge"),
                     {.blocks = ceil_div<int64_t>(merge_threads, decoding::kMergeThreads),
                      .threads = decoding::kMergeThreads,
                      .starts_early = true},

@@ -134,12 +134,16 @@ class Kernels {
   int64_t order(const Side& own, int tile_rows, int64_t heads, int64_t sharers, int64_t streamed_rows) {
     const int64_t bytes =
         streamed_rows * (problem_.head_dim + problem_.value_dim) * size_of(problem_.dtype());
-    const int64_t clusters = launcher_.device().l2_bytes / 3 / std::max<int64_t>(bytes, 1);
-    params_.order = {.heads = heads,
-                     .lines = heads * (own.offsets.given() ? problem_.outer_batch : problem_.sequences()),
-                     .section_lines = std::max<int64_t>(clusters, 1) * sharers,
-                     .tiles = tiles_of_line(problem_, own, tile_rows)};
-    return params_.order.lines * params_.order.tiles;
+    const int64_t lines = heads * (own.offsets.given() ? problem_.outer_batch : problem_.sequences());
+    const int64_t tiles = tiles_of_line(problem_, own, tile_rows);
+    // Unless the last section fills the device a few times, its longest block runs on alone at the end.
+    const int64_t least_blocks = int64_t{5} * launcher_.device().multiprocessors;
+    const int64_t clusters = std::max(launcher_.device().l2_bytes / 3 / std::max<int64_t>(bytes, 1),
+                                      ceil_div(least_blocks, std::max<int64_t>(tiles, 1) * sharers));
+    const int64_t section_lines = clusters * sharers;
+    params_.order = {
+        .heads = heads, .section_lines = section_lines, .first_lines = lines % section_lines, .tiles = tiles};
+    return lines * tiles;
   }
 
   // Under a causal mask the longest tiles go first: the last queries, and the first keys.

@@ -35,7 +35,7 @@ Tiling preferred_tiling(Pass pass, const Problem& problem) {
   if (key_rows && t.fragments == 1 && t.slices == 1 && !fp32) t.row_warps = 8;
 
   int scores = sums > 128 ? 32 : 64;  // a thread's registers for them and their gradients
-  if (fp32) scores /= 2;
+  if (fp32 && (pass != Pass::kQueryGradients || sums > 64)) scores /= 2;
   if (load > (sums > 64 || fp32 ? 0 : 1)) scores /= 2;
   t.step = std::clamp(scores / t.fragments * (pass == Pass::kForward ? 2 : 1), 16, 64);
   // With 64 keys beside 128 sums, the forward pass spills.

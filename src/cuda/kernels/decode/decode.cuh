@@ -45,11 +45,16 @@ struct Decode {
           return portable::key_rows<Config>(view, p.problem, p.page_size, s, piece.kv_head);
         };
         const int32_t first = piece.keys.begin + step * kStep;
-        Keys(stage_at(stage)).template fill<kThreads>(rows(p.problem.k), first, piece.keys);
-        Values(stage_at(stage) + kKeyBytes).template fill<kThreads>(rows(p.problem.v), first, piece.keys);
+        Keys(stage_at(stage))
+            .template fill<kThreads, Config::kReadsOnce>(rows(p.problem.k), first, piece.keys);
+        Values(stage_at(stage) + kKeyBytes)
+            .template fill<kThreads, Config::kReadsOnce>(rows(p.problem.v), first, piece.keys);
       }
       commit_copies();
     };
+
+    HEEDFUL_NO_UNROLL
+    for (int step = 0; step < kStages - 1; ++step) load(step, step);
 
     const int warp = thread_index() / 32;
     const int slice = warp % Config::kSlices;
@@ -71,9 +76,9 @@ struct Decode {
     Softmax softmax;
     Out out;
 
-    // The first rounds only load. One barrier a step shows a stage to all warps, and frees the one before.
+    // One barrier a step shows a stage to all warps, and frees the one before.
     HEEDFUL_NO_UNROLL
-    for (int step = 1 - kStages; step < steps; ++step) {
+    for (int step = 0; step < steps; ++step) {
       if constexpr (kStages == 1) {
         sync_block();
         load(step, 0);
@@ -81,7 +86,6 @@ struct Decode {
       wait_for_copies<greater(kStages - 2, 0)>();
       sync_block();
       if constexpr (kStages > 1) load(step + kStages - 1, (step + kStages - 1) % kStages);
-      if (step < 0) continue;
 
       const int offset = stage_at(step % kStages);
       const int tile_row = key_warp * kWarpKeys;
@@ -132,14 +136,18 @@ struct Decode {
       const Row at = row_of(p, piece.sequence, piece.kv_head, piece.first_row + row);
       if (at.query == piece.sequence.q_length) break;
       Partial total = Partial::read(shared_partial(0, row), column, kPartialFloats);
-      HEEDFUL_NO_UNROLL
-      for (int warp = 1; warp < Config::kKeyWarps; ++warp) {
-        total.add(Partial::read(shared_partial(warp, row), column, kPartialFloats));
+      if constexpr (Config::kKeyWarps > 1) {
+        Partial others[Config::kKeyWarps - 1];
+        HEEDFUL_UNROLL
+        for (int warp = 1; warp < Config::kKeyWarps; ++warp) {
+          others[warp - 1] = Partial::read(shared_partial(warp, row), column, kPartialFloats);
+        }
+        total.add(others);
       }
       if (piece.slot >= 0) {
         total.write(p.partial(piece.slot, piece.kv_head, row), column, kPartialFloats);
       } else {
-        total.finish(p, piece.sequence, at, column);
+        total.finish<Config>(p, piece.sequence, at, column, true);
       }
     }
   }

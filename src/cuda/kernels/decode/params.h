@@ -82,7 +82,6 @@ struct Params {
   ScoreConstants constants;
   Results results;
   Divisor page_size, group, kv_heads, inner_batch, mask_block_keys;
-  bool out_aligned = false;
 
   int32_t shares = 1;
   // If all sequences are alike, the host knows these.
@@ -96,6 +95,7 @@ struct Params {
   float* partials = nullptr;
 
   // For the merge.
+  int32_t idle_rounds = 0;
   int32_t line_count = 0;
   int32_t tile_rows = 0;
   int32_t used_rows = 0;  // no line has more

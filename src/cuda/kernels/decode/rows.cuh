@@ -40,30 +40,43 @@ struct Partial {
     if (column == 0) *reinterpret_cast<Floats2*>(row + partial_floats - kPiece) = {{reference, sum}};
   }
 
-  HEEDFUL_DEVICE void add(const Partial& other) {
-    const float top = maximum(reference, other.reference);
+  template <int kCount>
+  HEEDFUL_DEVICE void add(const Partial (&others)[kCount]) {
+    float top = reference;
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kCount; ++n) top = maximum(top, others[n].reference);
     const float offset = top == -infinity() ? 0 : top;
     const float mine = fast_exp(reference - offset);
-    const float theirs = fast_exp(other.reference - offset);
-    HEEDFUL_UNROLL
-    for (int i = 0; i < kPiece; ++i) out[i] = multiply_add(out[i], mine, other.out[i] * theirs);
-    sum = multiply_add(sum, mine, other.sum * theirs);
     reference = top;
+    sum *= mine;
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kPiece; ++i) out[i] *= mine;
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      const float theirs = fast_exp(others[n].reference - offset);
+      sum = multiply_add(others[n].sum, theirs, sum);
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kPiece; ++i) out[i] = multiply_add(others[n].out[i], theirs, out[i]);
+    }
   }
 
-  // Once it holds all the keys.
-  HEEDFUL_DEVICE void finish(const Params& p, const Sequence& s, Row row, int column) {
+  // Once it holds all the keys. It touches no memory unless it is `real`.
+  template <class Config>
+  HEEDFUL_DEVICE void finish(const Params& p, const Sequence& s, Row row, int column, bool real) {
     const View& sinks = p.problem.sinks;
-    const float sink = sinks.given() ? load_element(sinks, sinks.offset(s.batch, row.head)) : -infinity();
+    const float sink =
+        real && sinks.given() ? load_element(sinks, sinks.offset(s.batch, row.head)) : -infinity();
     const Softmax::Row total = Softmax::finish(reference, sum, sink);
     HEEDFUL_UNROLL
     for (float& x : out) x *= total.factor * p.constants.keep_scale;
 
     const Results& to = p.results;
     const int32_t stored_row = s.q_first_row + row.query;
-    store_piece({to.out, p.out_aligned}, to.out.offset(s.batch, row.head, stored_row, column),
-                p.problem.value_dim - column, out);
-    if (column != 0) return;
+    Rows rows{to.out, Config::kOutAligned};
+    rows.view.dtype = Config::kOutType;
+    const int left = Config::kValueDim % kPiece == 0 ? kPiece : Config::kValueDim - column;
+    if (real) store_piece(rows, to.out.offset(s.batch, row.head, stored_row, column), left, out);
+    if (!real || column != 0) return;
     if (to.lse.given()) *to.lse.at<float>(s.batch, row.head, stored_row) = total.lse.lse;
     if (to.lse_residual.given())
       *to.lse_residual.at<float>(s.batch, row.head, stored_row) = total.lse.residual;

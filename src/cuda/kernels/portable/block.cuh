@@ -143,7 +143,8 @@ class WarpScores {
     }
   }
 
-  // From scores to weights. `rows` has huge(), and lse(fragment, i) and delta(fragment, i) of each element.
+  // From scores to weights. `rows` has huge(), and offset(fragment, i, huge) and delta(fragment, i) of each
+  // element.
   template <class Statistics>
   HEEDFUL_DEVICE void to_weights(Scores& x, const Statistics& rows) const {
     const bool huge = rows.huge();
@@ -153,8 +154,7 @@ class WarpScores {
     }
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) {
-      rebuild_weights(x[m], huge ? 1 : p_.constants.unit,
-                      [&](int i) { return exponent_offset(rows.lse(m, i), huge); });
+      rebuild_weights(x[m], huge ? 1 : p_.constants.unit, [&](int i) { return rows.offset(m, i, huge); });
     }
   }
 
@@ -234,7 +234,9 @@ class RowStatistics {
   }
 
   HEEDFUL_DEVICE bool huge() const { return huge_; }
-  HEEDFUL_DEVICE float lse(int fragment, int i) const { return lse_[2 * fragment + half_of(i)]; }
+  HEEDFUL_DEVICE float offset(int fragment, int i, bool huge) const {
+    return exponent_offset(lse_[2 * fragment + half_of(i)], huge);
+  }
   HEEDFUL_DEVICE float delta(int fragment, int i) const { return deltas_[2 * fragment + half_of(i)]; }
 
  private:
@@ -248,8 +250,7 @@ template <class Config, Pass kPass, class OwnHead, class OwnValue, class Scores,
 HEEDFUL_DEVICE void multiply_both(const Block<Config, kPass>& block, const OwnHead& own_head,
                                   const OwnValue& own_value, int stage, Scores& scores, Scores& gradients,
                                   Between between) {
-  multiply_rows<Config, Block<Config, kPass>::kKeyRows>(scores, own_head, block.head_tile(stage), 0,
-                                                        block.slice);
+  multiply_rows<Config>(scores, own_head, block.head_tile(stage), 0, block.slice);
   between();
   if constexpr (Config::kValueDim > 0) {
     multiply_rows<Config>(gradients, own_value, block.value_tile(stage), 0, block.slice);

@@ -54,6 +54,7 @@ struct SharedMap {
   int stage_bytes = 0;
   int exchange = 0;         // the slices' partial products
   int score_gradients = 0;  // two tiles, on their way to d_q
+  int zeros = 0;            // one for each streamed query
   int bytes = 0;
 };
 
@@ -76,6 +77,7 @@ HEEDFUL_INLINE constexpr SharedMap shared_map(Pass pass, const Tiling& t) {
   take(true, (t.stages - 1) * map.stage_bytes);
   map.exchange = take(t.slices > 1, (pass == Pass::kForward ? 1 : 2) * t.slices * score_bytes);
   map.score_gradients = take(pass == Pass::kAllGradients, 2 * tile_bytes(t.dtype, t.own_rows(), t.step, 1));
+  map.zeros = take(streams_queries, 4 * t.step);
   // The finished sums lie over everything else, with one more column against bank conflicts.
   if (pass == Pass::kScoreSums) map.bytes = greater(map.bytes, score_bytes + t.own_rows() * 4);
   return map;

@@ -14,7 +14,13 @@ namespace heedful::cuda::portable {
 template <int kStep>
 class ColumnStatistics {
  public:
-  HEEDFUL_DEVICE explicit ColumnStatistics(uint32_t offset) : values_(shared_at<float>(offset)) {}
+  HEEDFUL_DEVICE ColumnStatistics(uint32_t offset, uint32_t zeros)
+      : values_(shared_at<float>(offset)), zeros_(shared_at<float>(zeros)) {}
+
+  // Once, before the first barrier.
+  HEEDFUL_DEVICE void write_zeros() const {
+    if (thread_index() < kStep) zeros_[thread_index()] = 0;
+  }
 
   template <int kThreads>
   HEEDFUL_DEVICE void fill(const KernelParams& p, const Sequence& s, int64_t head, int32_t first_query,
@@ -27,23 +33,28 @@ class ColumnStatistics {
     if (thread_index() < 2 * kStep) copy_async<4>(shared_address(values_ + thread_index()), from, bytes);
   }
 
+  // Here a row without a key counts as huge too, and the offsets of a huge tile are read from zeros, so that
+  // the usual tile tests no element.
   HEEDFUL_DEVICE bool huge() const {
     bool found = false;
     HEEDFUL_UNROLL
     for (int first = 0; first < kStep; first += 32)
-      found = found || is_huge(values_[(first + lane()) % kStep]);
+      found |= magnitude(values_[(first + lane()) % kStep]) > kHugeLogit;
     return any_lane(found);
   }
-  HEEDFUL_DEVICE float lse(int /*fragment*/, int i) const { return of_column(0, i); }
-  HEEDFUL_DEVICE float delta(int /*fragment*/, int i) const { return of_column(kStep, i); }
+  HEEDFUL_DEVICE float offset(int /*fragment*/, int i, bool huge) const {
+    return of_column(huge ? zeros_ : values_, i) * -kLog2E;
+  }
+  HEEDFUL_DEVICE float delta(int /*fragment*/, int i) const { return of_column(values_ + kStep, i); }
 
  private:
-  HEEDFUL_DEVICE float of_column(int first, int i) const {
-    const Floats2 pair = *reinterpret_cast<const Floats2*>(values_ + first + i / 4 * 8 + lane_column());
+  static HEEDFUL_DEVICE float of_column(const float* row, int i) {
+    const Floats2 pair = *reinterpret_cast<const Floats2*>(row + i / 4 * 8 + lane_column());
     return pair.value[i % 2];
   }
 
   float* values_;
+  float* zeros_;
 };
 
 template <class Config>
@@ -61,7 +72,8 @@ struct KeyGradients {
   }
 
   static HEEDFUL_DEVICE ColumnStatistics<kStep> statistics(int stage) {
-    return ColumnStatistics<kStep>(Shape::kMap.statistics + stage * Shape::kMap.stage_bytes);
+    return ColumnStatistics<kStep>(Shape::kMap.statistics + stage * Shape::kMap.stage_bytes,
+                                   Shape::kMap.zeros);
   }
 
   static HEEDFUL_DEVICE void publish(const Shape& block, const typename Shape::Scores& gradients, int stage) {
@@ -158,6 +170,7 @@ struct KeyGradients {
     const Shape block;
     const OwnedTile tile = owned_tile<true>(p.problem, p.order, Shape::kRows);
     if (tile.rows.empty() || tile.rows.end <= tile.sequence.kv_start) return;
+    statistics(0).write_zeros();
     const KeyTile& own = keep_in_shared(KeyTile(p, tile));
     const Sequence& s = own.sequence;
 

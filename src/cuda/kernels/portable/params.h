@@ -12,9 +12,9 @@ namespace heedful::cuda::portable {
 struct TileOrder {
   int64_t first_block = 0;  // of this launch
   int64_t heads = 0;
-  int64_t lines = 0;
   int64_t section_lines = 1;
-  int64_t tiles = 0;  // of a line
+  int64_t first_lines = 0;  // of a short section before those
+  int64_t tiles = 0;        // of a line
   bool last_first = false;
 };
 

@@ -6,38 +6,42 @@
 
 namespace heedful::cuda::portable {
 
-// Four registers as the tensor cores take them. An fp32 element is its nearest TF32 number plus a remainder,
-// and a product is three of TF32, which leave out only the two remainders' own.
-template <class Config>
+// Four registers as the tensor cores take them.
+//
+// An fp32 element is its nearest TF32 number plus a remainder, and a product is two instructions: one in
+// TF32, and one in bf16, twice as deep, for each side's remainder times the other side. Terms err by about
+// 2^-22.
+template <class Config, bool kLeft>
 struct Operand {
   static constexpr bool kSplit = Config::kType == DType::kFloat32 && !Config::kTf32;
   uint32_t main[4];
-  uint32_t remainder[4];
+  uint32_t correction[4];
 
-  // Call once `main` holds the elements. The instruction truncates, so both ways add half of its last place.
+  // Call once `main` holds the elements.
   HEEDFUL_DEVICE void prepare() {
     HEEDFUL_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float x = float_from_bits(main[i]);
       if constexpr (kSplit) {
-        main[i] = (main[i] + 0x1000U) & 0xffffe000U;  // a NaN may wrap, but stays in the remainder
-        remainder[i] = bits_of(x - float_from_bits(main[i]));
+        main[i] = nearest_tf32(x);
+        const float high = float_from_bits(main[i]);
+        correction[i] =
+            kLeft ? pack<DType::kBfloat16>(x - high, high) : pack<DType::kBfloat16>(high, x - high);
       } else if constexpr (Config::kType == DType::kFloat32) {
+        // The instruction truncates, so add half of its last place, in a way that keeps a NaN.
         main[i] = bits_of(multiply_add(float_from_bits(main[i] & 0xff800000U), 0x1p-11F, x));
       }
     }
   }
 };
 
-// d += a b, where b is one half of `right`. A kernel that works on transposed scores says so, and gets the
-// same bits as the others.
-template <bool kTransposed = false, class Config>
-HEEDFUL_DEVICE void multiply(float* d, const Operand<Config>& left, const Operand<Config>& right, int half) {
+// d += a b, where b is one half of `right`.
+template <class Config>
+HEEDFUL_DEVICE void multiply(float* d, const Operand<Config, true>& left, const Operand<Config, false>& right,
+                             int half) {
   const int i = 2 * half;
-  if constexpr (Operand<Config>::kSplit) {
-    if constexpr (kTransposed) mma_tf32(d, left.main, right.remainder[i], right.remainder[i + 1]);
-    mma_tf32(d, left.remainder, right.main[i], right.main[i + 1]);
-    if constexpr (!kTransposed) mma_tf32(d, left.main, right.remainder[i], right.remainder[i + 1]);
+  if constexpr (Operand<Config, true>::kSplit) {
+    mma<DType::kBfloat16>(d, left.correction, right.correction[i], right.correction[i + 1]);
   }
   if constexpr (Config::kType == DType::kFloat32) {
     mma_tf32(d, left.main, right.main[i], right.main[i + 1]);
@@ -92,13 +96,13 @@ class RegisterRows {
 };
 
 // scores = own rows times the transpose of the tile's rows from `tile_row`, over one slice of the columns.
-template <class Config, bool kTransposed = false, int kFragments, int kCount, class Own, class Streamed>
+template <class Config, int kFragments, int kCount, class Own, class Streamed>
 HEEDFUL_DEVICE void multiply_rows(float (&scores)[kFragments][kCount], const Own& own, const Streamed& tile,
                                   int tile_row, int slice) {
   clear_all(scores);
   HEEDFUL_UNROLL
   for (int strip = 0; strip < Streamed::kStrips; ++strip) {
-    Operand<Config> left[kFragments];
+    Operand<Config, true> left[kFragments];
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) {
       own.get(left[m].main, m, strip);
@@ -106,13 +110,13 @@ HEEDFUL_DEVICE void multiply_rows(float (&scores)[kFragments][kCount], const Own
     }
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; i += 8) {
-      Operand<Config> right;
+      Operand<Config, false> right;
       tile.load_right(right.main, tile_row, 2 * i, slice, strip);
       right.prepare();
       HEEDFUL_UNROLL
       for (int m = 0; m < kFragments; ++m) {
-        multiply<kTransposed>(&scores[m][i], left[m], right, 0);
-        multiply<kTransposed>(&scores[m][i + 4], left[m], right, 1);
+        multiply(&scores[m][i], left[m], right, 0);
+        multiply(&scores[m][i + 4], left[m], right, 1);
       }
     }
   }
@@ -177,7 +181,7 @@ class Accumulator {
   template <int kWeights, class Streamed>
   HEEDFUL_DEVICE void add_fp32(const float (&weights)[kFragments][kWeights], const Streamed& tile,
                                int tile_row, int slice) {
-    Operand<Config> left[kFragments][kWeights / 4];
+    Operand<Config, true> left[kFragments][kWeights / 4];
     HEEDFUL_UNROLL
     for (int m = 0; m < kFragments; ++m) {
       HEEDFUL_UNROLL
@@ -191,7 +195,7 @@ class Accumulator {
       float tile_sums[kFragments][4] = {};
       HEEDFUL_UNROLL
       for (int run = 0; run < kWeights / 8; ++run) {
-        Operand<Config> right;
+        Operand<Config, false> right;
         tile.load_right_transposed(right.main, tile_row, 16 * run, slice, strip);
         right.prepare();
         HEEDFUL_UNROLL

@@ -33,8 +33,10 @@ HEEDFUL_DEVICE int64_t sequence_with_tile(const Problem& problem, const Side& si
 template <bool kKeyRows>
 HEEDFUL_DEVICE OwnedTile owned_tile(const Problem& problem, const TileOrder& order, int tile_rows) {
   const int64_t block = order.first_block + block_index();
-  const int64_t first_line = block / (order.section_lines * order.tiles) * order.section_lines;
-  const int64_t lines = lesser(order.section_lines, order.lines - first_line);
+  const int64_t later = block - order.first_lines * order.tiles;
+  const int64_t first_line =
+      later < 0 ? 0 : order.first_lines + later / (order.section_lines * order.tiles) * order.section_lines;
+  const int64_t lines = later < 0 ? order.first_lines : order.section_lines;
   const int64_t within = block - first_line * order.tiles;
   const int64_t line = first_line + within % lines;
   int64_t tile = order.last_first ? order.tiles - 1 - within / lines : within / lines;

@@ -36,6 +36,17 @@ HEEDFUL_DEVICE void mma_tf32(float* d, const uint32_t (&a)[4], uint32_t b0, uint
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The bits of the nearest TF32 number, of which the 13 lowest are 0. A NaN may give any number.
+HEEDFUL_DEVICE uint32_t nearest_tf32(float x) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t bits = 0;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+#else
+  return (bits_of(x) + 0x1000U) & 0xffffe000U;
+#endif
+}
+
 // ---- Copies from global to shared memory, which each thread commits and waits for by itself
 
 // Writes kBytes (4 or 16): `source_bytes` from `source`, then zeros. Both addresses are aligned to kBytes.
@@ -53,13 +64,25 @@ HEEDFUL_DEVICE void copy_async(uint32_t address, const void* source, int source_
   }
 }
 
-// The same for all 16 bytes or none, which needs no arithmetic on the addresses.
+// The same for all 16 bytes or none, which needs no arithmetic on the addresses. What is read only once
+// leaves the L2 cache first.
+template <bool kReadOnce = false>
 HEEDFUL_DEVICE void copy_async_if(uint32_t address, const void* source, bool read) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
-          address),
-      "l"(source), "r"(read ? 1 : 0)
-      : "memory");
+  if constexpr (kReadOnce) {
+    uint64_t policy = 0;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(address),
+        "l"(source), "r"(read ? 1 : 0), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+            address),
+        "l"(source), "r"(read ? 1 : 0)
+        : "memory");
+  }
 }
 
 // Closes a group, which may be empty.

@@ -36,7 +36,10 @@ void copy_async(uint32_t address, const void* source, int source_bytes) {
   emulated::copy_async(address, kBytes, source, source_bytes);
 }
 
-inline void copy_async_if(uint32_t address, const void* source, bool read) {
+inline uint32_t nearest_tf32(float x) { return (bits_of(x) + 0x1000U) & 0xffffe000U; }
+
+template <bool kReadOnce = false>
+void copy_async_if(uint32_t address, const void* source, bool read) {
   copy_async<16>(address, source, read ? 16 : 0);
 }
 
