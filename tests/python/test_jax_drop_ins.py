@@ -129,7 +129,7 @@ def test_heads_first_is_read_in_place():
 
 
 OFFSETS, SIZES = (
-    np.array([[0, 30, 64, -1], [0, 10, 24, 60]], np.int32),
+    np.array([[0, 30, -1, -1], [0, 10, 24, -1]], np.int32),
     np.array([[28, 34, -1], [10, 9, 36]], np.int32),
 )
 PACKED = {
