@@ -70,7 +70,8 @@ class Draw {
     if (!test_.outer && option(0.2)) test_.batch.reset();
     test_.kv_heads = random_.one_of({1, 1, 2, 3});
     test_.heads = *test_.kv_heads * random_.one_of({1, 1, 1, 2, 3, 4, 7, 8, 16});
-    test_.parts = random_.one_of({1, 2, 2, 3, 9, 40});
+    const int64_t parts = random_.one_of({1, 2, 2, 3, 9, 40});
+    if (test_.op == "merge") test_.parts = parts;
     // The reference must stay quick.
     const auto work = [&] {
       const int64_t keys = test_.op == "merge" ? 20 * test_.parts : test_.key_count();
@@ -186,9 +187,22 @@ class Draw {
   double rate_ = 0;
 };
 
-class Property : public Served, public testing::WithParamInterface<int64_t> {};
+class Property : public Served, public testing::WithParamInterface<int64_t> {
+ protected:
+  // Our own back ends fail at the first draw that they decline. cuDNN may decline four in five.
+  static void TearDownTestSuite() {
+    constexpr int kEnoughToTell = 40;
+    EXPECT_TRUE(drawn < kEnoughToTell || 5 * served >= drawn) << "served " << served << " of " << drawn;
+  }
 
-TEST_P(Property, AgreesWithTheReference) { expect_right(make_inputs(Draw(GetParam()).test())); }
+  static inline int drawn = 0;
+  static inline int served = 0;
+};
+
+TEST_P(Property, AgreesWithTheReference) {
+  ++drawn;
+  if (!expect_right(make_inputs(Draw(GetParam()).test())).empty()) ++served;
+}
 
 auto seeds() {
   const int64_t first = integer_setting("HEEDFUL_TEST_SEED", 0);

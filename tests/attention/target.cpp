@@ -35,6 +35,7 @@ bool is_plain(const Case& test) {
   plain.causal = test.causal;
   plain.backward = test.backward;
   plain.seed = test.seed;
+  plain.repeats = test.repeats;
   return to_words(plain) == to_words(test) && test.rows > 1 && test.inner_size() > 0 && test.head_dim <= 128;
 }
 
