@@ -1,8 +1,8 @@
 target_compile_definitions(heedful_objects PUBLIC HEEDFUL_WITH_CPU)
 
 set(algorithms backend.cpp backward.cpp blocks.cpp chains.cpp decode.cpp forward.cpp instruction_set.cpp
-               logits.cpp merge.cpp operands.cpp option_gradients.cpp padding.cpp team.cpp visibility.cpp
-               weights.cpp)
+               logits.cpp lookahead.cpp merge.cpp operands.cpp option_gradients.cpp padding.cpp team.cpp
+               visibility.cpp weights.cpp)
 target_sources(heedful_objects PRIVATE ${algorithms})
 
 # Only these files get an instruction set's flags. They are optimised in every build type: unoptimised, they

@@ -53,9 +53,14 @@ class alignas(kCacheLine) BackwardWorker {
         results_(results),
         gradients_(gradients),
         sums_(sums),
-        logits_(shared, call, panels, Stacked::kYes),
+        lookahead_(problem_, {{{{results.out, problem_.value_dim},
+                                {gradients.d_out, problem_.value_dim},
+                                {problem_.q, problem_.head_dim}}},
+                              {gradients.d_q, problem_.head_dim},
+                              sums.d_bias.sums()}),
+        logits_(shared, call, panels, Stacked::kYes, lookahead_.wanted()),
         d_out_(kernels_, call, panels, problem_.value_dim, Stacked::kYes),
-        values_(kernels_, call, problem_.value_dim, Stacked::kNo),
+        values_(kernels_, call, problem_.value_dim, Stacked::kNo, lookahead_.wanted()),
         d_q_(call, panels, problem_.head_dim),
         d_scores_(take_rows<Real>(call, kKeyTile, kPanel)),
         slopes_(take_rows<Real>(call, problem_.softcap > 0 ? kKeyTile : 0, kPanel)),
@@ -64,11 +69,15 @@ class alignas(kCacheLine) BackwardWorker {
                                  pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
 
   void run(const Link& link, const Turn& turn) {
+    lookahead_.begin(link.block, link.upcoming ? &*link.upcoming : nullptr);
     begin(link.block);
     const Range walked = link.first || link.last ? used_keys(link.block.sequence) : logits_.keys();
     for_each_key_tile(walked, kKeyTile, [&](Range keys) {
       const std::span<const Tile> tiles = logits_.plan(keys);
-      if (problem_.value_dim > 0 && !tiles.empty()) logits_.load_like_keys(problem_.v, values_);
+      if (!tiles.empty()) {
+        look_ahead(link, keys);
+        if (problem_.value_dim > 0) logits_.load_like_keys(problem_.v, values_);
+      }
       // Also the key before the first in use, which may fill a word.
       const Range reached =
           run_in({0, link.block.sequence.kv_length}, keys.begin - keys.begin % kKeyTile, kKeyTile);
@@ -77,7 +86,10 @@ class alignas(kCacheLine) BackwardWorker {
         clear(sums_.d_k.from(link, reached.begin), reached.size());
         clear(sums_.d_v.from(link, reached.begin), reached.size());
       }
-      for (const Tile& tile : tiles) differentiate(link, tile);
+      for (size_t i = 0; i < tiles.size(); ++i) {
+        lookahead_.add_bias(tiles.subspan(i + 1));
+        differentiate(link, tiles[i]);
+      }
       if (link.last) {
         store_keys(link, keys, sums_.d_k, gradients_.d_k, problem_.head_dim, problem_.scale);
         store_keys(link, keys, sums_.d_v, gradients_.d_v, problem_.value_dim, problem_.dropout.keep_scale);
@@ -96,29 +108,45 @@ class alignas(kCacheLine) BackwardWorker {
                      logits_.sequence().q_first_row + place.queries.begin);
   }
 
+  static Matrix key_rows_of(const View& view, const Link& link, Range keys) {
+    const Sequence& sequence = link.block.sequence;
+    return matrix_at(view, sequence.batch, link.block.kv_head, sequence.kv_first_row + keys.begin);
+  }
+
   void begin(const Block& block) {
     logits_.begin(block);
     saved_.load(results_, block.sequence, logits_.strips());
     logits_.load_queries(saved_.lse.data());
     d_q_.clear(block.strips);
     clear<Real>({row_sums_.data(), kStrip}, block.strips);
-    for (int s = 0; s < block.strips; ++s) {
-      if (problem_.value_dim > 0)
-        d_out_.load(gradients_.d_out, block.sequence, s, logits_.strips()[s], saved_.of(s).lse);
-      find_deltas(s);
-    }
+    for (int s = 0; s < block.strips; ++s) load_d_out(s);
   }
 
-  // delta = dO . O - d_lse
-  void find_deltas(int strip) {
+  void look_ahead(const Link& link, Range keys) {
+    lookahead_.step(keys, logits_.keys().end);
+    const auto want = [&](const KeySums<Real>& sums, const View& gradient, int columns) {
+      if (!gradient.given()) return;
+      if (link.last) lookahead_.add(key_rows_of(gradient, link, keys), keys.size(), columns);
+      if (!link.first) lookahead_.add(as_matrix(sums.from(link, keys.begin)), keys.size(), columns);
+    };
+    want(sums_.d_k, gradients_.d_k, problem_.head_dim);
+    want(sums_.d_v, gradients_.d_v, problem_.value_dim);
+  }
+
+  // Also finds delta = dO . O - d_lse, from dO as the products will see it, or it would not cancel with dP.
+  void load_d_out(int strip) {
     const int count = logits_.strips()[strip].queries.size();
     Real dots[kStrip] = {};
     Real d_lse[kStrip] = {};
     if (problem_.value_dim > 0) {
-      const Rows<Real> out = from_row(staging_, kStrip);
-      kernels_.load(rows_of(gradients_.d_out, strip), count, problem_.value_dim, staging_);
-      kernels_.load(rows_of(results_.out, strip), count, problem_.value_dim, out);
-      kernels_.row_dots(staging_, out, problem_.value_dim, dots);
+      const int columns = problem_.value_dim;
+      Rows<Real> d_out = d_out_.load(gradients_.d_out, logits_.sequence(), strip, logits_.strips()[strip],
+                                     saved_.of(strip).lse);
+      if (kernels_.per_word == 2) d_out = read_strip(kernels_, as_bfloat16(d_out), count, columns, staging_);
+      kernels_.row_dots(
+          d_out,
+          read_strip(kernels_, rows_of(results_.out, strip), count, columns, from_row(staging_, kStrip)),
+          columns, dots);
     }
     if (gradients_.d_lse.given()) {
       const Matrix column = rows_of(gradients_.d_lse, strip);
@@ -170,7 +198,7 @@ class alignas(kCacheLine) BackwardWorker {
 
   // sums += scores * rows
   void add_over_queries(const Tile& tile, Rows<Real> scores, const QueryOperand<Real>& rows, int columns,
-                        Rows<Real> sums) const {
+                        Rows<Real> sums) {
     const int queries = tile.lanes() - kStrip + logits_.strips()[tile.end_strip - 1].queries.size();
     Rows<Real> words = scores;
     if (kernels_.per_word == 2) {
@@ -187,16 +215,15 @@ class alignas(kCacheLine) BackwardWorker {
                        .depth = ceil_div(queries, kernels_.per_word),
                        .update = Update::kAdd,
                        .scale = 1,
-                       .rescale = nullptr});
+                       .rescale = nullptr,
+                       .wanted = lookahead_.wanted()});
   }
 
   void store_keys(const Link& link, Range keys, const KeySums<Real>& sums, const View& to, int columns,
                   double scale) const {
-    if (!to.given()) return;
-    const Sequence& sequence = link.block.sequence;
-    store_scaled(kernels_, sums.from(link, keys.begin), keys.size(), columns,
-                 matrix_at(to, sequence.batch, link.block.kv_head, sequence.kv_first_row + keys.begin),
-                 scale);
+    if (to.given())
+      store_scaled(kernels_, sums.from(link, keys.begin), keys.size(), columns, key_rows_of(to, link, keys),
+                   scale);
   }
 
   void store_d_q(int strip) const {
@@ -222,6 +249,7 @@ class alignas(kCacheLine) BackwardWorker {
   const Results& results_;
   const Gradients& gradients_;
   const Sums<Real>& sums_;
+  Lookahead lookahead_;
   Logits<Real> logits_;
   QueryOperand<Real> d_out_;
   KeyOperand<Real> values_;
@@ -266,7 +294,7 @@ class BackwardPass final : public Pass {
   Blocking blocking_;
   Chains chains_;
   Sums<Real> sums_;
-  std::vector<BackwardWorker<Real>> workers_;
+  std::deque<BackwardWorker<Real>> workers_;
 };
 
 }  // namespace

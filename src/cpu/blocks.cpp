@@ -36,7 +36,7 @@ Block Blocking::block(const Sequence& sequence, int64_t kv_head, int64_t index) 
     return lesser(strips, (block * (panels / blocks) + lesser(block, panels % blocks)) * kPanelStrips);
   };
   const int64_t first = first_of(blocks - 1 - index);
-  return {sequence, kv_head, first, static_cast<int>(first_of(blocks - index) - first)};
+  return {sequence, kv_head, first, static_cast<int>(first_of(blocks - index) - first), group_};
 }
 
 Numbering::Place Numbering::find(int64_t task) const {

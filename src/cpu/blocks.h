@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/backend.h"
 #include "core/sequence.h"
@@ -12,7 +13,7 @@
 
 namespace heedful::cpu {
 
-constexpr int kMostPanels = 8;
+constexpr int kMostPanels = 16;
 constexpr int kMostStrips = kMostPanels * kPanelStrips;
 
 struct Block {
@@ -20,6 +21,27 @@ struct Block {
   int64_t kv_head = 0;
   int64_t first_strip = 0;
   int strips = 0;
+  int64_t group = 1;
+
+  struct Place {
+    int64_t head;
+    Range queries;
+  };
+
+  Place strip(int index) const {
+    const int64_t number = first_strip + index;
+    const auto first = static_cast<int32_t>(number / group * kStrip);
+    return {kv_head * group + number % group, {first, first + lesser(kStrip, sequence.q_length - first)}};
+  }
+};
+
+// Some strips of one panel against at most kKeyTile keys.
+struct Tile {
+  int first_strip = 0;
+  int end_strip = 0;
+  Range keys;
+
+  int lanes() const { return (end_strip - first_strip) * kStrip; }
 };
 
 class Blocking {
@@ -72,18 +94,31 @@ class Numbering {
   int64_t* firsts_;
 };
 
-// Calls job(worker, block) for the blocks of every sequence with more than `fewest` queries.
+// Calls job(worker, block, that worker's next block or null) for the blocks of every sequence with more than
+// `fewest` queries.
 template <class Job>
 void for_each_block(const Problem& problem, const Team& team, const Blocking& blocking, Numbering& numbering,
                     int fewest, Job job) {
   const int64_t tasks = numbering.count([&](const Sequence& sequence) {
     return sequence.q_length > fewest ? problem.kv_heads * blocking.blocks_in(sequence) : 0;
   });
-  team.for_each(tasks, [&](int worker, int64_t task) {
+  if (tasks == 0) return;
+  const auto block_of = [&](int64_t task) -> std::optional<Block> {
+    if (task >= tasks) return std::nullopt;
     const Numbering::Place place = numbering.find(task);
     const Sequence sequence = sequence_of(problem, problem.batch_index(place.sequence));
     const int64_t blocks = blocking.blocks_in(sequence);
-    job(worker, blocking.block(sequence, place.task / blocks, place.task % blocks));
+    return blocking.block(sequence, place.task / blocks, place.task % blocks);
+  };
+  std::atomic<int64_t> ticket = 0;
+  team.run([&](int worker) {
+    for (std::optional<Block> block = block_of(ticket++); block;) {
+      // The last blocks are left for whoever is free.
+      const bool early = tasks - ticket > 2 * (team.size() - 1);
+      const std::optional<Block> upcoming = early ? block_of(ticket++) : std::nullopt;
+      job(worker, *block, upcoming ? &*upcoming : nullptr);
+      block = early ? upcoming : block_of(ticket++);
+    }
   });
 }
 

@@ -1,5 +1,6 @@
 #include "cpu/chains.h"
 
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -26,40 +27,54 @@ void Turn::end() const {
   own_.progress->store(own_.start + kEnd, std::memory_order_release);
 }
 
-// Hands out the blocks of one chain.
+// Hands out the blocks of one chain after another.
 class alignas(kCacheLine) Chains::Cursor {
  public:
-  void start(const Chains& chains, int64_t chain) {
-    const std::scoped_lock lock(mutex_);
-    slice_ = chain / chains.copies_;
-    copy_ = chain % chains.copies_;
-    sharer_ = copy_ * chains.sharers_ / chains.copies_;
-    end_ = (copy_ + 1) * chains.sharers_ / chains.copies_;
-    block_ = 0;
-    before_ = {};
-  }
+  Cursor(const Chains& chains, const Blocking& blocking, std::atomic<int64_t>& ticket, int slot)
+      : chains_(chains), blocking_(blocking), ticket_(ticket), slot_(slot), next_(advance()) {}
 
-  std::optional<std::pair<Link, Turn>> take(const Chains& chains, const Blocking& blocking, int slot,
-                                            Turn::Mark own) {
+  std::optional<std::pair<Link, Turn>> take(Turn::Mark own) {
     const std::scoped_lock lock(mutex_);
-    if (sharer_ == end_) return std::nullopt;
-    int64_t index[3];
-    int64_t slice = slice_;
-    int64_t sharer = sharer_;
-    for (int i = 2; i >= 0; --i) {
-      int64_t& number = chains.axes_[i].shared ? sharer : slice;
-      index[i] = number % chains.axes_[i].size;
-      number /= chains.axes_[i].size;
-    }
-    const Sequence sequence = sequence_of(chains.problem_, {index[0], index[1]});
-    const bool last = block_ + 1 >= blocking.blocks_in(sequence);
-    const Link link{blocking.block(sequence, index[2], block_), block_ == 0, last, slot, copy_};
-    block_ = last ? 0 : block_ + 1;
-    if (last) ++sharer_;
+    if (!next_) next_ = advance();
+    if (!next_) return std::nullopt;
+    Link link = *next_;
+    // The last chains are left for whoever is free.
+    const bool early = chains_.count_ - ticket_ >= chains_.slots();
+    next_ = sharer_ < end_ || early ? advance() : std::nullopt;
+    if (next_) link.upcoming = next_->block;
     return std::pair{link, Turn(std::exchange(before_, own), own)};
   }
 
  private:
+  std::optional<Link> advance() {
+    if (sharer_ == end_) {
+      const int64_t chain = ticket_++;
+      if (chain >= chains_.count_) return std::nullopt;
+      slice_ = chain / chains_.copies_;
+      copy_ = chain % chains_.copies_;
+      sharer_ = copy_ * chains_.sharers_ / chains_.copies_;
+      end_ = (copy_ + 1) * chains_.sharers_ / chains_.copies_;
+    }
+    int64_t index[3];
+    int64_t slice = slice_;
+    int64_t sharer = sharer_;
+    for (int i = 2; i >= 0; --i) {
+      int64_t& number = chains_.axes_[i].shared ? sharer : slice;
+      index[i] = number % chains_.axes_[i].size;
+      number /= chains_.axes_[i].size;
+    }
+    const Sequence sequence = sequence_of(chains_.problem_, {index[0], index[1]});
+    const bool last = block_ + 1 >= blocking_.blocks_in(sequence);
+    const Link link{blocking_.block(sequence, index[2], block_), block_ == 0, last, slot_, copy_, {}};
+    block_ = last ? 0 : block_ + 1;
+    if (last) ++sharer_;
+    return link;
+  }
+
+  const Chains& chains_;
+  const Blocking& blocking_;
+  std::atomic<int64_t>& ticket_;
+  int slot_;
   std::mutex mutex_;
   int64_t slice_ = 0;  // the place on the axes that are not shared
   int64_t copy_ = 0;
@@ -67,6 +82,7 @@ class alignas(kCacheLine) Chains::Cursor {
   int64_t end_ = 0;
   int64_t block_ = 0;
   Turn::Mark before_;
+  std::optional<Link> next_;
 };
 
 Chains::Chains(const Problem& problem, const View& d_bias, int64_t most_copies, const Team& team)
@@ -94,26 +110,19 @@ void Chains::run(const Blocking& blocking,
   };
   const int slots = this->slots();
   std::vector<Counter> counters(team_.size());
-  std::vector<Cursor> cursors(slots);
-  for (int slot = 0; slot < slots; ++slot) cursors[slot].start(*this, slot);
-  std::atomic<int64_t> ticket = slots;
+  std::atomic<int64_t> ticket = 0;
+  std::deque<Cursor> cursors;
+  for (int slot = 0; slot < slots; ++slot) cursors.emplace_back(*this, blocking, ticket, slot);
 
+  // A worker leaves its own cursor only when no chain is left to start.
   team_.run([&](int worker) {
     Turn::Progress& progress = counters[worker].progress;
-    const auto drain = [&](int slot) {
-      while (const auto next = cursors[slot].take(*this, blocking, slot, {&progress, progress.load()})) {
+    for (int i = 0; i < slots; ++i) {
+      while (const auto next = cursors[(worker + i) % slots].take({&progress, progress.load()})) {
         job(worker, next->first, next->second);
         next->second.end();
       }
-    };
-    // A worker helps others only when no chain is left to start, so a slot is never reused under a helper.
-    while (worker < slots) {
-      drain(worker);
-      const int64_t chain = ticket++;
-      if (chain >= count_) break;
-      cursors[worker].start(*this, chain);
     }
-    for (int i = 0; i < slots; ++i) drain((worker + i) % slots);
   });
 }
 

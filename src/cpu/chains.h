@@ -44,8 +44,9 @@ struct Link {
   Block block;
   bool first = false;  // of its sequence and key head, which have at least one block, if only an empty one
   bool last = false;
-  int slot = 0;      // no other chain has this number while this one runs
-  int64_t copy = 0;  // of the bias's gradient
+  int slot = 0;                   // chains with one number follow one another, so they can share memory
+  int64_t copy = 0;               // of the bias's gradient
+  std::optional<Block> upcoming;  // likely to be the same worker's next
 };
 
 class Chains {

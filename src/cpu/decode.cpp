@@ -11,7 +11,7 @@
 namespace heedful::cpu {
 namespace {
 
-constexpr int64_t kEnoughPieces = 128;
+constexpr int64_t kEnoughPieces = 64;
 constexpr int kMostHeads = 64;  // of keys, in one task
 
 bool decodes(const Sequence& sequence) {
@@ -28,7 +28,7 @@ struct Partials {
   Partials(const Problem& problem, int64_t pieces, Call& call)
       : queries(lesser(problem.queries.longest, kMostDecodeQueries)),
         piece_rows(problem.heads * queries),
-        out(take_rows<Real>(call, pieces * piece_rows, round_up(problem.value_dim, kStrip))),
+        out(take_rows<Real>(call, pieces * piece_rows, round_up(problem.value_dim, 2 * kStrip))),
         maximum(call.take<Real>(pieces * piece_rows)),
         sum(call.take<Real>(pieces * piece_rows)) {}
 
@@ -61,8 +61,8 @@ class CacheTile {
     for_each_stretch(problem, cache, sequence, kv_head, keys,
                      [&](int32_t key, int count, const Matrix& stretch) {
                        const char** const rows = rows_.data() + (key - keys.begin);
-                       for (int j = 0; j < count; ++j)
-                         rows[j] = static_cast<const char*>(stretch.data) + j * step;
+                       const char* row = static_cast<const char*>(stretch.data);
+                       for (int j = 0; j < count; ++j, row += step) rows[j] = row;
                      });
     std::fill(rows_.begin() + keys.size(), rows_.end(), rows_[keys.size() - 1]);
   }
@@ -71,16 +71,16 @@ class CacheTile {
     return {rows_.data(), cache.column == 1 ? columns * size_of(cache.dtype) : 0};
   }
 
-  // In place if the rows are whole strips, or else through `staging`.
-  template <class Real, class Load>
-  CacheRows read(const View& cache, int columns, int per_word, Load load, Rows<Real> staging) {
-    const int whole = round_up(columns, kStrip * per_word);
+  // In place if the rows are whole strips of words, or else through `staging`.
+  template <class Real>
+  CacheRows read(const Kernels<Real>& kernels, const View& cache, int columns, Rows<Real> staging) {
+    const int whole = round_up(columns, kStrip * kernels.per_word);
     if (cache.column == 1 && columns == whole) return {rows_.data(), cache.dtype, keys_.size(), columns};
     for (int j = 0; j < kDecodeTile; ++j) {
       const Rows<Real> row = from_row(staging, lesser(j, keys_.size() - 1));
       // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read
       if (j < keys_.size())
-        load({const_cast<char*>(rows_[j]), cache.dtype, 0, cache.column}, 1, columns, row);
+        kernels.load_words({const_cast<char*>(rows_[j]), cache.dtype, 0, cache.column}, 1, columns, row);
       rows_[j] = reinterpret_cast<const char*>(row.data);
     }
     return {rows_.data(), kDType<Real>, keys_.size(), whole};
@@ -110,18 +110,21 @@ class alignas(kCacheLine) DecodeWorker {
 
   void run(const DecodeTask& task) {
     begin(task);
-    // Each step fetches what the next will read, so a step is run only once the next is known.
-    std::optional<Step> waiting;
+    // Each step fetches what the next will read, so it runs only once the next is known.
+    Step* step = nullptr;
     for_each_key_tile(task.keys, kDecodeTile, [&](Range keys) {
       for (int index = 0; index < task.kv_heads; ++index) {
-        if (!sees_any(task, {index, keys})) continue;
-        next_keys_.locate(problem_, problem_.k, task.sequence, task.first_kv_head + index, keys);
-        if (waiting) attend(task, *waiting, next_keys_.ahead(problem_.k, problem_.head_dim));
-        keys_ = next_keys_;
-        waiting = Step{index, keys};
+        if (!sees_any(task, index, keys)) continue;
+        Step& next = steps_[step == steps_.data() ? 1 : 0];
+        next.index = index;
+        next.keys = keys;
+        next.k.locate(problem_, problem_.k, task.sequence, task.first_kv_head + index, keys);
+        next.v.locate(problem_, problem_.v, task.sequence, task.first_kv_head + index, keys);
+        if (step != nullptr) attend(task, *step, next);
+        step = &next;
       }
     });
-    if (waiting) attend(task, *waiting, {});
+    if (step != nullptr) attend(task, *step, *step);
   }
 
   void merge(const Results& results, const Sequence& sequence, int64_t head, int64_t first_piece,
@@ -152,12 +155,13 @@ class alignas(kCacheLine) DecodeWorker {
 
  private:
   struct Step {
-    int index;  // of the key head, within the task
+    int index = 0;  // of the key head, within the task
     Range keys;
+    CacheTile k, v;
   };
 
-  std::span<const Strip> group_of(const Step& step) const {
-    return {strips_ + step.index * group_, static_cast<size_t>(group_)};
+  std::span<const Strip> group_of(int index) const {
+    return {strips_ + index * group_, static_cast<size_t>(group_)};
   }
 
   void begin(const DecodeTask& task) {
@@ -175,28 +179,27 @@ class alignas(kCacheLine) DecodeWorker {
     std::fill_n(partials_.sum + first, rows, 0);
   }
 
-  bool sees_any(const DecodeTask& task, const Step& step) const {
-    return std::ranges::any_of(group_of(step), [&](const Strip& strip) {
-      return !shared_.visibility.trimmed(task.sequence, strip, step.keys).empty();
+  bool sees_any(const DecodeTask& task, int index, Range keys) const {
+    return std::ranges::any_of(group_of(index), [&](const Strip& strip) {
+      return !shared_.visibility.trimmed(task.sequence, strip, keys).empty();
     });
   }
 
-  void attend(const DecodeTask& task, const Step& step, Ahead next_keys) {
+  void attend(const DecodeTask& task, Step& step, const Step& next) {
     const Sequence& sequence = task.sequence;
     const int64_t kv_head = task.first_kv_head + step.index;
     const auto rows = static_cast<int>(group_ * sequence.q_length);
     const int64_t first = partials_.row(task.piece, kv_head * group_, sequence);
     const auto for_each_head = [&](auto visit) {
       int64_t row = 0;
-      for (const Strip& strip : group_of(step))
+      for (const Strip& strip : group_of(step.index))
         visit(strip, from_row(logits_, std::exchange(row, row + sequence.q_length)));
     };
 
-    values_.locate(problem_, problem_.v, sequence, kv_head, step.keys);
-    kernels_.decode_logits(
-        from_row(queries_, int64_t{step.index} * rows), rows,
-        keys_.read(problem_.k, problem_.head_dim, kernels_.per_word, kernels_.load_words, staging_),
-        static_cast<Real>(problem_.scale), logits_.data, values_.ahead(problem_.v, problem_.value_dim));
+    kernels_.decode_logits(from_row(queries_, int64_t{step.index} * rows), rows,
+                           step.k.read(kernels_, problem_.k, problem_.head_dim, staging_),
+                           static_cast<Real>(problem_.scale), logits_.data,
+                           next.k.ahead(problem_.k, problem_.head_dim));
     for_each_head([&](const Strip& strip, Rows<Real> logits) { modify(sequence, strip, step.keys, logits); });
     kernels_.decode_softmax(logits_.data, rows, {partials_.maximum + first, partials_.sum + first, rescale_});
     if (problem_.dropout.threshold > 0) {
@@ -204,8 +207,8 @@ class alignas(kCacheLine) DecodeWorker {
           [&](const Strip& strip, Rows<Real> weights) { drop(sequence, strip, step.keys, weights); });
     }
     kernels_.decode_values(logits_.data, rows,
-                           values_.read(problem_.v, problem_.value_dim, 1, kernels_.load, staging_), rescale_,
-                           from_row(partials_.out, first), next_keys);
+                           step.v.read(kernels_, problem_.v, problem_.value_dim, staging_), rescale_,
+                           from_row(partials_.out, first), next.v.ahead(problem_.v, problem_.value_dim));
   }
 
   void modify(const Sequence& sequence, const Strip& strip, Range keys, Rows<Real> logits) const {
@@ -253,7 +256,7 @@ class alignas(kCacheLine) DecodeWorker {
   Rows<Real> logits_;
   Real* rescale_;
   Rows<Real> staging_;
-  CacheTile keys_, next_keys_, values_;
+  std::array<Step, 2> steps_;
 };
 
 template <class Real>
@@ -265,7 +268,7 @@ class DecodePass final : public Pass {
         results_(results),
         // A piece's partial results stay small beside its keys.
         least_piece_(greater<int64_t>(
-            4 * kDecodeTile, 16 * problem_.group() * lesser(problem_.queries.longest, kMostDecodeQueries))),
+            8 * kDecodeTile, 16 * problem_.group() * lesser(problem_.queries.longest, kMostDecodeQueries))),
         most_heads_(most_heads(problem_)),
         numbering_(problem_, call),
         partials_(problem_,
@@ -323,7 +326,7 @@ class DecodePass final : public Pass {
   int most_heads_;
   Numbering numbering_;
   Partials<Real> partials_;
-  std::vector<DecodeWorker<Real>> workers_;
+  std::deque<DecodeWorker<Real>> workers_;
 };
 
 }  // namespace

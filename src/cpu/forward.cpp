@@ -14,12 +14,15 @@ class alignas(kCacheLine) ForwardWorker {
       : shared_(shared),
         results_(results),
         value_dim_(shared.problem.value_dim),
-        logits_(shared, call, panels, Stacked::kNo),
-        values_(shared.kernels, call, value_dim_, Stacked::kYes),
+        lookahead_(shared.problem,
+                   {{{{shared.problem.q, shared.problem.head_dim}}}, {results.out, value_dim_}, {}}),
+        logits_(shared, call, panels, Stacked::kNo, lookahead_.wanted()),
+        values_(shared.kernels, call, value_dim_, Stacked::kYes, lookahead_.wanted()),
         out_(call, panels, value_dim_),
         staging_(take_rows<Real>(call, kStrip, pitch_for(value_dim_))) {}
 
-  void run(const Block& block) {
+  void run(const Block& block, const Block* upcoming) {
+    lookahead_.begin(block, upcoming);
     logits_.begin(block);
     logits_.load_queries(nullptr);
     out_.clear(block.strips);
@@ -30,8 +33,13 @@ class alignas(kCacheLine) ForwardWorker {
     }
     for_each_key_tile(logits_.keys(), kKeyTile, [&](Range keys) {
       const std::span<const Tile> tiles = logits_.plan(keys);
-      if (value_dim_ > 0 && !tiles.empty()) logits_.load_like_keys(shared_.problem.v, values_);
-      for (const Tile& tile : tiles) attend(tile);
+      if (tiles.empty()) return;
+      lookahead_.step(keys, logits_.keys().end);
+      if (value_dim_ > 0) logits_.load_like_keys(shared_.problem.v, values_);
+      for (size_t i = 0; i < tiles.size(); ++i) {
+        lookahead_.add_bias(tiles.subspan(i + 1));
+        attend(tiles[i]);
+      }
     });
     for (int s = 0; s < block.strips; ++s) finish(s);
   }
@@ -73,6 +81,7 @@ class alignas(kCacheLine) ForwardWorker {
   const Shared<Real>& shared_;
   const Results& results_;
   int value_dim_;
+  Lookahead lookahead_;
   Logits<Real> logits_;
   KeyOperand<Real> values_;
   Transposed<Real> out_;
@@ -91,7 +100,9 @@ class ForwardPass final : public Pass {
 
   void run() override {
     for_each_block(shared_.problem, shared_.team, blocking_, numbering_, fewest_,
-                   [&](int worker, const Block& block) { workers_[worker].run(block); });
+                   [&](int worker, const Block& block, const Block* upcoming) {
+                     workers_[worker].run(block, upcoming);
+                   });
   }
 
  private:
@@ -105,7 +116,7 @@ class ForwardPass final : public Pass {
   int fewest_;
   Blocking blocking_;
   Numbering numbering_;
-  std::vector<ForwardWorker<Real>> workers_;
+  std::deque<ForwardWorker<Real>> workers_;
 };
 
 }  // namespace

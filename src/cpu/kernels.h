@@ -12,6 +12,7 @@
 
 namespace heedful::cpu {
 
+constexpr int kCacheLine = 64;
 constexpr int kStrip = 16;  // lanes that share a head
 constexpr int kPanelStrips = 4;
 constexpr int kPanel = kPanelStrips * kStrip;  // lanes of one product
@@ -33,6 +34,23 @@ struct Rows {
   int64_t pitch;
 };
 
+// Rows of memory.
+struct Stretch {
+  const char* row;
+  int64_t stride;
+  int rows;
+  int bytes;
+};
+
+// What a worker will soon touch. The products leave memory idle, so they fetch it as they go, last first.
+struct Wanted {
+  static constexpr int kMost = 384;
+
+  int count;
+  int credit;  // bytes
+  Stretch stretches[kMost];
+};
+
 enum class Update : uint8_t {
   kAssign,   // c = scale * a b
   kAdd,      // c += a b
@@ -48,10 +66,11 @@ struct Product {
   Rows<Real> c;  // rows x lanes
   int rows;
   int lanes;  // a multiple of kStrip
-  int depth;
+  int depth;  // at least 1
   Update update;
   Real scale;
   const Real* rescale;
+  Wanted* wanted;
 };
 
 // `count` lines of kStrip lanes.
@@ -133,12 +152,13 @@ struct Kernels {
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
   void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
 
-  // In these three, a row of logits or weights is one query and has kDecodeTile keys.
+  // In these three, a row of logits or weights is one query and has kDecodeTile keys. The last overwrites the
+  // weights.
   void (*decode_logits)(Rows<Real> queries, int rows, const CacheRows& keys, Real scale, Real* logits,
                         Ahead ahead);
   void (*decode_softmax)(Real* logits, int rows, Running<Real> running);
-  void (*decode_values)(const Real* weights, int rows, const CacheRows& values, const Real* rescale,
-                        Rows<Real> out, Ahead ahead);
+  void (*decode_values)(Real* weights, int rows, const CacheRows& values, const Real* rescale, Rows<Real> out,
+                        Ahead ahead);
 };
 
 struct KernelSet {

@@ -3,10 +3,10 @@
 namespace heedful::cpu {
 
 template <class Real>
-Logits<Real>::Logits(const Shared<Real>& shared, Call& call, int panels, Stacked stacked)
+Logits<Real>::Logits(const Shared<Real>& shared, Call& call, int panels, Stacked stacked, Wanted* wanted)
     : shared_(shared),
       queries_(shared.kernels, call, panels, shared.problem.head_dim, stacked),
-      key_rows_(shared.kernels, call, shared.problem.head_dim, stacked),
+      key_rows_(shared.kernels, call, shared.problem.head_dim, stacked, wanted),
       scores_(take_rows<Real>(call, kKeyTile, kPanel)),
       staging_(take_rows<Real>(call, kStrip, kKeyTile)) {}
 
@@ -14,13 +14,10 @@ template <class Real>
 void Logits<Real>::begin(const Block& block) {
   const Problem& problem = shared_.problem;
   const Sequence& sequence = block.sequence;
-  const int64_t group = problem.group();
   block_ = block;
   keys_ = {};
   for (int s = 0; s < block.strips; ++s) {
-    const int64_t index = block.first_strip + s;
-    const int64_t head = block.kv_head * group + index % group;
-    const Range queries = run_in({0, sequence.q_length}, index / group * kStrip, kStrip);
+    const auto [head, queries] = block.strip(s);
     strips_[s] = shared_.visibility.strip(sequence, head, queries);
     keys_ = hull(keys_, strips_[s].keys);
     if (problem.alibi.given())
@@ -124,10 +121,13 @@ Rows<Real> Logits<Real>::read_rows(const View& view, const Tile& tile, int strip
   const Range queries = strips_[strip].queries;
   const Matrix source =
       matrix_at(view, sequence().batch, strips_[strip].head, queries.begin, tile.keys.begin);
+  if (tile.keys.begin >= sequence().kv_start) {
+    return read_strip(shared_.kernels, source, queries.size(), tile.keys.size(), staging_);
+  }
+  // The first key only fills a word, and may hold anything.
+  clear(staging_, kStrip);
   shared_.kernels.load(source, queries.size(), tile.keys.size(), staging_);
-  clear(from_row(staging_, queries.size()), kStrip - queries.size());
-  // The key that only fills a word may hold anything.
-  for (int i = 0; tile.keys.begin < sequence().kv_start && i < kStrip; ++i) *from_row(staging_, i).data = 0;
+  for (int i = 0; i < kStrip; ++i) *from_row(staging_, i).data = 0;
   return staging_;
 }
 

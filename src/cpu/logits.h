@@ -28,20 +28,11 @@ struct Shared {
   Visibility visibility;
 };
 
-// Some strips of one panel against at most kKeyTile keys.
-struct Tile {
-  int first_strip = 0;
-  int end_strip = 0;
-  Range keys;
-
-  int lanes() const { return (end_strip - first_strip) * kStrip; }
-};
-
 template <class Real>
 class Logits {
  public:
   // `stacked` is for Q and K.
-  Logits(const Shared<Real>& shared, Call& call, int panels, Stacked stacked);
+  Logits(const Shared<Real>& shared, Call& call, int panels, Stacked stacked, Wanted* wanted);
 
   // Lays out the strips. Their queries are loaded next, by load_queries.
   void begin(const Block& block);
@@ -71,7 +62,7 @@ class Logits {
   }
   DropoutTile dropout(const Tile& tile, int strip) const;
 
-  // For tensors shaped like the weights: their part of one strip, a row for each query, in scratch memory.
+  // For tensors shaped like the weights: their part of one strip, a row for each query.
   Rows<Real> read_rows(const View& view, const Tile& tile, int strip) const;
   Rows<Real> rows_of(Lines<Real> lines) const;
 

@@ -1,15 +1,6 @@
 #include "cpu/operands.h"
 
 namespace heedful::cpu {
-namespace {
-
-// Rows of words that are pairs of bf16, seen as a tensor again.
-template <class Real>
-Matrix as_bfloat16(Rows<Real> words) {
-  return {words.data, DType::kBfloat16, 2 * words.pitch, 1};
-}
-
-}  // namespace
 
 template <class Real>
 QueryOperand<Real>::QueryOperand(const Kernels<Real>& kernels, Call& call, int panels, int columns,
@@ -23,42 +14,60 @@ QueryOperand<Real>::QueryOperand(const Kernels<Real>& kernels, Call& call, int p
                                round_up(columns, kStrip))) {}
 
 template <class Real>
-void QueryOperand<Real>::load(const View& view, const Sequence& sequence, int index, const Strip& strip,
-                              const Real* lse) const {
+Rows<Real> QueryOperand<Real>::load(const View& view, const Sequence& sequence, int index, const Strip& strip,
+                                    const Real* lse) const {
   const bool stacks = stacked_.data != nullptr;
-  const Rows<Real> rows = stacks && kernels_.per_word == 1 ? stacked(index) : staging_;
   const int count = strip.queries.size();
   const Matrix source =
       matrix_at(view, sequence.batch, strip.head, sequence.q_first_row + strip.queries.begin);
-  kernels_.load_words(source, count, columns_, rows);
-  clear(from_row(rows, count), kStrip - count);
-  for (int i = 0; lse != nullptr && i < count; ++i) {
-    if (lse[i] == kInfinity<Real>) clear(from_row(rows, i), 1);
+  Rows<Real> rows = stacks && kernels_.per_word == 1 ? stacked(index) : staging_;
+  if (const auto own = in_place<Real>(source, kernels_.per_word, columns_, kStrip);
+      own && !stacks && count == kStrip) {
+    rows = *own;
+  } else {
+    kernels_.load_words(source, count, columns_, rows);
+    clear(from_row(rows, count), kStrip - count);
+    for (int i = 0; lse != nullptr && i < count; ++i) {
+      if (lse[i] == kInfinity<Real>) clear(from_row(rows, i), 1);
+    }
   }
   kernels_.transpose(rows, kStrip, words_, transposed(index));
-  if (stacks && kernels_.per_word == 2)
+  if (stacks && kernels_.per_word == 2) {
     kernels_.load_stacked(as_bfloat16(rows), kStrip, columns_, stacked(index));
+  }
+  return rows;
 }
 
 template <class Real>
-KeyOperand<Real>::KeyOperand(const Kernels<Real>& kernels, Call& call, int columns, Stacked stacked)
+KeyOperand<Real>::KeyOperand(const Kernels<Real>& kernels, Call& call, int columns, Stacked stacked,
+                             Wanted* wanted)
     : kernels_(kernels),
       columns_(columns),
-      words_(take_rows<Real>(call, kKeyTile, pitch_for(ceil_div(columns, kernels.per_word)))),
+      wanted_(wanted),
+      // A reduction along rows that lie far apart would thrash the cache.
+      always_copies_(stacked == Stacked::kYes && kernels.per_word == 1),
+      copy_(take_rows<Real>(call, kKeyTile, pitch_for(ceil_div(columns, kernels.per_word)))),
+      words_(copy_),
       stacked_(stacked == Stacked::kYes && kernels.per_word == 2
                    ? take_rows<Real>(call, kKeyTile / 2, pitch_for(columns))
-                   : words_) {}
+                   : copy_) {}
 
 template <class Real>
 void KeyOperand<Real>::load(const Problem& problem, const View& view, const Sequence& sequence,
                             int64_t kv_head, Range keys) {
   first_ = keys.begin;
-  clear(words_, sequence.kv_start - first_);
+  words_ = copy_;
+  clear(copy_, sequence.kv_start - first_);
   for_each_stretch(problem, view, sequence, kv_head, intersection(keys, used_keys(sequence)),
                    [&](int32_t key, int count, const Matrix& rows) {
-                     kernels_.load_words(rows, count, columns_, from_row(words_, key - first_));
+                     const auto own = in_place<Real>(rows, kernels_.per_word, columns_, 1);
+                     if (own && count == keys.size() && !always_copies_) {
+                       words_ = *own;
+                     } else {
+                       kernels_.load_words(rows, count, columns_, from_row(copy_, key - first_));
+                     }
                    });
-  if (stacked_.data != words_.data)
+  if (stacked_.data != copy_.data)
     kernels_.load_stacked(as_bfloat16(words_), keys.size(), columns_, stacked_);
 }
 
@@ -74,7 +83,8 @@ void KeyOperand<Real>::times(Range keys, Rows<Real> b, int lanes, Real scale, Ro
                      .depth = ceil_div(columns_, kernels_.per_word),
                      .update = Update::kAssign,
                      .scale = scale,
-                     .rescale = nullptr});
+                     .rescale = nullptr,
+                     .wanted = wanted_});
 }
 
 template <class Real>
@@ -90,7 +100,8 @@ void KeyOperand<Real>::transposed_times(Range keys, Rows<Real> b, int lanes, con
                      .depth = ceil_div(keys.size(), kernels_.per_word),
                      .update = rescale != nullptr ? Update::kRescale : Update::kAdd,
                      .scale = 1,
-                     .rescale = rescale});
+                     .rescale = rescale,
+                     .wanted = wanted_});
 }
 
 template class QueryOperand<float>;

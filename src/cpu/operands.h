@@ -1,5 +1,5 @@
-// Tensors repacked for the products. Copying gives every type, stride and page the same inner loop, and
-// leaves whatever lies outside the lengths unread.
+// Tensors as the products read them. Whatever is not already in that form is copied, so that every type,
+// stride and page gets the same inner loop. Nothing outside the lengths is read.
 #pragma once
 
 #include "cpu/rows.h"
@@ -35,10 +35,11 @@ class QueryOperand {
  public:
   QueryOperand(const Kernels<Real>& kernels, Call& call, int panels, int columns, Stacked stacked);
 
-  // Lanes past the strip's end become zeros, and so do those whose `lse`, if not null, is +inf.
-  void load(const View& view, const Sequence& sequence, int index, const Strip& strip, const Real* lse) const;
+  // Returns the strip's rows of words. Those past its end become zeros, and so do those whose `lse` is +inf;
+  // only a stacked operand may have one.
+  Rows<Real> load(const View& view, const Sequence& sequence, int index, const Strip& strip,
+                  const Real* lse) const;
 
-  int words() const { return words_; }
   Rows<Real> transposed(int strip) const { return transposed_.from(strip); }
   Rows<Real> stacked(int strip) const { return from_row(stacked_, strip * kStrip / kernels_.per_word); }
 
@@ -55,7 +56,7 @@ class QueryOperand {
 template <class Real>
 class KeyOperand {
  public:
-  KeyOperand(const Kernels<Real>& kernels, Call& call, int columns, Stacked stacked);
+  KeyOperand(const Kernels<Real>& kernels, Call& call, int columns, Stacked stacked, Wanted* wanted);
 
   // `keys` begins on a whole word, and so perhaps one before the first key in use.
   void load(const Problem& problem, const View& view, const Sequence& sequence, int64_t kv_head, Range keys);
@@ -69,8 +70,11 @@ class KeyOperand {
  private:
   const Kernels<Real>& kernels_;
   int columns_;
+  Wanted* wanted_;
+  bool always_copies_;
   int32_t first_ = 0;
-  Rows<Real> words_;
+  Rows<Real> copy_;
+  Rows<Real> words_;  // the copy, or the tensor itself
   Rows<Real> stacked_;
 };
 

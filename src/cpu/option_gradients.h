@@ -18,6 +18,9 @@ class BiasGradient {
   // Otherwise there is one number for each query.
   bool has_keys() const { return d_bias_.column != 0; }
 
+  // The first copy.
+  const View& sums() const { return sums_; }
+
   void clear() const;
   // `rows` has one for each of the strip's queries, and is overwritten.
   void add(int64_t copy, BatchIndex batch, const Strip& strip, Range keys, Rows<Real> rows) const;

@@ -1,10 +1,11 @@
 // The operations of the CPU back end. Real is double for fp64 inputs, and float for all others.
 #pragma once
 
+#include <deque>
 #include <memory>
-#include <vector>
 
 #include "cpu/logits.h"
+#include "cpu/lookahead.h"
 
 namespace heedful::cpu {
 
@@ -40,9 +41,8 @@ std::unique_ptr<Pass> weights_pass(const Shared<Real>& shared, const Results& re
 
 // One Worker for each of the team.
 template <class Worker, class... Arguments>
-std::vector<Worker> make_workers(const Team& team, Arguments&&... arguments) {
-  std::vector<Worker> workers;
-  workers.reserve(team.size());
+std::deque<Worker> make_workers(const Team& team, Arguments&&... arguments) {
+  std::deque<Worker> workers;
   for (int i = 0; i < team.size(); ++i) workers.emplace_back(arguments...);
   return workers;
 }

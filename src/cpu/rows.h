@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "core/backend.h"
@@ -79,6 +80,33 @@ inline Matrix matrix_at(const View& view, BatchIndex batch, int64_t head, int64_
 template <class Real>
 Matrix as_matrix(Rows<Real> rows) {
   return {rows.data, kDType<Real>, rows.pitch, 1};
+}
+
+// Rows of words that are pairs of bf16, seen as a tensor again.
+template <class Real>
+Matrix as_bfloat16(Rows<Real> words) {
+  return {words.data, DType::kBfloat16, 2 * words.pitch, 1};
+}
+
+// The tensor's own rows, if they are words already and `columns` is a multiple of `unit` words.
+template <class Real>
+std::optional<Rows<Real>> in_place(const Matrix& matrix, int per_word, int columns, int unit) {
+  if (matrix.dtype != (per_word == 2 ? DType::kBfloat16 : kDType<Real>) || matrix.column != 1 ||
+      columns % (unit * per_word) != 0 || matrix.row % per_word != 0 ||
+      reinterpret_cast<uintptr_t>(matrix.data) % sizeof(Real) != 0) {
+    return std::nullopt;
+  }
+  return Rows<Real>{static_cast<Real*>(matrix.data), matrix.row / per_word};
+}
+
+// A whole strip of rows to read from: the tensor's own, or a copy in `staging` that is filled with zeros.
+template <class Real>
+Rows<Real> read_strip(const Kernels<Real>& kernels, const Matrix& from, int rows, int columns,
+                      Rows<Real> staging) {
+  if (const auto own = in_place<Real>(from, 1, columns, kStrip); own && rows == kStrip) return *own;
+  kernels.load(from, rows, columns, staging);
+  clear(from_row(staging, rows), kStrip - rows);
+  return staging;
 }
 
 // A head's slope or sink.

@@ -75,10 +75,12 @@ template <class Real>
 void load_weight_gradient(const Shared<Real>& shared, const Logits<Real>& logits, const View& d_weights,
                           const Tile& tile, int strip, Lines<Real> to) {
   const Rows<Real> rows = logits.read_rows(d_weights, tile, strip);
-  if (shared.problem.dropout.threshold > 0) {
-    store_scaled(shared.kernels, rows, kStrip, to.count, as_matrix(rows), shared.problem.dropout.keep_scale);
-  }
   shared.kernels.transpose(rows, kStrip, to.count, {to.data, to.pitch});
+  if (shared.problem.dropout.threshold > 0) {
+    const Rows<Real> lines{to.data, to.pitch};
+    store_scaled(shared.kernels, lines, to.count, kStrip, as_matrix(lines),
+                 shared.problem.dropout.keep_scale);
+  }
 }
 
 }  // namespace heedful::cpu

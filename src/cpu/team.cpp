@@ -13,6 +13,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
 
 namespace heedful::cpu {
 namespace {
@@ -55,6 +58,14 @@ void run_on_new_threads(int count, void (*job)(void*, int32_t), void* state) {
 }
 
 }  // namespace
+
+#ifdef __x86_64__
+FloatMode::FloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+FloatMode::~FloatMode() { _mm_setcsr(saved_); }
+#else
+FloatMode::FloatMode() = default;
+FloatMode::~FloatMode() = default;
+#endif
 
 int default_threads() {
 #ifdef _OPENMP

@@ -6,10 +6,9 @@
 
 #include "core/backend.h"
 #include "core/sequence.h"
+#include "cpu/kernels.h"
 
 namespace heedful::cpu {
-
-constexpr int kCacheLine = 64;
 
 // The sizes of a tensor's leading axes.
 struct Extent {
@@ -19,6 +18,20 @@ struct Extent {
   int64_t rows = 1;
 
   int64_t total_rows() const { return outer * inner * heads * rows; }
+};
+
+// On x86, while it lasts, this thread rounds to nearest and flushes subnormal results to zero. Tiny weights
+// would otherwise cost some processors a hundred cycles an operation, and the bits would depend on the modes
+// that each pool's threads happen to have.
+class FloatMode {
+ public:
+  FloatMode();
+  ~FloatMode();
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+
+ private:
+  [[maybe_unused]] uint32_t saved_ = 0;
 };
 
 class Team {
@@ -31,16 +44,20 @@ class Team {
   // Calls job(worker) for each worker. They may run at once or one after another, and must not throw.
   template <class Job>
   void run(Job job) const {
-    launch([](void* state, int32_t worker) { (*static_cast<Job*>(state))(worker); }, &job);
+    launch(
+        [](void* state, int32_t worker) {
+          const FloatMode mode;
+          (*static_cast<Job*>(state))(worker);
+        },
+        &job);
   }
 
   // Calls job(worker, i) for each i in [0, count), starting them in order.
   template <class Job>
   void for_each(int64_t count, Job job) const {
-    if (count == 1) job(0, 0);
-    if (count <= 1) return;
+    if (count == 0) return;
     std::atomic<int64_t> ticket = 0;
-    run([&](int worker) {
+    (count == 1 ? alone() : *this).run([&](int worker) {
       for (int64_t i = ticket++; i < count; i = ticket++) job(worker, i);
     });
   }
@@ -58,6 +75,12 @@ class Team {
   }
 
  private:
+  Team alone() const {
+    Team team = *this;
+    team.size_ = 1;
+    return team;
+  }
+
   void launch(void (*job)(void*, int32_t), void* state) const;
 
   heedful_parallel_for parallel_for_;

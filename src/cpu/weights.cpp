@@ -17,7 +17,7 @@ class alignas(kCacheLine) WeightsWorker {
   WeightsWorker(const Shared<Real>& shared, const WeightsJob& job, int panels, Call& call)
       : shared_(shared),
         job_(job),
-        logits_(shared, call, panels, Stacked::kNo),
+        logits_(shared, call, panels, Stacked::kNo, &nothing_),
         d_scores_(take_rows<Real>(call, kKeyTile, kPanel)) {}
 
   void run(const Block& block) {
@@ -64,6 +64,7 @@ class alignas(kCacheLine) WeightsWorker {
   typename SavedRows<Real>::Lanes deltas_;
   const Shared<Real>& shared_;
   const WeightsJob& job_;
+  Wanted nothing_{};
   Logits<Real> logits_;
   Rows<Real> d_scores_;
 };
@@ -80,7 +81,7 @@ class WeightsPass final : public Pass {
 
   void run() override {
     for_each_block(shared_.problem, shared_.team, blocking_, numbering_, 0,
-                   [&](int worker, const Block& block) { workers_[worker].run(block); });
+                   [&](int worker, const Block& block, const Block*) { workers_[worker].run(block); });
   }
 
  private:
@@ -88,7 +89,7 @@ class WeightsPass final : public Pass {
   WeightsJob job_;
   Blocking blocking_;
   Numbering numbering_;
-  std::vector<WeightsWorker<Real>> workers_;
+  std::deque<WeightsWorker<Real>> workers_;
 };
 
 }  // namespace

@@ -78,6 +78,8 @@ TEST_F(Values, NanInAnUnusedCacheChangesNoBit) {
   }
 }
 
+TEST_F(Values, AnFp32OutputGradientCancelsOnASingleKey) { expect_right("T=200 S=1 fp32=d_out,out"); }
+
 TEST_F(Values, DropoutOfOneGivesZeros) {
   for (const auto& [name, array] : expect_right("T=70 dropout=1")) {
     if (name.starts_with("lse")) continue;

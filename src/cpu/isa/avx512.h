@@ -10,6 +10,7 @@ namespace heedful::cpu {
 struct Avx512Blocking {
   static constexpr int kBlockRows = 6;
   static constexpr int kBlockVectors = 4;
+  static constexpr int kExpBatch = 6;
   static constexpr int kDecodeSums = 16;
 };
 
@@ -27,6 +28,25 @@ struct Avx512Floats : Vectors<Isa, float, 64>, Avx512Blocking {
 
   static HEEDFUL_FORCE_INLINE Vec select(uint32_t bits, Vec x, Vec otherwise) {
     return _mm512_mask_blend_ps(static_cast<__mmask16>(bits), otherwise, x);
+  }
+
+  // Unlike the general permutes, these keep their operands and need no table.
+  template <int kRun>
+  static HEEDFUL_FORCE_INLINE void exchange(Vec& a, Vec& b) {
+    const Vec first = a;
+    if constexpr (kRun == 8) {
+      a = _mm512_maskz_shuffle_f32x4(kAll, first, b, 0x44);
+      b = _mm512_maskz_shuffle_f32x4(kAll, first, b, 0xee);
+    } else if constexpr (kRun == 4) {
+      a = _mm512_mask_shuffle_f32x4(first, 0xf0f0, b, b, 0xa0);
+      b = _mm512_mask_shuffle_f32x4(b, 0x0f0f, first, first, 0xf5);
+    } else if constexpr (kRun == 2) {
+      a = _mm512_maskz_shuffle_ps(kAll, first, b, 0x44);
+      b = _mm512_maskz_shuffle_ps(kAll, first, b, 0xee);
+    } else {
+      a = _mm512_mask_moveldup_ps(first, 0xaaaa, b);
+      b = _mm512_mask_movehdup_ps(b, 0x5555, first);
+    }
   }
 
   static HEEDFUL_FORCE_INLINE Words widen(Halves x) {

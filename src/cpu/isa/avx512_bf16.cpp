@@ -24,6 +24,22 @@ struct Avx512Bf16 : Avx512Floats<Avx512Bf16> {
                                                             __builtin_bit_cast(__m512i, side_by_side(a, b))));
   }
 
+  // Makes stacked words of two rows of 32, the quick way: a gets columns 0-3, 8-11, ... and b the others.
+  static HEEDFUL_FORCE_INLINE void stack_unordered(Vec& a, Vec& b) {
+    const auto upper = __builtin_bit_cast(__m512i, a);
+    const auto lower = __builtin_bit_cast(__m512i, b);
+    a = __builtin_bit_cast(Vec, _mm512_unpacklo_epi16(upper, lower));
+    b = __builtin_bit_cast(Vec, _mm512_unpackhi_epi16(upper, lower));
+  }
+
+  // For sums of such words.
+  static HEEDFUL_FORCE_INLINE void restore_order(Vec& a, Vec& b) {
+    const Words order{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
+    const Vec first = _mm512_permutex2var_ps(a, __builtin_bit_cast(__m512i, order), b);
+    b = _mm512_permutex2var_ps(a, __builtin_bit_cast(__m512i, order + 8), b);
+    a = first;
+  }
+
   static HEEDFUL_FORCE_INLINE Vec read_stacked(const float* a, const float* b) {
     return stacked(load(a), load(b));
   }

@@ -15,17 +15,13 @@ class Decoding {
 
   static void logits(Rows<Real> queries, int rows, const CacheRows& keys, Real scale, Real* logits,
                      Ahead ahead) {
-    const auto run = [&]<class T>(T) {
-      in_groups(rows, ahead, [&](auto group, int64_t row, Ahead fetch) {
-        logit_rows<T, group>({queries.data + row * queries.pitch, queries.pitch}, keys, scale,
-                             logits + row * kDecodeTile, fetch);
+    Pacer pacer{ahead, groups_in(rows)};
+    with_word(keys.dtype, [&]<class T>(T) {
+      in_groups(rows, [&]<int kRows>(int64_t row, Count<kRows>) {
+        logit_rows<T, kRows>({queries.data + row * queries.pitch, queries.pitch}, keys, scale,
+                             logits + row * kDecodeTile, pacer);
       });
-    };
-    if constexpr (Isa::kPerWord == 2) {
-      run(Real{});
-    } else {
-      with_element<Real>(keys.dtype, run);
-    }
+    });
   }
 
   static void softmax(Real* logits, int rows, Running<Real> running) {
@@ -48,20 +44,28 @@ class Decoding {
     }
   }
 
-  static void values(const Real* weights, int rows, const CacheRows& values, const Real* rescale,
-                     Rows<Real> out, Ahead ahead) {
-    with_element<Real>(values.dtype, [&]<class T>(T) {
-      in_groups(rows, ahead, [&](auto group, int64_t row, Ahead fetch) {
-        constexpr int kWide = kSums / kGroup;
+  static void values(Real* weights, int rows, const CacheRows& values, const Real* rescale, Rows<Real> out,
+                     Ahead ahead) {
+    constexpr int kWide = kSums / kGroup * kWidth;
+    constexpr int kNarrow = Isa::kPerWord * kWidth;
+    if constexpr (Isa::kPerWord == 2) {
+      for (Real* row = weights; row < weights + int64_t{rows} * kDecodeTile; row += kDecodeTile) {
+        for (int j = 0; j < kDecodeTile; j += 2 * kWidth) {
+          Isa::store(row + j / 2, Isa::side_by_side(Isa::load(row + j), Isa::load(row + j + kWidth)));
+        }
+      }
+    }
+    Pacer pacer{ahead, groups_in(rows) * (values.columns / kWide + values.columns % kWide / kNarrow)};
+    with_word(values.dtype, [&]<class T>(T) {
+      in_groups(rows, [&]<int kRows>(int64_t row, Count<kRows>) {
         const Real* const from = weights + row * kDecodeTile;
         const Rows<Real> to{out.data + row * out.pitch, out.pitch};
         int c = 0;
-        for (; c + kWide * kWidth <= values.columns; c += kWide * kWidth, fetch.bytes = 0) {
-          value_block<T, group, kWide>(from, values, c, rescale + row, to, fetch);
+        for (; c + kWide <= values.columns; c += kWide) {
+          value_block<T, kRows, kWide / kWidth>(from, values, c, rescale + row, to, pacer);
         }
-        for (; c < values.columns; c += kWidth, fetch.bytes = 0) {
-          value_block<T, group, 1>(from, values, c, rescale + row, to, fetch);
-        }
+        for (; c < values.columns; c += kNarrow)
+          value_block<T, kRows, kNarrow / kWidth>(from, values, c, rescale + row, to, pacer);
       });
     });
   }
@@ -71,31 +75,50 @@ class Decoding {
   static constexpr int kGroup = 4;  // queries that share a load
   static constexpr int kSums = Isa::kDecodeSums;
 
-  // Calls visit(size of the group, its first row, what to fetch).
+  // Spreads the fetches evenly over all passes through a tile, so that memory is never idle.
+  struct Pacer {
+    Ahead ahead;
+    int passes;
+    int wait = 1;
+
+    // For each key of each pass.
+    HEEDFUL_FORCE_INLINE void tick() {
+      if (--wait > 0) return;
+      wait = passes;
+      const char* const row = *ahead.rows++;
+      for (int byte = 0; byte < ahead.bytes; byte += kCacheLine) __builtin_prefetch(row + byte, 0, 2);
+    }
+  };
+
+  // Calls visit with what a lane reads from the cache: an element, or a pair as it is.
   template <class Visit>
-  static HEEDFUL_FORCE_INLINE void in_groups(int rows, Ahead ahead, Visit visit) {
-    int row = 0;
-    const auto groups_of = [&](auto size) __attribute__((always_inline)) {
-      for (; row + size <= rows; row += size, ahead.bytes = 0) visit(size, row, ahead);
-    };
-    groups_of(std::integral_constant<int, kGroup>{});
-    groups_of(std::integral_constant<int, 2>{});
-    groups_of(std::integral_constant<int, 1>{});
+  static HEEDFUL_FORCE_INLINE void with_word(DType dtype, Visit visit) {
+    if constexpr (Isa::kPerWord == 2) {
+      visit(Real{});
+    } else {
+      with_element<Real>(dtype, visit);
+    }
   }
 
-  static HEEDFUL_FORCE_INLINE void prefetch(Ahead ahead, int row) {
-    constexpr int kCacheLine = 64;
-    for (int byte = 0; byte < ahead.bytes; byte += kCacheLine)
-      __builtin_prefetch(ahead.rows[row] + byte, 0, 2);
+  static int groups_in(int rows) { return rows / kGroup + rows % kGroup / 2 + rows % 2; }
+
+  // Calls visit(first row, constant size).
+  template <class Visit>
+  static HEEDFUL_FORCE_INLINE void in_groups(int rows, Visit visit) {
+    int row = 0;
+    for (; row + kGroup <= rows; row += kGroup) visit(row, Count<kGroup>{});
+    for (; row + 2 <= rows; row += 2) visit(row, Count<2>{});
+    if (row < rows) visit(row, Count<1>{});
   }
 
   template <class T, int kRows>
   static __attribute__((noinline)) void logit_rows(Rows<Real> queries, CacheRows keys, Real scale,
-                                                   Real* logits, Ahead ahead) {
+                                                   Real* logits, Pacer& shared_pacer) {
+    Pacer pacer = shared_pacer;
     constexpr int kKeys = kSums / kRows;
     const int words = keys.columns / Isa::kPerWord;
     for (int first = 0; first < keys.count; first += kKeys) {
-      for (int j = 0; j < kKeys; ++j) prefetch(ahead, first + j);
+      for (int j = 0; j < kKeys; ++j) pacer.tick();
       Vec sums[kSums] = {};
       for (int c = 0; c < words; c += kWidth) {
         Vec query[kRows];
@@ -117,28 +140,44 @@ class Decoding {
         std::memcpy(logits + r * kDecodeTile + first, totals + r * kKeys, kKeys * sizeof(Real));
       }
     }
+    shared_pacer = pacer;
   }
 
   template <class T, int kRows, int kVectors>
   static __attribute__((noinline)) void value_block(const Real* weights, CacheRows values, int column,
-                                                    const Real* rescale, Rows<Real> out, Ahead ahead) {
+                                                    const Real* rescale, Rows<Real> out,
+                                                    Pacer& shared_pacer) {
+    Pacer pacer = shared_pacer;
     Vec sums[kRows][kVectors] = {};
-    for (int j = 0; j < values.count; ++j) {
-      prefetch(ahead, j);
-      const T* const row = reinterpret_cast<const T*>(values.rows[j]) + column;
+    for (int j = 0; j < values.count; j += Isa::kPerWord) {
       Vec value[kVectors];
-      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) value[v] = Isa::read(row + v * kWidth);
+      HEEDFUL_UNROLLED for (int key = 0; key < Isa::kPerWord; ++key) {
+        pacer.tick();
+        const T* const row = reinterpret_cast<const T*>(values.rows[j + key]) + column / Isa::kPerWord;
+        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += Isa::kPerWord) {
+          value[v + key] = Isa::read(row + v / Isa::kPerWord * kWidth);
+        }
+      }
+      if constexpr (Isa::kPerWord == 2) {
+        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::stack_unordered(value[v], value[v + 1]);
+      }
       HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-        const Real weight = weights[r * kDecodeTile + j];
-        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] += value[v] * weight;
+        const Vec weight =
+            Isa::splat(Isa::template load<Real>(weights + r * kDecodeTile + j / Isa::kPerWord));
+        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
+            Isa::dot(sums[r][v], weight, value[v]);
       }
     }
     HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
+      if constexpr (Isa::kPerWord == 2) {
+        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::restore_order(sums[r][v], sums[r][v + 1]);
+      }
       HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
         Real* const to = out.data + r * out.pitch + column + v * kWidth;
         Isa::store(to, Isa::load(to) * rescale[r] + sums[r][v]);
       }
     }
+    shared_pacer = pacer;
   }
 };
 

@@ -39,49 +39,61 @@ class Exponential {
   using Real = typename Isa::Real;
   using Vec = typename Isa::Vec;
 
-  // For x <= 0. Exactly 1 at 0. Tiny results become 0, which keeps subnormals out of the products.
+  // In place, for x <= 0. Exactly 1 at 0, and exactly 0 where it would underflow. The chain of operations is
+  // long, so several vectors take each step together.
+  template <int kCount>
+  static HEEDFUL_FORCE_INLINE void exp(Vec (&x)[kCount]) {
+    const Parts<kDegree, kCount> parts(x);
+    HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] = parts.fraction[i] * parts.quotient[i] + 1;
+    HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] *= parts.power[i];
+  }
+
   static HEEDFUL_FORCE_INLINE Vec exp(Vec x) {
-    const Parts parts = split<kDegree>(x);
-    return x < kLowest ? Vec{} : (parts.fraction * parts.quotient + 1) * parts.power;
+    Vec one[] = {x};
+    exp(one);
+    return one[0];
   }
 
   // With a small relative error near 0 too, since a large cap magnifies it.
   static HEEDFUL_FORCE_INLINE Vec tanh(Vec x) {
-    const Parts parts = split<kDegree + 1>(Isa::max(Isa::splat(kLowest), Isa::min(x, -x) * 2));
-    const Vec expm1 = parts.fraction * parts.quotient * parts.power + (parts.power - 1);
+    const Parts<kDegree + 1, 1> parts({Isa::min(x, -x) * 2});
+    const Vec expm1 = parts.fraction[0] * parts.quotient[0] * parts.power[0] + (parts.power[0] - 1);
     const Vec negative = expm1 / (expm1 + 2);
     return x < 0 ? negative : -negative;
   }
 
  private:
-  static constexpr bool kDouble = sizeof(Real) == 8;
   // Relative errors of exp: 1e-15, 2e-7 and, for weights that will be rounded to bf16, 6e-6.
-  static constexpr int kDegree = kDouble ? 10 : 5 - Isa::kPerWord;
-  static constexpr Real kLowest = kDouble ? -600 : -70;
+  static constexpr int kDegree = sizeof(Real) == 8 ? 10 : 5 - Isa::kPerWord;
 
   // exp(x) = power * (1 + fraction * quotient)
+  template <int kFitDegree, int kCount>
   struct Parts {
-    Vec power, fraction, quotient;
-  };
+    Vec power[kCount], fraction[kCount], quotient[kCount];
 
-  template <int kFitDegree>
-  static HEEDFUL_FORCE_INLINE Parts split(Vec x) {
-    constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
-    constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
-    // Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
-    constexpr auto kRounder = static_cast<Real>((int64_t{3} << (kMantissaBits - 1)) + kBias);
-    constexpr Real kLog2E = std::numbers::log2e_v<Real>;
-    constexpr Polynomial kFit = fit_exp2(kFitDegree);
+    HEEDFUL_FORCE_INLINE explicit Parts(const Vec (&x)[kCount]) {
+      constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
+      constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
+      // Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
+      constexpr auto kRounder = static_cast<Real>((int64_t{3} << (kMantissaBits - 1)) + kBias);
+      constexpr Real kLowest = -kBias * std::numbers::ln2_v<Real>;  // makes the power's bits all zero
+      constexpr Real kLog2E = std::numbers::log2e_v<Real>;
+      constexpr Polynomial kFit = fit_exp2(kFitDegree);
 
-    const Vec rounded = x * kLog2E + kRounder;
-    const Vec fraction = x * kLog2E - (rounded - kRounder);
-    Vec quotient = Isa::splat(static_cast<Real>(kFit.coefficients[kFitDegree]));
-    HEEDFUL_UNROLLED for (int i = kFitDegree - 1; i >= 0; --i) {
-      quotient = quotient * fraction + static_cast<Real>(kFit.coefficients[i]);
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) fraction[i] = Isa::max(Isa::splat(kLowest), x[i]);
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) power[i] = fraction[i] * kLog2E + kRounder;
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+        fraction[i] = fraction[i] * kLog2E - (power[i] - kRounder);
+        power[i] = __builtin_bit_cast(Vec, __builtin_bit_cast(typename Isa::Bits, power[i]) << kMantissaBits);
+        quotient[i] = Isa::splat(static_cast<Real>(kFit.coefficients[kFitDegree]));
+      }
+      HEEDFUL_UNROLLED for (int term = kFitDegree - 1; term >= 0; --term) {
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+          quotient[i] = quotient[i] * fraction[i] + static_cast<Real>(kFit.coefficients[term]);
+        }
+      }
     }
-    const auto exponent = __builtin_bit_cast(typename Isa::Bits, rounded) << kMantissaBits;
-    return {__builtin_bit_cast(Vec, exponent), fraction, quotient};
-  }
+  };
 };
 
 }  // namespace heedful::cpu

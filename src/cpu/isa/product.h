@@ -29,33 +29,59 @@ class Products {
 
   template <int kRows, int kVectors>
   static HEEDFUL_FORCE_INLINE void rows(const Product<Real>& product, int row, int lane) {
-    for (; row + kRows <= product.rows; row += kRows) block<kRows, kVectors>(product, row, lane);
+    if (row + kRows <= product.rows) row = blocks<kRows, kVectors>(product, row, lane);
     if constexpr (kRows > 1) rows<(kRows > 2 ? kRows - 2 : 1), kVectors>(product, row, lane);
+  }
+
+  // As many whole blocks as there are from `row` on; returns the row after them.
+  template <int kRows, int kVectors>
+  static __attribute__((noinline)) int blocks(const Product<Real>& product, int row, int lane) {
+    for (; row + kRows <= product.rows; row += kRows) {
+      fetch(*product.wanted, kRows * kVectors * sizeof(Vec) * 2 / 3);
+      block<kRows, kVectors>(product, row, lane);
+    }
+    return row;
+  }
+
+  // At most 16 lines a block, so that none waits for room in the queue of misses.
+  static HEEDFUL_FORCE_INLINE void fetch(Wanted& wanted, int bytes) {
+    if (wanted.count == 0) return;
+    for (wanted.credit += bytes; wanted.credit > 0 && wanted.count > 0;) {
+      Stretch& top = wanted.stretches[wanted.count - 1];
+      for (int byte = 0; byte < top.bytes; byte += kCacheLine) __builtin_prefetch(top.row + byte, 0, 2);
+      wanted.credit -= top.bytes;
+      top.row += top.stride;
+      if (--top.rows == 0) --wanted.count;
+    }
+    wanted.credit = lesser(wanted.credit, 0);
   }
 
   // The sums start from zero and meet C at the end, so rounding errors grow with the number of tiles, not of
   // keys.
   template <int kRows, int kVectors>
-  static __attribute__((noinline)) void block(const Product<Real>& product, int row, int lane) {
+  static HEEDFUL_FORCE_INLINE void block(const Product<Real>& product, int row, int lane) {
     Vec sums[kRows][kVectors] = {};
     const Real* a = product.a + row * product.a_row;
     const Real* b = product.b.data + lane;
-    for (int step = product.depth; step > 0; --step, a += product.a_depth, b += product.b.pitch) {
+    int steps = product.depth;
+    do {
       Vec line[kVectors];
       HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) line[v] = Isa::load(b + v * kWidth);
       HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
         const Vec word = Isa::splat(Isa::template load<Real>(a + r * product.a_row));
         HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::dot(sums[r][v], word, line[v]);
       }
-    }
+      a += product.a_depth;
+      b += product.b.pitch;
+    } while (--steps > 0);
 
     const int64_t pitch = product.c.pitch;
-    Real* const c = product.c.data + row * pitch + lane;
     const auto finish = [&](auto update) __attribute__((always_inline)) {
-      HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
+      Real* c = product.c.data + row * pitch + lane;
+      HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r, c += pitch) {
+        asm volatile("" : "+r"(c));  // or GCC works out every address beforehand, and spills them
         HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
-          Real* const to = c + r * pitch + v * kWidth;
-          Isa::store(to, update(sums[r][v], to, v));
+          Isa::store(c + v * kWidth, update(sums[r][v], c + v * kWidth, v));
         }
       }
     };

@@ -57,32 +57,22 @@ class Softmax {
       const Vec old = Isa::load(running.maximum + lane);
       const Vec maximum = maximum_of({data, pitch, logits.count}, old);
       const Vec offset = reference(maximum);
-      const auto weight = [&](int line) __attribute__((always_inline)) {
-        return Exponential<Isa>::exp(Isa::load(data + line * pitch) - offset);
-      };
 
       Vec sum{};
-      int line = 0;
-      for (; line + 2 <= logits.count; line += 2) {
-        const Vec first = weight(line);
-        const Vec second = weight(line + 1);
-        sum += first + second;
-        if constexpr (Isa::kPerWord == 2) {
-          Isa::store(data + line / 2 * pitch, Isa::stacked(keep(line, first), keep(line + 1, second)));
-        } else {
-          Isa::store(data + line * pitch, keep(line, first));
-          Isa::store(data + (line + 1) * pitch, keep(line + 1, second));
+      in_batches(logits.count, [&]<int kCount>(int line, Count<kCount>) __attribute__((always_inline)) {
+        Vec x[kCount];
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] =
+            Isa::load(data + (line + i) * pitch) - offset;
+        Exponential<Isa>::exp(x);
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) sum += x[i];
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; i += Isa::kPerWord) {
+          Vec word = keep(line + i, x[i]);
+          if constexpr (Isa::kPerWord == 2) {
+            word = Isa::stacked(word, kCount > 1 ? keep(line + i + 1, x[(i + 1) % kCount]) : Vec{});
+          }
+          Isa::store(data + (static_cast<unsigned>(line) + i) / Isa::kPerWord * pitch, word);
         }
-      }
-      if (line < logits.count) {
-        const Vec last = weight(line);
-        sum += last;
-        if constexpr (Isa::kPerWord == 2) {
-          Isa::store(data + line / 2 * pitch, Isa::stacked(keep(line, last), Vec{}));
-        } else {
-          Isa::store(data + line * pitch, keep(line, last));
-        }
-      }
+      });
 
       const Vec rescale = Exponential<Isa>::exp(old - offset);
       Isa::store(running.maximum + lane, maximum);
@@ -97,16 +87,22 @@ class Softmax {
       const Vec lse = Isa::load(saved.lse + lane);
       const Vec residual = Isa::load(saved.residual + lane);
       const Vec delta = Isa::load(saved.delta + lane);
-      Real* score = logits.data + lane;
-      Real* d_score = gradient + lane;
+      Real* const score = logits.data + lane;
+      Real* const d_score = gradient + lane;
       const int64_t pitch = logits.pitch;
-      const int count = logits.count;
-      for (int line = 0; line < count; ++line, score += pitch, d_score += pitch) {
+      in_batches(logits.count, [&]<int kCount>(int line, Count<kCount>) __attribute__((always_inline)) {
+        Vec x[kCount];
         // No weight exceeds 1, even if the caller's lse has lost its residual.
-        const Vec weight = Exponential<Isa>::exp(Isa::min(Vec{}, (Isa::load(score) - lse) - residual));
-        Isa::store(score, keep(line, weight));
-        Isa::store(d_score, weight * (keep(line, Isa::load(d_score)) - delta));
-      }
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+          x[i] = Isa::min(Vec{}, (Isa::load(score + (line + i) * pitch) - lse) - residual);
+        }
+        Exponential<Isa>::exp(x);
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+          const int64_t at = (line + i) * pitch;
+          Isa::store(score + at, keep(line + i, x[i]));
+          Isa::store(d_score + at, x[i] * (keep(line + i, Isa::load(d_score + at)) - delta));
+        }
+      });
     });
   }
 
@@ -120,6 +116,18 @@ class Softmax {
       for (int line = 0; line < lines.count; ++line)
         visit(lines.data + line * lines.pitch + lane, line, lane);
     }
+  }
+
+  // Calls visit(first line, constant count). Only the last count can be odd, and then it is 1.
+  template <class Visit>
+  static HEEDFUL_FORCE_INLINE void in_batches(int lines, Visit visit) {
+    constexpr int kBatch = Isa::kExpBatch;
+    int line = 0;
+    for (; line + kBatch <= lines; line += kBatch) visit(line, Count<kBatch>{});
+    if constexpr (Isa::kPerWord == 2) {
+      for (; line + 2 <= lines; line += 2) visit(line, Count<2>{});
+    }
+    for (; line < lines; ++line) visit(line, Count<1>{});
   }
 
   static HEEDFUL_FORCE_INLINE Vec maximum_of(Lines<Real> lines, Vec start) {

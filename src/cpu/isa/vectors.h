@@ -19,6 +19,9 @@ namespace heedful::cpu {
 enum class Bfloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 
+template <int kValue>
+using Count = std::integral_constant<int, kValue>;
+
 template <class T, int kWidth>
 struct VectorOf {
   using Type __attribute__((vector_size(kWidth * sizeof(T)))) = T;
@@ -150,7 +153,7 @@ struct Vectors {
   template <int kRun = kWidth / 2>
   static HEEDFUL_FORCE_INLINE void transpose(Vec* x) {
     HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i) {
-      if ((i & kRun) == 0) exchange<kRun>(x[i], x[i + kRun]);
+      if ((i & kRun) == 0) Isa::template exchange<kRun>(x[i], x[i + kRun]);
     }
     if constexpr (kRun > 1) transpose<kRun / 2>(x);
   }
@@ -159,7 +162,7 @@ struct Vectors {
   template <int kRun = kWidth / 2>
   static HEEDFUL_FORCE_INLINE Vec lane_sums(Vec* x) {
     HEEDFUL_UNROLLED for (int i = 0; i < kRun; ++i) {
-      exchange<kRun>(x[i], x[i + kRun]);
+      Isa::template exchange<kRun>(x[i], x[i + kRun]);
       x[i] += x[i + kRun];
     }
     if constexpr (kRun > 1) return lane_sums<kRun / 2>(x);
@@ -170,7 +173,7 @@ struct Vectors {
   template <int kRun = kWidth / 2, class Combine>
   static HEEDFUL_FORCE_INLINE Vec reduce(Vec x, Combine combine) {
     Vec other = x;
-    exchange<kRun>(x, other);
+    Isa::template exchange<kRun>(x, other);
     if constexpr (kRun > 1) return reduce<kRun / 2>(combine(x, other), combine);
     return combine(x, other);
   }

@@ -1,0 +1,58 @@
+// Tells the products what to fetch. One head's rows are short and far apart, which the processor's own
+// prefetchers do not follow; unaided, packing waits on memory for up to a quarter of the time.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "cpu/blocks.h"
+
+namespace heedful::cpu {
+
+class Lookahead {
+ public:
+  struct Tensor {
+    View view;  // may be absent
+    int columns = 0;
+  };
+
+  // What a block touches besides K, V and the bias.
+  struct Tensors {
+    std::array<Tensor, 3> inputs;  // a row for each query, read at the start
+    Tensor result;                 // likewise, written at the end
+    View d_bias;
+  };
+
+  Lookahead(const Problem& problem, const Tensors& tensors) : problem_(problem), tensors_(tensors) {}
+
+  // `upcoming` is this worker's next block, or null.
+  void begin(const Block& block, const Block* upcoming);
+
+  // The block is about to work on `keys`, and then on the rest up to `end`.
+  void step(Range keys, int32_t end);
+
+  // For the first of the step's remaining tiles. The cache could not hold a whole step's bias.
+  void add_bias(std::span<const Tile> remaining);
+
+  // Comes before all that was asked for so far, and lapses at the next step.
+  void add(const Matrix& matrix, int rows, int columns);
+
+  Wanted* wanted() { return &wanted_; }
+
+ private:
+  void add_queries(const Block& block, const Tensor& tensor);
+  void add_keys(const Block& block, Range keys);
+  void add_bias(const Block& block, const Tile& tile);
+
+  const Problem& problem_;
+  Tensors tensors_;
+  const Block* block_ = nullptr;
+  const Block* upcoming_ = nullptr;
+  const Block* next_block_ = nullptr;  // of the next step, if there is one
+  Range next_keys_;
+  bool near_end_ = false;
+  int lasting_ = 0;  // stretches that outlast a step
+  Wanted wanted_{};
+};
+
+}  // namespace heedful::cpu
