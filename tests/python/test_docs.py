@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-PAGES = ["docs/numpy.md", "docs/pytorch.md"]
+PAGES = ["docs/flash-attn.md", "docs/numpy.md", "docs/pytorch.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
