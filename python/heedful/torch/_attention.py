@@ -54,7 +54,7 @@ def _without_repeats(arrays: Arrays) -> Arrays:
     return _batch.without_repeats(arrays, "bias", arrays.bias.stride())
 
 
-def _checked(arrays: Arrays) -> Arrays:
+def checked(arrays: Arrays) -> Arrays:
     if arrays.q.is_nested:
         raise ValueError("q is a nested tensor; give its values(), with its offsets() as q_offsets")
     if arrays.alibi is not None and arrays.alibi.requires_grad and torch.is_grad_enabled():
@@ -83,7 +83,7 @@ def attend(
     heads_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """attention() on options already read. With `heads_first`, out lies in memory as (B, H, T, Dv)."""
-    arrays = seeded(_checked(arrays), settings)
+    arrays = seeded(checked(arrays), settings)
     if _dtensor.is_dtensor(arrays.q):
         return _dtensor.attend_locally(lambda a, s: attend(a, s, out_dtype, with_lse), arrays, settings)
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
@@ -137,7 +137,7 @@ def scores(
 ) -> Tensor:
     """The attention weights after dropout, (B, H, T, S). For packed sequences T and S are the two maxima."""
     arrays, settings = read_options(Tensor, q, k, None, **options)
-    arrays = seeded(_checked(arrays), settings)
+    arrays = seeded(checked(arrays), settings)
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
 
     def run(arrays: Arrays, settings: Settings) -> tuple[Tensor]:
@@ -165,7 +165,7 @@ def explain(
     """Which back end attention() would run with these arguments, and why the others would not."""
     require_values(v)
     arrays, settings = read_options(Tensor, q, k, v, **options)
-    arrays, settings = _batch.first_folded(torch, _checked(arrays), settings)
+    arrays, settings = _batch.first_folded(torch, checked(arrays), settings)
     inputs = zip(DIFFERENTIABLE, arrays, strict=False)
     trained = [name for name, x in inputs if x is not None and x.requires_grad and torch.is_grad_enabled()]
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)

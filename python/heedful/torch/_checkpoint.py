@@ -6,10 +6,12 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from heedful.torch import _operators
 
+SAVED = [_operators.attention]  # context_parallel adds its own when it is imported
+
 
 def checkpoint_policy(ctx: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """Saves attention's output and lse, and recomputes all else. Call it from a policy of your own."""
-    return CheckpointPolicy.MUST_SAVE if op == _operators.attention else CheckpointPolicy.PREFER_RECOMPUTE
+    return CheckpointPolicy.MUST_SAVE if op in SAVED else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def checkpoint_contexts() -> Any:

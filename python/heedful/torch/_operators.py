@@ -23,11 +23,11 @@ _SETTING_TYPES = {
     "allow_tf32": "bool?",
     "backend": "str?",
 }
-_PROBLEM = ", ".join(
+PROBLEM = ", ".join(
     [f"Tensor{'' if name in ('q', 'k') else '?'} {name}" for name in Arrays._fields]
     + [f"{_SETTING_TYPES.get(name, 'SymInt?')} {name}" for name in Settings._fields]
 )
-_GRADIENTS = ", ".join(f"Tensor d_{name}" for name in DIFFERENTIABLE)
+GRADIENTS = ", ".join(f"Tensor d_{name}" for name in DIFFERENTIABLE)
 
 
 def or_zeros(gradient: Tensor | None, result: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def _attention_backward(*arguments: Any) -> tuple[Any, ...]:
 
 # lse_residual is None unless for_backward, which autograd sets by itself.
 attention = define(
-    f"attention({_PROBLEM}, bool wide, bool heads_first, bool for_backward)"
+    f"attention({PROBLEM}, bool wide, bool heads_first, bool for_backward)"
     " -> (Tensor out, Tensor lse, Tensor lse_residual)",
     kernel=_attention,
     fake=_fake_attention,
@@ -89,8 +89,8 @@ attention = define(
     derivative=Derivative(_save_attention, _attention_derivative, _for_backward),
 )
 attention_backward = define(
-    f"attention_backward({_PROBLEM}, Tensor out, Tensor lse, Tensor? lse_residual, Tensor d_out,"
-    f" Tensor? d_lse, bool wide, bool[] wanted) -> ({_GRADIENTS})",
+    f"attention_backward({PROBLEM}, Tensor out, Tensor lse, Tensor? lse_residual, Tensor d_out,"
+    f" Tensor? d_lse, bool wide, bool[] wanted) -> ({GRADIENTS})",
     kernel=_attention_backward,
     fake=_fake_gradients,
     vmap=_vmap.gradients_rule,
@@ -129,14 +129,14 @@ def _scores_backward(*arguments: Any) -> tuple[Any, ...]:
 
 
 scores = define(
-    f"scores({_PROBLEM}, bool wide) -> Tensor",
+    f"scores({PROBLEM}, bool wide) -> Tensor",
     kernel=_scores,
     fake=_fake_scores,
     vmap=_vmap.problem_rule,
     derivative=Derivative(_save_scores, _scores_derivative),
 )
 scores_backward = define(
-    f"scores_backward({_PROBLEM}, Tensor d_weights, bool wide, bool[] wanted) -> ({_GRADIENTS})",
+    f"scores_backward({PROBLEM}, Tensor d_weights, bool wide, bool[] wanted) -> ({GRADIENTS})",
     kernel=_scores_backward,
     fake=_fake_gradients,
     vmap=_vmap.gradients_rule,

@@ -1,0 +1,109 @@
+"""Attention over a sequence that is split among processes; see docs/context-parallel.md."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from heedful._options import Arrays, Settings, is_wide, lists_options, read_options, require_values
+from heedful.torch._attention import checked, seeded
+from heedful.torch.context_parallel._layout import Layout
+from heedful.torch.context_parallel._operators import ring_attention
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from heedful._options import Options
+
+__all__ = ["Layout", "attention"]
+
+
+def _check_shards(arrays: Arrays, layout: Layout, kv_layout: Layout) -> None:
+    if kv_layout._group_name != layout._group_name:
+        raise ValueError("layout and kv_layout have different process groups, but must have the same one")
+    for name, tensor, own in (
+        ("q", arrays.q, layout),
+        ("k", arrays.k, kv_layout),
+        ("v", arrays.v, kv_layout),
+    ):
+        if tensor.ndim < 3 or tensor.shape[-3] != own.shard_length:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, but must be a shard of {own.shard_length} rows, "
+                "followed by heads and features; see Layout.shard"
+            )
+    if arrays.page_table is not None:
+        raise ValueError("page_table is given, but context parallelism does not offer paged keys")
+    offsets = arrays.q_offsets, arrays.kv_offsets
+    if offsets[0] is None and offsets[1] is None:
+        return
+    if any(x is None or x.ndim != 1 for x in offsets):
+        raise ValueError("context parallelism needs both q_offsets and kv_offsets, each with one axis")
+    if arrays.bias is not None or arrays.mask is not None:
+        raise ValueError(
+            "context parallelism does not offer a bias or mask with offsets; give the documents as segments"
+        )
+
+
+def _known_diagonal(arrays: Arrays, settings: Settings, queries: int, keys: int) -> int | None:
+    """How far each query's key position lies beyond its own row, if the host can tell without waiting."""
+    if arrays.diagonals is not None or arrays.q_offsets is not arrays.kv_offsets:
+        return None
+    if settings.diagonal is not None:
+        return settings.diagonal
+    if arrays.q_lengths is not arrays.kv_lengths:
+        return None
+    return keys - queries if arrays.q_lengths is None and arrays.q_offsets is None else 0
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: Layout,
+    kv_layout: Layout | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options[Tensor]],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: Layout,
+    kv_layout: Layout | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: Literal[True],
+    **options: Unpack[Options[Tensor]],
+) -> tuple[Tensor, Tensor]: ...
+@lists_options
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    layout: Layout,
+    kv_layout: Layout | None = None,
+    out_dtype: Any = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """This process's shard of heedful.torch.attention over the whole sequence.
+
+    q is a shard by `layout`, and k and v by `kv_layout`, which defaults to the same. The options are not
+    sharded: they speak of the whole sequence, and are the same on every process of the group.
+    """
+    require_values(v)
+    kv_layout = layout if kv_layout is None else kv_layout
+    arrays, settings = read_options(Tensor, q, k, v, **options)
+    _check_shards(arrays, layout, kv_layout)
+    arrays = seeded(checked(arrays), settings)
+    lengths = layout.length, kv_layout.length
+    ring = layout._group_name, *lengths, _known_diagonal(arrays, settings, *lengths)
+    out, lse, _ = ring_attention(*arrays, *settings, *ring, is_wide(out_dtype, arrays.q.dtype, torch.float32))
+    return (out, lse) if return_lse else out

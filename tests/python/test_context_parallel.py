@@ -1,0 +1,254 @@
+"""Context parallelism on gloo processes. Run as a script, this file starts the ranks and checks them."""
+
+import datetime
+import functools
+import sys
+from unittest import mock
+
+import formula
+import pytest
+import torch
+import torch.distributed as dist
+from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from torch.utils.checkpoint import checkpoint
+
+import heedful.torch
+from heedful.torch import _kernels, context_parallel
+from heedful.torch.context_parallel import Layout, _plan
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_split_attention_equals_the_whole(run_python, tmp_path, ranks):
+    output = run_python(
+        __file__, "cpu", ranks, tmp_path / "store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"
+    )
+    assert output.count("checked") == ranks
+
+
+def test_two_processes_on_one_gpu(run_python, tmp_path, cuda):
+    output = run_python(__file__, "cuda", 2, tmp_path / "store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    assert output.count("checked") == 2
+
+
+def test_every_rank_has_the_same_causal_work_at_every_step():
+    geometry = _plan.Geometry(ranks=8, queries=160, keys=160, lowest=-160, highest=0)
+    for rank in range(8):
+        assert [len(step.blocks) for step in _plan.steps_of(rank, geometry)] == [3] + [2] * 7
+
+
+def summed(results, group=None):
+    """Each rank has a part of the gradient of a whole tensor."""
+    results = {name: value.contiguous() for name, value in results.items()}
+    for name, value in results.items():
+        if name.startswith("d_"):
+            dist.all_reduce(value, group=group)
+    return results
+
+
+class Split:
+    """context_parallel.attention with whole tensors in and out, whose padding is NaN."""
+
+    def __init__(self, group=None):
+        self.group = group
+
+    def __call__(self, q, k, v, through=lambda function: function, **options):
+        layout, kv_layout = Layout(q.shape[-3], self.group), Layout(k.shape[-3], self.group)
+        shards = [
+            own.shard(x, -3, fill=torch.nan) for own, x in ((layout, q), (kv_layout, k), (kv_layout, v))
+        ]
+
+        def attend(*shards):
+            return context_parallel.attention(
+                *shards, layout=layout, kv_layout=kv_layout, return_lse=True, **options
+            )
+
+        out, lse = through(attend)(*shards)
+        padding = ~layout.shard(torch.ones(layout.length, dtype=torch.bool, device=q.device), 0)
+        assert not out[..., padding, :, :].any() and lse[..., padding].isneginf().all()
+        return layout.unshard(out, -3), layout.unshard(lse, -1)
+
+    def with_gradients(self, problem, **more):
+        torch.manual_seed(1)
+        return summed(with_gradients(functools.partial(self, **more), problem), self.group)
+
+    def check(self, problem, **more):
+        got = self.with_gradients(problem, **more)
+        torch.manual_seed(1)
+        assert_same(got, with_gradients(functools.partial(heedful.torch.attention, return_lse=True), problem))
+
+
+def problems(device):
+    """In fp64 on the CPU, so that any difference is a fault."""
+
+    def sized(queries, keys=None, batch=(2,)):
+        dim, dtype = (8, torch.float64) if device == "cpu" else (64, None)
+        return qkv(device, batch=batch, queries=queries, keys=keys, dim=dim, dtype=dtype)
+
+    def ints(*values):
+        return torch.tensor(values, device=device)
+
+    def wide(*shape):
+        return randn(*shape, device=device, dtype=torch.float64 if device == "cpu" else torch.float32)
+
+    lengths, documents = ints(37, 11), ints(1, 4, 4, 31, 33, 44)
+    ids = torch.stack([torch.arange(45) // 13, torch.arange(45) // 20 - 1]).to(device)
+    packed = sized(45, batch=()) | {"q_offsets": documents, "kv_offsets": documents, "causal": True}
+    yield "causal", sized(698 if device == "cpu" else 1398, batch=(1,)) | {"causal": True}
+    yield "7 tokens", sized(7) | {"causal": True}
+    yield "window and sinks", sized(50) | {"window": (5, 0), "sinks": wide(4)}
+    yield "packed with dropout", packed | {"dropout": 0.25, "seed": 3}
+    if device == "cuda":  # each further set of options would compile its own kernels
+        return
+    for length in (0, 1, 48):
+        yield f"{length} tokens", sized(length)
+    yield "two batch axes", sized(21, batch=(2, 3)) | {"causal": True, "dropout": 0.5}
+    yield "no batch axis", sized(21, batch=()) | {"window": (None, 4), "scale": 0.2, "softcap": 1.5}
+    yield "more keys", sized(13, 41) | {"causal": True, "alibi": torch.rand(4)}
+    yield "more queries", sized(41, 13) | {"window": (3, 2), "sinks": wide(2, 4)}
+    yield "no keys", sized(9, 0) | {"sinks": wide(4)}
+    yield "diagonal", sized(30, 22) | {"causal": True, "diagonal": -4}
+    yield "device diagonal", sized(30) | {"window": (6, 1), "diagonal": ints(-9, 12)}
+    yield "same lengths", sized(45) | {"causal": True, "q_lengths": lengths, "kv_lengths": lengths}
+    ragged = {"q_lengths": ints(20, 45), "kv_lengths": lengths, "kv_starts": ints(14, 2), "sinks": wide(4)}
+    yield "lengths", sized(45) | ragged | {"causal": True, "alibi": torch.rand(2, 4)}
+    yield "segments", sized(45) | {"q_segments": ids, "kv_segments": ids, "causal": True, "dropout": 0.3}
+    yield "bias", sized(26, 35) | {"bias": wide(1, 4, 26, 35), "mask": torch.rand(2, 1, 1, 35) > 0.3}
+    yield "row bias", sized(26) | {"bias": wide(2, 1, 26, 1), "mask": torch.rand(1, 4, 26, 26) > 0.5}
+    yield "block mask", sized(47) | {"mask": torch.rand(2, 4, 12, 10) > 0.5, "mask_block": (4, 5)}
+    yield "packed window", packed | {"window": (4, 0), "sinks": wide(4), "alibi": torch.rand(5, 4)}
+    yield "packed diagonal", packed | {"diagonal": 2, "q_lengths": ints(3, 0, 20, 1, 11)}
+    across = {"q_offsets": ints(0, 20, 23, 45), "kv_offsets": ints(2, 5, 28, 30), "kv_starts": ints(1, 9, 0)}
+    across |= {"kv_lengths": ints(3, 20, 2), "dropout": 0.4, "sinks": wide(4), "window": (12, 3)}
+    yield "packed across", sized(45, 30, batch=()) | across
+
+
+def bytes_sent(function):
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batch:
+        function()
+    operations = [operation for call in batch.call_args_list for operation in call.args[0]]
+    return sum(operation.tensor.nbytes for operation in operations if operation.op is dist.isend)
+
+
+def check_traffic(ranks):
+    layout = Layout(32 * ranks)
+    q, k, v = qkv(queries=32, heads=8, kv_heads=2, dim=8).values()
+    attend = functools.partial(context_parallel.attention, q, k, v, layout=layout)
+    shard = k.nbytes + v.nbytes
+    assert bytes_sent(attend) == (ranks - 1) * shard
+    # Ranks that lie later see only our early chunk.
+    assert bytes_sent(lambda: attend(causal=True)) == (ranks - 1 + dist.get_rank()) * shard // 2
+    assert 0 < bytes_sent(lambda: attend(window=(3, 0))) <= 2 * 3 * shard // 32
+
+    q.requires_grad_()
+    saving = checkpoint(attend, use_reentrant=False, context_fn=heedful.torch.checkpoint_contexts)
+    assert bytes_sent(saving.sum().backward) == (ranks - 1) * shard
+
+
+def check_precision():
+    """Partial results are not rounded to 16 bits, and a huge bias costs no accuracy."""
+    problem = qkv(queries=64, dim=16, dtype=torch.bfloat16)
+    whole = with_gradients(heedful.torch.attention, problem)
+    exact = with_gradients(formula.attention, problem, torch.float64)
+    layout = Layout(64)
+
+    def split(q, k, v):
+        return layout.unshard(context_parallel.attention(*map(layout.shard, (q, k, v)), layout=layout))
+
+    for name, value in summed(with_gradients(split, problem)).items():
+        assert (value - exact[name]).norm() <= 1.1 * (whole[name] - exact[name]).norm(), name
+
+    problem = qkv(queries=11, dim=8) | {"bias": torch.full((1, 1, 1, 11), torch.finfo().min)}
+    Split().check(problem)
+
+
+def check_refusals():
+    layout = Layout(24)
+    q, k, v = qkv(queries=layout.shard_length, dim=8).values()
+    cuts = torch.tensor([0, 24])
+    for options, message in [
+        ({"kv_layout": Layout(100)}, "k has shape .* must be a shard"),
+        ({"bias": randn(1, 1, layout.shard_length, 24)}, "bias"),
+        ({"kv_lengths": torch.tensor([3, 25])}, r"kv_lengths\[1\] is 25"),
+        ({"window": (-1, 0)}, "window_left is -1"),
+        ({"page_table": cuts}, "page_table"),
+        ({"q_offsets": cuts}, "both q_offsets and kv_offsets"),
+        ({"q_offsets": cuts, "kv_offsets": cuts, "mask": q > 0}, "as segments"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            context_parallel.attention(q, k, v, layout=layout, **options)
+    with pytest.raises(ValueError, match="24 rows on axis 1"):
+        layout.shard(q)
+    with pytest.raises(ValueError, match="length is -1"):
+        Layout(-1)
+
+
+def scaled_dot_product_attention(q, k, v, is_causal):
+    """PyTorch wraps the function by its name."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal)[0]
+
+
+def check_pytorchs_own(device, ranks):
+    """PyTorch's ring, with heedful as its flash implementation."""
+    from torch.distributed.tensor import experimental, init_device_mesh
+
+    mesh, layout = init_device_mesh(device, (ranks,)), Layout(32 * ranks)
+    rows = torch.arange(layout.length, device=device)  # which it shards in place
+    whole = qkv(device, queries=layout.length, kv_heads=4)
+    function = torch.nn.functional.scaled_dot_product_attention
+    if device == "cpu":  # where SDPA would choose an operator that PyTorch's ring does not know
+        function = scaled_dot_product_attention
+
+    def theirs(q, k, v):
+        shards = [layout.shard(x).transpose(1, 2).contiguous() for x in (q, k, v)]
+        out = torch.nn.functional.scaled_dot_product_attention(*shards, is_causal=True)
+        return layout.unshard(out.transpose(1, 2))
+
+    torch.nn.attention.activate_flash_attention_impl("heedful")
+    with (
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", function),
+        mock.patch.object(_kernels, "forward", wraps=_kernels.forward) as forward,
+        mock.patch.object(_kernels, "backward", wraps=_kernels.backward) as backward,
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION),
+        experimental.context_parallel(mesh, buffers=[rows], buffer_seq_dims=[0]),
+    ):
+        assert torch.equal(rows, layout.shard(torch.arange(layout.length, device=device), 0))
+        got = with_gradients(theirs, whole)
+    assert forward.call_count == backward.call_count == ranks
+    assert_accurate(summed(got), functools.partial(formula.attention, causal=True), whole)
+
+
+def check_rank(rank, device, ranks, store):
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", timeout, rank=rank, world_size=ranks)
+    torch.manual_seed(0)
+    split = Split()
+    for name, problem in list(problems(device)):
+        print(f"rank {rank}: {name}", flush=True)
+        split.check(problem)
+    if device == "cpu":
+        problem = qkv(queries=29, dim=8) | {"causal": True, "dropout": 0.25}
+        for options in ({}, {"context_fn": heedful.torch.checkpoint_contexts}):
+            wrap = functools.partial(checkpoint, use_reentrant=False, **options)
+            split.check(problem, through=lambda function, wrap=wrap: functools.partial(wrap, function))
+        if ranks == 2:
+            split.check(
+                problem, through=functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+            )
+        if ranks == 3:
+            Split(dist.new_subgroups_by_enumeration([[0, 2], [1]])[0]).check(problem)
+        check_traffic(ranks)
+        check_precision()
+        check_refusals()
+    check_pytorchs_own(device, ranks)
+    dist.barrier()
+    dist.destroy_process_group()
+    print("checked")
+
+
+if __name__ == "__main__":
+    import torch._dynamo  # once, before the ranks are forked
+
+    count = int(sys.argv[2])
+    torch.multiprocessing.start_processes(
+        check_rank, (sys.argv[1], count, sys.argv[3]), count, start_method="fork"
+    )
