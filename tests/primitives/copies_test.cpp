@@ -16,7 +16,8 @@ std::vector<T> counting(size_t count, T first) {
 }
 
 // A map of (column, row of the box, low and high part of an offset). The offset, in 16-byte units, picks the
-// tile; starting its rows late makes the hardware fill the rest with zeros.
+// tile; starting its rows late makes the hardware fill the rest with zeros. It can be negative, so 2^64 bytes
+// are added to it: addresses wrap, and coordinates do not.
 class OffsetMaps : public DeviceTest {
  protected:
   static constexpr int kRows = 200;
@@ -27,14 +28,14 @@ class OffsetMaps : public DeviceTest {
   void map(int box_rows, int64_t lead = 0) {
     const auto address = reinterpret_cast<uintptr_t>(upload(tensor_));
     box_rows_ = box_rows;
-    lead_ = lead + 2 * kRowElements * box_rows;
+    lead_ = lead;
     params_ = {};
-    params_.map =
-        launcher().tensor_map({.base = reinterpret_cast<void*>(address - lead_),
-                               .rank = 4,
-                               .sizes = {kColumns, static_cast<uint64_t>(box_rows), 1 << 30, 1 << 10},
-                               .stride_bytes = {2, 2 * kRowElements, 16, uint64_t{1} << 34},
-                               .box = {64, static_cast<uint32_t>(box_rows), 1, 1}});
+    params_.map = launcher().tensor_map(
+        {.base = reinterpret_cast<void*>(address - lead_),
+         .rank = 4,
+         .sizes = {kColumns, static_cast<uint64_t>(box_rows), 1 << 30, (1 << 30) + (1 << 20)},
+         .stride_bytes = {2, 2 * kRowElements, 16, uint64_t{1} << 34},
+         .box = {64, static_cast<uint32_t>(box_rows), 1, 1}});
     expected_.assign(kTileBytes / 2, 1);
   }
 
@@ -42,9 +43,9 @@ class OffsetMaps : public DeviceTest {
   void add_box(int tile_row, int row, int column, int valid) {
     const int late = box_rows_ - valid;
     const int64_t offset = (lead_ + 2 * kRowElements * (row - late)) / 16;
-    params_.boxes[params_.box_count++] = {
-        128U * tile_row,
-        {column, late, static_cast<int32_t>(offset % (1 << 30)), static_cast<int32_t>(offset >> 30)}};
+    params_.boxes[params_.box_count++] = {128U * tile_row,
+                                          {column, late, static_cast<int32_t>(offset & ((1 << 30) - 1)),
+                                           static_cast<int32_t>(offset >> 30) + (1 << 30)}};
     params_.bytes += 128 * box_rows_;
     for (int r = 0; r < box_rows_; ++r) {
       for (int c = 0; c < 64; ++c) {
