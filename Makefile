@@ -5,13 +5,13 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 DEMO_FLAGS ?=
 
-.PHONY: help demo build test test-all test-slow lint clean
+.PHONY: help demo build test test-all test-slow test-sanitizers lint clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo       train a small transformer on heedful and on PyTorch's attention"
 	@echo "make test       build, and run the tests; those for a GPU too, where there is one"
-	@echo "make test-all   the same, and the slow tests"
+	@echo "make test-all   the same, the slow tests and the sanitizers"
 	@echo "make lint       clang-format, clang-tidy, ruff and mypy"
 	@echo "make build      the library, and the package in $(BUILD)/python"
 
@@ -40,10 +40,19 @@ test:
 
 test-all: test test-slow
 
-test-slow:
+test-slow: test-sanitizers
 	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
 	@$(FOR_TESTS) $(ctest) --label-regex slow
 	@$(call with,build test optional optional-slow) $(pytest) -m slow
+
+# The C ABI, the CPU kernels and the emulated GPU kernels, under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-sanitizers:
+	@$(call with,build) cmake -S . -B $(BUILD)/sanitized -G Ninja --log-level=NOTICE -DHEEDFUL_TESTS=ON \
+	-DHEEDFUL_CUDNN=OFF -DCMAKE_BUILD_TYPE=Sanitized $(CMAKE_FLAGS) \
+	-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" && \
+	cmake --build $(BUILD)/sanitized -j $(JOBS) --target core_tests attention_tests primitives_test && \
+	ctest --test-dir $(BUILD)/sanitized --output-on-failure -j $(JOBS) --no-tests=error \
+	--tests-regex '^(core$$|attention|primitives)' --label-exclude 'slow|gpu'
 
 lint:
 	@$(call with,build test optional lint) ruff format --check . && ruff check . && mypy && \

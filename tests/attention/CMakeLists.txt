@@ -6,6 +6,8 @@ target_link_libraries(attention_harness PUBLIC heedful ${CMAKE_DL_LIBS})
 # Only the reference is worth the time that -O3 takes.
 target_compile_options(attention_harness PUBLIC -O1)
 set_source_files_properties(harness/reference.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# Sanitizers are for the product; with them, the reference would take most of the time.
+target_compile_options(attention_harness PRIVATE -fno-sanitize=all)
 
 add_executable(attention_case attention_case.cpp)
 target_link_libraries(attention_case PRIVATE attention_harness)
