@@ -96,6 +96,7 @@ INSTANTIATE_TEST_SUITE_P(
 INSTANTIATE_TEST_SUITE_P(VeryNegativeScores, Serves,
                          testing::Values("T=192 D=64 bias=1,1,T,S shift=4 gain=0.1",
                                          "T=1 S=128 D=64 shift=4 gain=0.1",
+                                         "T=300 S=270 D=16 shift=8 gain=0.1 causal=1 left=3",
                                          "B=2 T=20 S=97 H=2 Hk=1 D=64 shift=4 gain=0.1 causal=1"));
 
 TEST_F(Cudnn, RowsOfTheLowestNumberAreRightBesideOrdinaryOnes) {

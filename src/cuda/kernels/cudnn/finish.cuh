@@ -9,7 +9,7 @@ template <class Config>
 struct Finish {
   using Params = HardRowsParams;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kBlocksPerMultiprocessor = 3;
 
   static HEEDFUL_DEVICE void store_lse(const Params& p, const Head& head, int32_t i, SplitLse<float> value) {
     if (p.results.lse.given()) head.of_row(p.results.lse, i) = value.lse;
@@ -55,14 +55,13 @@ struct Finish {
 
   static HEEDFUL_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
-    const Head head = head_of_block(p);
-    for_each_warp_of_rows(p, head.sequence.q_length, [&](int32_t first) {
-      const int32_t i = first + lane();
-      const bool used = i < head.sequence.q_length;
-      const bool hard = used && head.is_hard(p.stats, i);
-      if (used && !hard) store_lse(p, head, i, {head.of_row(p.stats, i), 0});
-      for (uint32_t rows = ballot(hard); rows != 0; rows &= rows - 1) redo(p, head, first + lowest_bit(rows));
-    });
+    if (!warp_has_head(p)) return;
+    const Head head = head_of_warp(p);
+    const bool any_hard =
+        scan_rows(p, head, p.stats, head.sequence.q_length, [&](int32_t i, float lse, bool easy) {
+          if (easy) store_lse(p, head, i, {lse, 0});
+        });
+    if (any_hard) for_each_hard_row(p, head, p.stats, [&](int32_t i) { redo(p, head, i); });
   }
 };
 

@@ -16,21 +16,20 @@ template <class Config>
 struct HideHardRows {
   using Params = HardRowsParams;
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kBlocksPerMultiprocessor = 3;
 
   static HEEDFUL_DEVICE void run(const Params& p) {
-    const Head head = head_of_block(p);
+    if (!warp_has_head(p)) return;
+    const Head head = head_of_warp(p);
     const int32_t rows = slot_of(p.problem.queries, head.sequence.batch).size();
-    for_each_warp_of_rows(p, rows, [&](int32_t first) {
-      const int32_t i = first + lane();
-      const bool used = i < head.sequence.q_length;
-      const bool hard = used && head.is_hard(p.results.lse, i);
-      if (i < rows) head.of_row(p.stats, i) = used && !hard ? head.of_row(p.results.lse, i) : infinity();
-      if (!any_lane(hard)) return;
-      const bool owes = any_lane(hard && owes_gradients(p, head, i));
-      if (lane() == 0) atomic_add(p.found, 1U);
-      if (lane() == 0 && owes) atomic_add(p.found + 1, 1U);
+    const bool any_hard = scan_rows(p, head, p.results.lse, rows, [&](int32_t i, float lse, bool easy) {
+      head.of_row(p.stats, i) = easy ? lse : infinity();
     });
+    if (!any_hard) return;
+    bool owes = false;
+    for_each_hard_row(p, head, p.results.lse, [&](int32_t i) { owes = owes || owes_gradients(p, head, i); });
+    if (lane() == 0) atomic_add(p.found, 1U);
+    if (lane() == 0 && owes) atomic_add(p.found + 1, 1U);
   }
 };
 
@@ -110,16 +109,10 @@ struct AddHardGradients {
 
   static HEEDFUL_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
-    if (p.found[0] == 0) return;
-    const Head head = head_of_block(p);
+    if (p.found[0] == 0 || !warp_has_head(p)) return;
+    const Head head = head_of_warp(p);
     const Sequence& s = head.sequence;
-    for_each_warp_of_rows(p, s.q_length, [&](int32_t first) {
-      const int32_t i = first + lane();
-      for (uint32_t rows = ballot(i < s.q_length && head.is_hard(p.results.lse, i)); rows != 0;
-           rows &= rows - 1) {
-        write_query(p, head, first + lowest_bit(rows));
-      }
-    });
+    for_each_hard_row(p, head, p.results.lse, [&](int32_t i) { write_query(p, head, i); });
     if (p.found[1] == 0) return;
 
     if (head.head % p.problem.group() == 0) {

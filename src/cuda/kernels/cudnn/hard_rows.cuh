@@ -92,10 +92,10 @@ struct Head {
   HEEDFUL_DEVICE Range keys_of(int32_t i) const { return sequence.keys_seen_by({i, i + 1}); }
 
   // For a used row.
-  HEEDFUL_DEVICE bool is_hard(const View& lse, int32_t i) const {
-    if (kept_from_cudnn || keys_of(i).empty()) return true;
-    return !(of_row(lse, i) > kLowestEasyLse && of_row(lse, i) < kHugeLogit);
+  HEEDFUL_DEVICE bool is_hard(float lse, int32_t i) const {
+    return kept_from_cudnn || keys_of(i).empty() || !(lse > kLowestEasyLse && lse < kHugeLogit);
   }
+  HEEDFUL_DEVICE bool is_hard(const View& lse, int32_t i) const { return is_hard(of_row(lse, i), i); }
 
   HEEDFUL_DEVICE float logit(int32_t i, int32_t j) const {
     const View& bias = problem.bias;
@@ -114,20 +114,68 @@ struct Head {
   }
 };
 
-// The grid has p.slices blocks for each head.
-HEEDFUL_DEVICE Head head_of_block(const HardRowsParams& p) {
-  const int line = block_index() / p.slices;
-  const auto heads = static_cast<int>(p.problem.heads);
+HEEDFUL_DEVICE uint32_t warp_in_grid() {
+  return static_cast<uint32_t>(block_index()) * (kBlockThreads / 32) + thread_index() / 32;
+}
+
+// The grid has p.slices warps for each head, and a few to spare.
+HEEDFUL_DEVICE bool warp_has_head(const HardRowsParams& p) {
+  return warp_in_grid() / p.slices < p.problem.inner_batch * p.problem.heads;
+}
+
+HEEDFUL_DEVICE Head head_of_warp(const HardRowsParams& p) {
+  const uint32_t line = warp_in_grid() / p.slices;
+  const auto heads = static_cast<uint32_t>(p.problem.heads);
   return {p, line / heads, line % heads};
 }
 
-// Calls visit(first) for each group of 32 neighbours, among `rows`, that is this warp's.
-template <class Visit>
+// Calls visit(first) for each group of kRows neighbours, among `rows`, that is this warp's.
+template <int kRows = 32, class Visit>
 HEEDFUL_DEVICE void for_each_warp_of_rows(const HardRowsParams& p, int32_t rows, Visit visit) {
-  const int64_t start = int64_t{block_index() % p.slices} * kBlockThreads + (thread_index() - lane());
-  for (int64_t first = start; first < rows; first += int64_t{p.slices} * kBlockThreads) {
-    visit(static_cast<int32_t>(first));
+  const auto start = static_cast<int32_t>(warp_in_grid() % p.slices) * kWarpRows;
+  for (int32_t run = start; run < rows; run += p.slices * kWarpRows) {
+    HEEDFUL_NO_UNROLL
+    for (int32_t first = run; first < lesser(run + kWarpRows, rows); first += kRows) visit(first);
   }
+}
+
+// Calls visit(i, its lse, whether it is used and not hard) for this warp's share of `rows`, and returns
+// whether any of them is hard. Every call runs this, so its loads are in flight together.
+template <class Visit>
+HEEDFUL_DEVICE bool scan_rows(const HardRowsParams& p, const Head& head, const View& lse, int32_t rows,
+                              Visit visit) {
+  constexpr int kLoads = kWarpRows / 32;
+  const int32_t used = head.sequence.q_length;
+  bool any_hard = false;
+  for_each_warp_of_rows<kWarpRows>(p, rows, [&](int32_t first) {
+    float values[kLoads];
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kLoads; ++n) {
+      const int32_t i = first + 32 * n + lane();
+      values[n] = i < used ? head.of_row(lse, i) : 0;
+    }
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kLoads; ++n) {
+      const int32_t i = first + 32 * n + lane();
+      const bool hard = i < used && head.is_hard(values[n], i);
+      if (i < rows) visit(i, values[n], i < used && !hard);
+      any_hard = any_hard || hard;
+    }
+  });
+  return any_lane(any_hard);
+}
+
+// Calls visit(i), in the whole warp, for each of its hard rows.
+template <class Visit>
+HEEDFUL_DEVICE void for_each_hard_row(const HardRowsParams& p, const Head& head, const View& lse,
+                                      Visit visit) {
+  for_each_warp_of_rows(p, head.sequence.q_length, [&](int32_t first) {
+    const int32_t i = first + lane();
+    for (uint32_t rows = ballot(i < head.sequence.q_length && head.is_hard(lse, i)); rows != 0;
+         rows &= rows - 1) {
+      visit(first + lowest_bit(rows));
+    }
+  });
 }
 
 }  // namespace heedful::cuda::cudnn

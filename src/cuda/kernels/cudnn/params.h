@@ -6,6 +6,7 @@
 namespace heedful::cuda::cudnn {
 
 constexpr int kBlockThreads = 256;
+constexpr int kWarpRows = 256;  // a warp takes rows in runs of this many
 
 // Each pointer is into the workspace, and null if cuDNN does not take that tensor.
 struct IndicesParams {
@@ -37,7 +38,7 @@ struct HardRowsParams {
   View stats;                          // cuDNN's own lse
   const int32_t* q_lengths = nullptr;  // as cuDNN has them, if it has any
   uint32_t* found = nullptr;           // [0]: there are hard rows; [1]: some of them have weights
-  int32_t slices = 1;                  // how many blocks share the rows of one head
+  int32_t slices = 1;                  // how many warps share the rows of one head
 };
 
 }  // namespace heedful::cuda::cudnn
