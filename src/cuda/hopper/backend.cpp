@@ -1,6 +1,7 @@
 // The back end for sm_90: what it serves.
 #include "core/backend.h"
 
+#include "cuda/decode/decode.h"
 #include "cuda/hopper/passes.h"
 #include "cuda/kernels/hopper/params.h"
 
@@ -41,7 +42,11 @@ class Hopper final : public Backend {
 
   void forward(const Problem& problem, const Results& results, Call& call) const override {
     Launcher launcher(call);
-    hopper::forward(launcher, problem, results);
+    if (suits_decode(problem)) {
+      decode(launcher, problem, results);
+    } else {
+      hopper::forward(launcher, problem, results);
+    }
   }
 
   void backward(const Problem& problem, const Results& results, const Gradients& gradients,

@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/planner.h"
 #include "cuda/hopper/variants.h"
@@ -14,15 +16,17 @@ DType gradient_type(const Problem& problem, const Gradients& gradients) {
   return problem.dtype();
 }
 
-// The key tiles, of all key heads, whose query heads are shared out among several items.
-Range shared_key_entries(const Problem& problem, const Planned& planned) {
+// The key tiles, of all key heads, that several items contribute to.
+Range shared_key_entries(const Problem& problem, const Planned& planned, const Policy& policy) {
   const auto all = static_cast<int32_t>(planned.key_slots * problem.kv_heads);
-  if (problem.group() == 1) return {};
-  if (problem.ragged()) return {0, all};
+  if (problem.ragged()) return policy.fixed_heads_per_unit == policy.group ? Range{} : Range{0, all};
+  const auto cuts = [&](const Band& band) {
+    return band.units > 0 && (band.heads_per_unit != problem.group() || band.query_parts > 1);
+  };
   const Bin& bin = planned.schedule.bin;
-  if (bin.bulk.units > 0 && bin.bulk.heads_per_unit != problem.group()) return {0, all};
-  if (bin.tail.units == 0 || bin.tail.heads_per_unit == problem.group()) return {};
-  return {static_cast<int32_t>(bin.tail.first_head / problem.group() * bin.tiles), all};
+  if (cuts(bin.bulk)) return {0, all};
+  return cuts(bin.tail) ? Range{static_cast<int32_t>(bin.tail.first_head / problem.group() * bin.tiles), all}
+                        : Range{};
 }
 
 BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
@@ -32,14 +36,15 @@ BackwardScratch take_statistics(Call& call, const Problem& problem, const Backwa
           .query_states = call.take<SumState>(entries)};
 }
 
-void take_sums(Call& call, BackwardParams& params, const BackwardTiles& tiles, const Planned& planned) {
+void take_sums(Call& call, BackwardParams& params, const BackwardTiles& tiles, const Planned& planned,
+               const Policy& policy) {
   const Problem& problem = params.problem;
   BackwardScratch& scratch = params.scratch;
   if (params.gradients.d_q.given() && problem.keys.longest > tiles.key_tile) {
     const int floats = query_sum_floats(tiles.query_tile, problem.head_dim) * kSumThreads;
     scratch.query_sums = call.take<float>(planned.query_slots * problem.heads * floats);
   }
-  const Range shared = shared_key_entries(problem, planned);
+  const Range shared = shared_key_entries(problem, planned, policy);
   const int floats = (round_up(problem.head_dim, 16) + round_up(problem.value_dim, 16)) * tiles.key_tile;
   scratch.key_states = call.take<SumState>(int64_t{shared.size()} * kKeySumsPerTile);
   scratch.key_sums = call.take<float>(int64_t{shared.size()} * floats);
@@ -71,7 +76,7 @@ Planned plan_key_items(Launcher& launcher, BackwardParams& params, const Backwar
   params.schedule = planned.schedule;
   params.scratch = take_statistics(launcher.call(), params.problem, tiles, planned);
   params.heads_outer = tiles.heads_outer;
-  params.prefetch = tiles.prefetch;
+  params.lse_factor = static_cast<float>(tiles.seeds_scores ? 1 / params.problem.scale : std::numbers::log2e);
   return planned;
 }
 
@@ -82,7 +87,7 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   const Planned planned = plan_key_items(launcher, params, tiles, policy);
   const bool wanted =
       params.gradients.d_q.given() || params.gradients.d_k.given() || params.gradients.d_v.given();
-  if (wanted) take_sums(launcher.call(), params, tiles, planned);
+  if (wanted) take_sums(launcher.call(), params, tiles, planned, policy);
   launch_prologue(launcher, params, tiles, planned);
   if (!wanted) return;
 
@@ -90,7 +95,9 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   spec.set("kGradientType", type)
       .set("kKeyStages", tiles.key_stages)
       .set("kSumStages", tiles.sum_stages)
-      .set("kEarlyValues", tiles.early_values)
+      .set("kValuePieces", tiles.value_pieces)
+      .set("kSeedsScores", tiles.seeds_scores)
+      .set("kKeysBefore", tiles.keys_before)
       .set("kDeterministic", problem.deterministic);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
@@ -135,7 +142,9 @@ void run_wide_keys(Launcher& launcher, BackwardParams params, DType type) {
   gradients.d_k = d_k.view();
   gradients.d_v = d_v.view();
   KernelSpec spec = variant("cuda/kernels/hopper/backward_keys.cuh", "hopper::BackwardKeys", problem, tiles);
-  spec.set("kGradientType", parts > 1 ? DType::kFloat32 : type).set("kKeyStages", tiles.key_stages);
+  spec.set("kGradientType", parts > 1 ? DType::kFloat32 : type)
+      .set("kSeedsScores", tiles.seeds_scores)
+      .set("kKeyStages", tiles.key_stages);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
   d_k.finish(launcher);
   d_v.finish(launcher);
@@ -151,7 +160,7 @@ void run_wide_queries(Launcher& launcher, BackwardParams params, DType type) {
       variant("cuda/kernels/hopper/backward_queries.cuh", "hopper::BackwardQueries", problem, tiles);
   spec.set("kGradientType", type)
       .set("kQueryStages", 1)
-      .set("kBiasStages", tiles.bias_stages)
+
       .set("kPageRows", 0);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }

@@ -22,7 +22,7 @@ void forward(Launcher& launcher, const Problem& given, const Results& results) {
                         query_extents(problem, problem.value_dim));
   fill_query_padding(launcher, given, out.view(), problem.value_dim, results.lse, results.lse_residual);
 
-  const ForwardTiles tiles = choose_forward_tiles(problem);
+  const KeyStreamTiles tiles = choose_forward_tiles(problem);
   const TileMap map = scan_tiles(launcher, problem);
   const Planned planned = plan_query_items(launcher, problem, tiles.query_tile, tiles.key_tile);
   const int paged = page_rows(problem, tiles.key_tile);
@@ -41,10 +41,8 @@ void forward(Launcher& launcher, const Problem& given, const Results& results) {
   KernelSpec spec = variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", problem, tiles);
   spec.set("kOutType", results.out.dtype)
       .set("kQueryStages", tiles.query_stages)
-      .set("kBiasStages", tiles.bias_stages)
-      .set("kPageRows", paged)
-      .set("kTakeTurns", tiles.take_turns)
-      .set("kSlack", tiles.slack);
+
+      .set("kPageRows", paged);
   launcher.launch(spec, persistent_grid(planned.blocks, tiles.query_tile / 64), params);
   out.finish(launcher);
 }

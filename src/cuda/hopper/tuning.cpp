@@ -38,7 +38,7 @@ int shared_bytes(const Problem& problem, const KeyStreamTiles& tiles, int bytes_
   const int keys =
       tile_bytes(tiles.key_tile, problem.head_dim) + tile_bytes(tiles.key_tile, problem.value_dim);
   const int bias = bias_is_tiled(problem) ? tile_bytes(tiles.query_tile, tiles.key_tile) : 0;
-  return tiles.query_stages * bytes_of_queries + tiles.stages * keys + tiles.bias_stages * bias;
+  return tiles.query_stages * bytes_of_queries + tiles.stages * keys + 2 * bias;
 }
 
 int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
@@ -55,8 +55,8 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
 
 }  // namespace
 
-ForwardTiles choose_forward_tiles(const Problem& problem) {
-  ForwardTiles tiles;
+KeyStreamTiles choose_forward_tiles(const Problem& problem) {
+  KeyStreamTiles tiles;
   const auto fits = [&] {
     return shared_bytes(problem, tiles, tile_bytes(tiles.query_tile, problem.head_dim)) <= kTileBytes;
   };
@@ -66,6 +66,12 @@ ForwardTiles choose_forward_tiles(const Problem& problem) {
   while (tiles.key_tile > 64 &&
          (!fits() || problem.value_dim / 2 + tiles.key_tile * 3 / 4 > fragment_registers)) {
     tiles.key_tile -= key_step;
+  }
+  if (widest(problem) <= 64 && !has_heavy_options(problem) && !problem.bias.given()) {
+    // The softmax is the limit: a third warpgroup hides more of it, and one step is cheaper than two.
+    const Sequence typical = typical_sequence(problem);
+    if (typical.q_length > 2048) tiles.query_tile = 192;
+    if (typical.kv_length <= 80) tiles.key_tile = 80;
   }
   let_sweep_change("forward.query_tile", tiles.query_tile);
   let_sweep_change("forward.key_tile", tiles.key_tile);
@@ -78,8 +84,6 @@ ForwardTiles choose_forward_tiles(const Problem& problem) {
 
   let_sweep_change("forward.stages", tiles.stages);
   let_sweep_change("forward.query_stages", tiles.query_stages);
-  let_sweep_change("forward.take_turns", tiles.take_turns);
-  let_sweep_change("forward.slack", tiles.slack);
   let_sweep_change("forward.helper_registers", tiles.helper_registers);
   return tiles;
 }
@@ -119,7 +123,7 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   const bool reweighs = problem.softcap > 0 || problem.dropout.threshold > 0;
   if (widest(problem) <= 64 && !reweighs && !has_heavy_options(problem)) tiles.query_tile = 128;
   let_sweep_change("backward.query_tile", tiles.query_tile);
-  tiles.early_values = tiles.query_tile == 64 && !reweighs;
+  if (reweighs) tiles.value_pieces = 0;
 
   const auto grow = [&](int& stages) {
     ++stages;
@@ -134,8 +138,11 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   let_sweep_change("backward.stages", tiles.stages);
   let_sweep_change("backward.key_stages", tiles.key_stages);
   let_sweep_change("backward.sum_stages", tiles.sum_stages);
-  let_sweep_change("backward.early_values", tiles.early_values);
-  let_sweep_change("backward.prefetch", tiles.prefetch);
+  let_sweep_change("backward.value_pieces", tiles.value_pieces);
+  let_sweep_change("backward.keys_before", tiles.keys_before);
+  tiles.seeds_scores = problem.softcap == 0 && problem.scale > 1e-30 && problem.scale < 1e30;
+  let_sweep_change("backward.seeds_scores", tiles.seeds_scores);
+
   let_sweep_change("backward.heads_outer", tiles.heads_outer);
   let_sweep_change("backward.helper_registers", tiles.helper_registers);
   return tiles;
@@ -154,7 +161,10 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
     return policy;
   }
 
-  policy.fixed_heads_per_unit = 0;
+  // With lengths on the device, any cut costs fp32 sums for all keys: without groups it is not worth that.
+  policy.fixed_heads_per_unit = problem.ragged() && problem.group() == 1 ? 1 : 0;
+  policy.fewest_steps = 10;
+  let_sweep_change("backward.fewest_steps", policy.fewest_steps);
   policy.may_cut_tail = !(problem.deterministic && problem.ragged());
   policy.lookahead = 1;
   policy.tail_waves = 1.5F;
@@ -162,7 +172,7 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
   // A mask usually leaves out half the steps or more.
   policy.most_average_steps = problem.mask.given() || problem.queries.segments.given() ? 600 : 300;
   policy.bulk_share = 0.3F;
-  policy.tail_share = 0.08F;
+  policy.tail_share = 0.06F;
   let_sweep_change("backward.lookahead", policy.lookahead);
   let_sweep_change("backward.tail_waves", policy.tail_waves);
   let_sweep_change("backward.lag_steps", policy.lag_steps);

@@ -12,13 +12,7 @@ struct KeyStreamTiles {
   int key_tile = 128;
   int stages = 2;
   int query_stages = 1;
-  int bias_stages = 2;
   int helper_registers = 40;
-};
-
-struct ForwardTiles : KeyStreamTiles {
-  bool take_turns = true;
-  int slack = 5;
 };
 
 // For the kernels that stream queries past a key tile.
@@ -29,8 +23,10 @@ struct BackwardTiles {
   int key_stages = 1;
   int sum_stages = 2;
   int helper_registers = 40;
-  bool early_values = false;
-  bool prefetch = false;
+  int value_pieces = 2;
+  int keys_before = 0;
+  bool seeds_scores = false;
+
   bool heads_outer = false;
 };
 
@@ -39,7 +35,7 @@ inline bool is_wide(const Problem& problem) { return greater(problem.head_dim, p
 
 KeyStreamTiles choose_query_gradient_tiles(const Problem& problem);
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem);
-ForwardTiles choose_forward_tiles(const Problem& problem);
+KeyStreamTiles choose_forward_tiles(const Problem& problem);
 BackwardTiles choose_backward_tiles(const Problem& problem);
 Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
 

@@ -16,6 +16,7 @@ template <class Config>
 struct Backward {
   using Params = BackwardParams;
   using Stream = QueryStream<Config>;
+  using Step = TransposedStep<Config>;
   using Sums = SharedSums<Config::kSumStages>;
   static constexpr int kThreads = 3 * kWarpgroup;
   static constexpr int kBlocksPerMultiprocessor = 1;
@@ -40,21 +41,32 @@ struct Backward {
   static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
   static constexpr int kGradientsWritten = 1;  // the named barrier that both warpgroups pass before dQ
 
+  // Whether other items add to this one's dK and dV.
+  static HEEDFUL_DEVICE bool shares_keys(const Params& params, const Work& work) {
+    return any_lane(work.heads != params.schedule.group || work.query_parts > 1);
+  }
+
   class Computer {
    public:
     HEEDFUL_DEVICE Computer(const Params& params, Shared& shared, int warp)
-        : params_(params), shared_(shared), control_(shared.control), warp_(warp) {}
+        : params_(params),
+          shared_(shared),
+          control_(shared.control),
+          warp_(warp),
+          step_(params, shared.control, 16 * warp) {}
 
     HEEDFUL_DEVICE void run() {
-      for (WorkQueue::Position item;; item.advance(), key_use_.advance()) {
+      for (Item item;; item.advance(), key_use_.advance()) {
         const Work& work = control_.queue.wait(item);
         if (uniform(work.heads) == 0) return;
         clear(d_k_);
         clear(d_v_);
         control_.keys.wait(key_use_);
-        bool more = uniform(int{control_.has_steps[key_use_.stage()]}) != 0;
-        if (!more) control_.keys.release(key_use_);
-        while (more) more = take_step(work);
+        if (uniform(int{control_.has_steps[key_use_.stage()]}) != 0) {
+          take_steps(work);
+        } else {
+          control_.keys.release(key_use_);
+        }
         write_key_gradients(work, d_v_, params_.gradients.d_v, Config::kValueDim,
                             params_.constants.keep_scale);
         write_key_gradients(work, d_k_, params_.gradients.d_k, Config::kHeadDim, params_.constants.scale);
@@ -63,74 +75,97 @@ struct Backward {
     }
 
    private:
-    // False after the item's last.
-    HEEDFUL_DEVICE bool take_step(const Work& work) {
+    using Operands = uint32_t[kScoreCount / 8][4];
+
+    // Issuing a product blocks until all but about four of its instructions are done, so arithmetic overlaps
+    // only what was issued just before it.
+    HEEDFUL_DEVICE void take_steps(const Work& work) {
       const int first_row = warp_ / 4 * 64;
       const auto& k = shared_.tiles.k[key_use_.stage()];
-      const auto& q = shared_.tiles.q[query_use_.stage()];
-      const auto& d_out = shared_.tiles.d_out[query_use_.stage()];
-      float weights[kScoreCount];
-      float gradients[kScoreCount];
-      control_.queries.wait(query_use_);
-      multiply_rows<kType>(weights, k, first_row, q);
-      multiply_rows<kType>(gradients, shared_.tiles.v[key_use_.stage()], first_row, d_out);
+      const auto& v = shared_.tiles.v[key_use_.stage()];
+      for (bool last = false; !last; query_use_.advance()) {
+        const auto& q = shared_.tiles.q[query_use_.stage()];
+        const auto& d_out = shared_.tiles.d_out[query_use_.stage()];
+        float weights[kScoreCount];
+        float gradients[kScoreCount];
+        step_.begin(query_use_, weights);
+        step_.seed_gradients(gradients);
+        multiply_rows<kType>(weights, k, first_row, q, Step::kSeedsScores);
+        multiply_rows<kType>(gradients, v, first_row, d_out, Step::kSeedsGradients);
+        step_.find_visibility(work);
+        finish<1>(weights);
+        step_.take_scores(weights, work, shared_.tiles, bias_use_);
 
-      TransposedStep<Config> step(params_, control_, work, query_use_.stage(), 16 * warp_);
-      finish<1>(weights);
-      step.rebuild(weights, shared_.tiles, bias_use_);
+        Operands packed_weights;
+        if constexpr (Config::kValuePieces > 0) {
+          // Each piece of dV runs while the next is exponentiated.
+          constexpr int kPiece = Config::kQueryTile / Config::kValuePieces;
+          HEEDFUL_UNROLL
+          for (int query = 0; query < Config::kQueryTile; query += kPiece) {
+            step_.exponentiate(weights, query / 2, (query + kPiece) / 2);
+            pack_operands<kType>(packed_weights, weights, query / 2, (query + kPiece) / 2);
+            multiply<kType>(d_v_, packed_weights, d_out, true, {query, query + kPiece});
+            if (query == 0) finish<1>(gradients);
+          }
+          step_.differentiate(gradients, weights, work);
+        } else {
+          step_.exponentiate(weights);
+          pin(weights);
+          control_.queries.end_basic_block(query_use_);
+          finish<0>(gradients);
+          step_.differentiate(gradients, weights, work);
+          pack_operands<kType>(packed_weights, weights);
+          multiply<kType>(d_v_, packed_weights, d_out);
+        }
+        Operands packed_gradients;
+        pack_operands<kType>(packed_gradients, gradients);
+        share_gradients(packed_gradients);
+        // dK has no need of the other warpgroup: a part of it covers the barrier, and the rest dQ's way out.
+        constexpr int kBefore = Config::kQueryTile / 4 * Config::kKeysBefore;
+        if constexpr (kBefore > 0) multiply<kType>(d_k_, packed_gradients, q, true, {0, kBefore});
+        fence_shared_for_async();
+        barrier_sync(kGradientsWritten, 2 * kWarpgroup);
 
-      // With registers to spare, dV runs while the gradients are worked out.
-      uint32_t packed_weights[kScoreCount / 8][4];
-      if constexpr (Config::kEarlyValues) {
-        pack_operands<kType>(packed_weights, weights);
-        multiply<kType>(d_v_, packed_weights, d_out);
-      } else {
-        pin(weights);
-        control_.queries.end_basic_block(query_use_);
+        float d_q[kQueryCount];
+        multiply_columns<kType>(d_q, shared_.score_gradients, kSplitRows ? first_row : 0, k,
+                                first_query_column());
+        multiply<kType>(d_k_, packed_gradients, q, true, {kBefore, Config::kQueryTile});
+        finish<1>(d_v_, packed_weights, d_q);
+        arrive_as_warp(shared_.gradients_read);
+        last = (step_.flags() & kLastStep) != 0;
+        if (last) control_.keys.release(key_use_);
+        write_query_gradient(work, d_q);
+        finish<0>(d_k_, packed_gradients);
+        control_.queries.release(query_use_);
       }
-      finish<Config::kEarlyValues ? 1 : 0>(gradients);
-      step.differentiate(gradients, weights);
-      uint32_t packed_gradients[kScoreCount / 8][4];
-      pack_operands<kType>(packed_gradients, gradients);
-      if constexpr (!Config::kEarlyValues) {
-        pack_operands<kType>(packed_weights, weights);
-        multiply<kType>(d_v_, packed_weights, d_out);
-      }
+    }
 
+    HEEDFUL_DEVICE void share_gradients(const Operands& gradients) {
       mbarrier_wait(shared_.gradients_read, gradients_parity_);
       gradients_parity_ ^= 1;
-      store_operands(shared_.score_gradients, 16 * warp_, packed_gradients);
-      fence_shared_for_async();
-      barrier_sync(kGradientsWritten, 2 * kWarpgroup);
+      store_operands(shared_.score_gradients, 16 * warp_, gradients);
+    }
 
-      float d_q[kQueryCount];
-      const int first_column = kSplitRows ? 0 : warp_ / 4 * 2 * kQueryCount;
-      multiply_columns<kType>(d_q, shared_.score_gradients, kSplitRows ? first_row : 0, k, first_column);
-      multiply<kType>(d_k_, packed_gradients, q);
-      finish<1>(d_v_, packed_weights, d_q);
-      arrive_as_warp(shared_.gradients_read);
-      if (step.last()) control_.keys.release(key_use_);
+    HEEDFUL_DEVICE int first_query_column() const { return kSplitRows ? 0 : warp_ / 4 * 2 * kQueryCount; }
 
-      if (step.contributors() == 1 || shared_.sums.exchange(round_, shared_.stages, d_q)) {
-        const View& to = params_.gradients.d_q;
-        const Place<true> place = step.place();
-        const int32_t query = place.first_query + 16 * (kSplitRows ? warp_ : warp_ % 4);
-        store_rows<Config::kGradientType>(
-            to, to.offset(work.sequence.batch, place.head, work.sequence.q_first_row + query) + first_column,
-            to.given() ? work.sequence.q_length - query : 0, Config::kHeadDim - first_column, d_q,
-            {params_.constants.scale, params_.constants.scale});
-      }
-      finish<0>(d_k_, packed_gradients);
-      control_.queries.release(query_use_);
-      query_use_.advance();
-      return !step.last();
+    HEEDFUL_DEVICE void write_query_gradient(const Work& work, float (&d_q)[kQueryCount]) {
+      if ((step_.flags() & kSharedQueries) != 0 && !shared_.sums.exchange(round_, shared_.stages, d_q))
+        return;
+      const View& to = params_.gradients.d_q;
+      const Place<true> place = step_.place(work);
+      const int32_t query = place.first_query + 16 * (kSplitRows ? warp_ : warp_ % 4);
+      store_rows<Config::kGradientType>(
+          to,
+          to.offset(work.sequence.batch, place.head, work.sequence.q_first_row + query) +
+              first_query_column(),
+          to.given() ? work.sequence.q_length - query : 0, Config::kHeadDim - first_query_column(), d_q,
+          {params_.constants.scale, params_.constants.scale});
     }
 
     template <int kCount>
     HEEDFUL_DEVICE void write_key_gradients(const Work& work, float (&x)[kCount], const View& to, int columns,
                                             float factor) {
-      if (uniform(work.heads) != params_.schedule.group && !shared_.sums.exchange(round_, shared_.stages, x))
-        return;
+      if (shares_keys(params_, work) && !shared_.sums.exchange(round_, shared_.stages, x)) return;
       store_key_rows<Config>(to, work, work.kv_head, 16 * warp_, columns, x, factor);
     }
 
@@ -138,6 +173,7 @@ struct Backward {
     Shared& shared_;
     typename Stream::Control& control_;
     const int warp_;
+    Step step_;
 
     Cursor<Config::kKeyStages> key_use_;
     Cursor<Config::kStages> query_use_;
@@ -155,29 +191,33 @@ struct Backward {
     const BackwardScratch& scratch = params.scratch;
     typename Sums::Position round;
 
-    const auto announce_queries = [&](const Work& work, int32_t head, int32_t tile, int32_t entry) {
+    const auto announce_queries = [&](const Work& work, const typename Stream::Prepared& prepared,
+                                      int owner) {
+      const int32_t entry = shuffle(prepared.entry, owner);
       const uint32_t contributors =
-          static_cast<const typename Stream::Statistics*>(scratch.statistics)[entry].facts.contributors;
+          static_cast<const typename Stream::Statistics*>(scratch.statistics)[entry].contributors;
       SumState& state = scratch.query_states[entry];
       uint32_t rank = 0;
       if constexpr (kInOrder) {
         const Sequence& sequence = work.sequence;
+        const int32_t head = shuffle(prepared.step.head(), owner);
+        const int32_t tile = shuffle(prepared.step.first(), owner) / Config::kQueryTile;
         const int32_t first = kTiling.key_tiles_of(sequence, tile).begin;
-        rank = count_steps<Config>(work.tile - first, [&](int32_t n) {
+        rank = count_steps<kIsSparse<Config>>(work.tile - first, [&](int32_t n) {
           return params.tiles.template coverage<Config>(sequence, head, kTiling.queries(sequence, tile),
                                                         kTiling.keys(sequence, first + n));
         });
       } else {
         rank = Sums::draw_rank(state);
       }
-      if (contributors == 1) return;
+      if (uniform(contributors) == 1) return;
       shared.sums.announce(round, scratch.query_sums + int64_t{entry} * (kQueryCount * kSumThreads), state,
                            kQueryCount, rank, contributors, kInOrder);
     };
 
     const auto announce_keys = [&](const Work& work) {
       const int32_t group = params.schedule.group;
-      if (work.heads == group) return;
+      if (!shares_keys(params, work)) return;
       const int64_t entry =
           tile_entry(work.key_slot, kTiling.key_tiles(work.sequence),
                      static_cast<int32_t>(params.problem.kv_heads), work.kv_head, work.tile) -
@@ -185,13 +225,14 @@ struct Backward {
       SumState* state = scratch.key_states + entry * kKeySumsPerTile;
       float* sum = scratch.key_sums + entry * ((kKeyCount + kValueCount) * kSumThreads);
       const uint32_t rank =
-          kInOrder ? (work.head - work.kv_head * group) / work.heads : Sums::draw_rank(*state);
+          kInOrder ? (work.head - work.kv_head * group) / work.heads * work.query_parts + work.query_part
+                   : Sums::draw_rank(*state);
       HEEDFUL_NO_UNROLL
       for (int done = 0; done < kValueCount + kKeyCount;) {
         const int floats =
             lesser(kRoundFloats, (done < kValueCount ? kValueCount : kValueCount + kKeyCount) - done);
-        shared.sums.announce(round, sum + done * kSumThreads, *state++, floats, rank, group / work.heads,
-                             kInOrder);
+        shared.sums.announce(round, sum + done * kSumThreads, *state++, floats, rank,
+                             group / work.heads * work.query_parts, kInOrder);
         done += floats;
       }
     };

@@ -24,6 +24,7 @@ struct BackwardBias {
   static constexpr int kHeadPanels = ceil_div(Config::kHeadDim, kPanelColumns);
   static constexpr int kValuePanels = ceil_div(Config::kValueDim, kPanelColumns);
   static constexpr int kDescribed = 4;
+  static constexpr uint32_t kNoMoreWork = 1U << 30;
   static constexpr uint32_t kNoScores = 1U << 31;  // the only step of an item that no query sees
   static_assert(Config::kQueryTile == 128 && greater(kHeadPanels, kValuePanels) <= Config::kStages);
 
@@ -33,9 +34,12 @@ struct BackwardBias {
     Tile<Config::kKeyTile, kPanelColumns> keys;
   };
 
-  struct BiasStep : Step {
+  struct BiasStep {
+    uint32_t flags;
+    int32_t head, first_query, first_key;
     Sequence sequence;
-    int32_t first_query;
+    RowFacts::Source facts;
+    DropoutStream dropout;
     int64_t destination;  // of the item
   };
 
@@ -61,15 +65,15 @@ struct BackwardBias {
         load_item(ticket % params_.plan.tiles_of_bias, ticket / params_.plan.tiles_of_bias);
         ticket = uniform(next);
       }
-      describe([](BiasStep& step) { step.flags = kNoMoreWork; });
+      describe(0, [](BiasStep& step) { step.flags = kNoMoreWork; });
     }
 
    private:
     template <class Function>
-    HEEDFUL_DEVICE const BiasStep& describe(Function fill) {
+    HEEDFUL_DEVICE const BiasStep& describe(int owner, Function fill) {
       Mbarrier& barrier = shared_.step_pipe.acquire(step_use_);
       BiasStep& step = shared_.steps[step_use_.stage()];
-      if (elect_one()) {
+      if (lane() == owner) {
         fill(step);
         mbarrier_arrive(barrier);
       }
@@ -85,10 +89,6 @@ struct BackwardBias {
       return {first, first + clamped(sequence.kv_length - first, 0, Config::kKeyTile)};
     }
 
-    HEEDFUL_DEVICE BiasPlace locate(uint32_t tile, uint32_t sharer) const {
-      return params_.plan.own.locate(tile) + params_.plan.shared.locate(sharer);
-    }
-
     HEEDFUL_DEVICE uint32_t coverage(const BiasPlace& at) const {
       const Sequence sequence = sequence_of(params_.problem, at.batch());
       const Range queries = used_queries(sequence, at.query_tile * Config::kQueryTile);
@@ -99,45 +99,48 @@ struct BackwardBias {
     }
 
     HEEDFUL_DEVICE void load_item(uint32_t tile, uint32_t part) {
-      const uint32_t first = part * params_.plan.sharers_per_part;
-      StepFinder<true> finder(
-          static_cast<int32_t>(lesser(params_.plan.sharers_per_part, params_.plan.sharers - first)));
-      const auto coverage_of = [&](int32_t n) { return coverage(locate(tile, first + n)); };
-      finder.advance(coverage_of);
-      for (uint32_t flags = kFirstStep; (flags & kLastStep) == 0; flags &= kLastStep) {
-        const bool empty = finder.done();
-        const uint32_t sharer = first + finder.index();
-        flags |= finder.flags() | (empty ? kNoScores : 0);
-        finder.advance(coverage_of);
-        if (finder.done()) flags |= kLastStep;
+      const BiasGradientPlan& plan = params_.plan;
+      const uint32_t first = part * plan.sharers_per_part;
+      const auto count = static_cast<int32_t>(lesser(plan.sharers_per_part, plan.sharers - first));
+      const auto place_of = [&](int32_t n) { return plan.own.locate(tile) + plan.shared.locate(first + n); };
+      const auto coverage_of = [&](int32_t n) { return coverage(place_of(n)); };
+      const auto begin_step = [&](BiasStep& step, const BiasPlace& at, uint32_t flags) {
+        step.flags = flags;
+        step.head = at.head;
+        step.first_query = at.query_tile * Config::kQueryTile;
+        step.first_key = at.key_tile * Config::kKeyTile;
+        if ((flags & kLastStep) == 0) return;
+        const BiasPlace own = plan.own.locate(tile);
+        step.destination = part * plan.part_stride +
+                           plan.destination.offset(own.batch(), own.head, own.query_tile * Config::kQueryTile,
+                                                   own.key_tile * Config::kKeyTile);
+      };
 
-        const BiasStep& step = describe([&](BiasStep& next) {
-          const BiasPlace own = params_.plan.own.locate(tile);
-          next.destination =
-              part * params_.plan.part_stride +
-              params_.plan.destination.offset(own.batch(), own.head, own.query_tile * Config::kQueryTile,
-                                              own.key_tile * Config::kKeyTile);
-          const BiasPlace at = empty ? own : own + params_.plan.shared.locate(sharer);
-          next.first_query = at.query_tile * Config::kQueryTile;
-          next.first = at.key_tile * Config::kKeyTile;
-          next.head = at.head;
-          next.flags = flags;
-          if (empty) return;
-          next.sequence = sequence_of(params_.problem, at.batch());
-          const Range queries{next.first_query, next.first_query + Config::kQueryTile};
-          if (queries.end > next.sequence.q_length ||
-              !next.sequence.sees_all(queries, {next.first, next.first + Config::kKeyTile})) {
-            next.flags |= kOnEdge;
-          }
-          if constexpr (Config::kDropout)
-            next.dropout = dropout_stream(params_.problem.dropout, at.batch(), at.head);
-        });
-        if (empty) return;
-        load_panels(step, params_.q, params_.problem.q, params_.k, params_.problem.k, Config::kHeadDim);
-        if ((flags & kFirstStep) != 0) load_bias(step);
-        load_panels(step, params_.d_out, params_.gradients.d_out, params_.v, params_.problem.v,
-                    Config::kValueDim);
-      }
+      const int32_t last = last_step<true>(count, coverage_of);
+      if (last < 0)
+        describe(0, [&](BiasStep& step) { begin_step(step, plan.own.locate(tile), kNoScores | kLastStep); });
+      for_each_step<true>(
+          last, coverage_of, place_of, [&](const BiasPlace& at, int owner, uint32_t flags, int32_t) {
+            const BiasStep& step = describe(owner, [&](BiasStep& next) {
+              begin_step(next, at, flags);
+              complete_step(next, at);
+            });
+            load_panels(step, params_.q, params_.problem.q, params_.k, params_.problem.k, Config::kHeadDim);
+            if ((flags & kFirstStep) != 0) load_bias(step);
+            load_panels(step, params_.d_out, params_.gradients.d_out, params_.v, params_.problem.v,
+                        Config::kValueDim);
+          });
+    }
+
+    HEEDFUL_DEVICE void complete_step(BiasStep& step, const BiasPlace& at) const {
+      const Problem& problem = params_.problem;
+      step.sequence = sequence_of(problem, at.batch());
+      const Range queries{step.first_query, step.first_query + Config::kQueryTile};
+      const Range keys{step.first_key, step.first_key + Config::kKeyTile};
+      if (queries.end > step.sequence.q_length || !step.sequence.sees_all(queries, keys))
+        step.flags |= kOnEdge;
+      step.facts = RowFacts::Source::at(params_, {problem, step.sequence, at.head, queries.begin, 0});
+      if constexpr (Config::kDropout) step.dropout = dropout_stream(problem.dropout, at.batch(), at.head);
     }
 
     HEEDFUL_DEVICE void load_bias(const BiasStep& step) {
@@ -150,7 +153,7 @@ struct BackwardBias {
           const Rows rows =
               BiasTile::rows_of(problem.bias, problem.bias.offset(step.sequence.batch, step.head), queries);
           mbarrier_arrive_expecting(barrier, BiasTile::kBytes);
-          shared_.bias[bias_use_.stage()].load(params_.bias, rows, barrier, Eviction::kFirst, step.first);
+          shared_.bias[bias_use_.stage()].load(params_.bias, rows, barrier, Eviction::kFirst, step.first_key);
         }
         bias_use_.advance();
       }
@@ -165,7 +168,7 @@ struct BackwardBias {
       const Rows keys = decltype(Panels::keys)::rows_of(
           key_view,
           key_view.offset(sequence.batch, step.head / params_.schedule.group, sequence.kv_first_row),
-          stored_keys(sequence, step.first));
+          stored_keys(sequence, step.first_key));
       HEEDFUL_NO_UNROLL
       for (int column = 0; column < columns; column += kPanelColumns, panel_use_.advance()) {
         Mbarrier& barrier = shared_.panel_pipe.acquire(panel_use_);
@@ -212,7 +215,8 @@ struct BackwardBias {
       for (int column = 0; column < kColumns; column += kPanelColumns, issued_.advance()) {
         shared_.panel_pipe.wait(issued_);
         const Panels& panels = shared_.panels[issued_.stage()];
-        multiply_rows<kType>(d, panels.queries, warp_ / 4 * 64, panels.keys, column > 0, kColumns - column);
+        multiply_rows<kType>(d, panels.queries, warp_ / 4 * 64, panels.keys, column > 0,
+                             {0, kColumns - column});
       }
     }
 
@@ -224,8 +228,8 @@ struct BackwardBias {
     HEEDFUL_DEVICE void take_step(const BiasStep& step, uint32_t flags, Cursor<kDescribed> use) {
       constexpr bool kBothFit = kHeadPanels + kValuePanels <= Config::kStages;
       const Place<false> place{params_.problem, step.sequence, step.head, step.first_query + 16 * warp_,
-                               step.first};
-      const RowFacts facts(params_, place);
+                               step.first_key};
+      const RowFacts facts(params_, step.facts, 16 * warp_);
       Visibility<kScoreCount> visibility;
       if (hides(flags)) visibility.template find<Config>(place, (flags & kPartial) != 0);
       float weights[kScoreCount];
@@ -239,7 +243,7 @@ struct BackwardBias {
       modify<Config>(weights, place, params_.constants);
       if constexpr (kTiledBias) {
         shared_.bias_pipe.wait(bias_use_);
-        add_tile<kType, false>(weights, shared_.bias[bias_use_.stage()], 16 * warp_);
+        add_bias_tile<Config, false>(weights, shared_.bias[bias_use_.stage()], 16 * warp_, params_.constants);
         if ((flags & kLastStep) != 0) {
           shared_.bias_pipe.release(bias_use_);
           bias_use_.advance();
@@ -268,7 +272,7 @@ struct BackwardBias {
                                                 : params_.problem.queries.longest - step.first_query) -
                        16 * warp_;
       const int columns =
-          params_.plan.keeps_columns ? Config::kKeyTile : params_.problem.keys.longest - step.first;
+          params_.plan.keeps_columns ? Config::kKeyTile : params_.problem.keys.longest - step.first_key;
       if constexpr (Config::kAligned) {
         store_rows<Config::kGradientType>(to, first, rows, columns, sum_, {1, 1});
       } else {

@@ -32,22 +32,21 @@ struct BackwardKeys {
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
 
-  // Runs step(work, key stage, query use, sum), which says whether it was the last, and stores the sum.
+  // Calls take_step(work, key stage, query use, sum), which returns the step's flags, and stores each sum.
   template <int kColumns, class Function>
-  static HEEDFUL_DEVICE void for_each_step(Shared& shared, int warp, const View& to, float factor,
-                                           Function step) {
+  static HEEDFUL_DEVICE void sum_over_steps(Shared& shared, int warp, const View& to, float factor,
+                                            Function take_step) {
     auto& control = shared.control;
     Cursor<Config::kKeyStages> key_use;
     Cursor<Config::kStages> query_use;
-    for (WorkQueue::Position item;; item.advance(), key_use.advance()) {
+    for (Item item;; item.advance(), key_use.advance()) {
       const Work& work = control.queue.wait(item);
       if (uniform(work.heads) == 0) return;
       float sum[round_up(kColumns, 16) / 2];
       clear(sum);
       control.keys.wait(key_use);
       for (bool last = uniform(int{control.has_steps[key_use.stage()]}) == 0; !last; query_use.advance()) {
-        control.queries.wait(query_use);
-        last = step(work, key_use.stage(), query_use, sum);
+        last = (take_step(work, key_use.stage(), query_use, sum) & kLastStep) != 0;
         control.queries.release(query_use);
       }
       control.keys.release(key_use);
@@ -63,13 +62,17 @@ struct BackwardKeys {
     Cursor<1> bias_use;
     const auto take_step = [&](const Work& work, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_v) {
       float weights[kScoreCount];
-      multiply_rows<kType>(weights, shared.tiles.k[key_stage], 0, shared.tiles.q[use.stage()]);
-      Step step(params, shared.control, work, use.stage(), 16 * warp);
+      Step step(params, shared.control, 16 * warp);
+      step.begin(use, weights);
+      multiply_rows<kType>(weights, shared.tiles.k[key_stage], 0, shared.tiles.q[use.stage()],
+                           Step::kSeedsScores);
+      step.find_visibility(work);
       finish<0>(weights);
-      step.rebuild(weights, shared.tiles, bias_use);
+      step.take_scores(weights, work, shared.tiles, bias_use);
+      step.exponentiate(weights);
 
       float factors[kScoreCount];
-      step.split_weights(factors, weights);
+      step.split_weights(factors, weights, work);
       Mbarrier& filled = handover.pipe.acquire(handover_use);
       HEEDFUL_UNROLL
       for (int i = 0; i < kScoreCount; i += 4) {
@@ -82,10 +85,10 @@ struct BackwardKeys {
       pack_operands<kType>(packed, weights);
       multiply<kType>(d_v, packed, shared.tiles.d_out[use.stage()]);
       finish<0>(d_v, packed);
-      return step.last();
+      return step.flags();
     };
-    for_each_step<Config::kValueDim>(shared, warp, params.gradients.d_v, params.constants.keep_scale,
-                                     take_step);
+    sum_over_steps<Config::kValueDim>(shared, warp, params.gradients.d_v, params.constants.keep_scale,
+                                      take_step);
   }
 
   static HEEDFUL_DEVICE void compute_keys(const Params& params, Shared& shared, int warp) {
@@ -93,20 +96,20 @@ struct BackwardKeys {
     Cursor<1> handover_use;
     const auto take_step = [&](const Work&, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_k) {
       float gradients[kScoreCount];
-      multiply_rows<kType>(gradients, shared.tiles.v[key_stage], 0, shared.tiles.d_out[use.stage()]);
-      const uint32_t flags = uniform(shared.control.steps[use.stage()].flags);
+      Step step(params, shared.control, 16 * warp);
+      step.begin(use);
+      step.seed_gradients(gradients);
+      multiply_rows<kType>(gradients, shared.tiles.v[key_stage], 0, shared.tiles.d_out[use.stage()],
+                           Step::kSeedsGradients);
       finish<0>(gradients);
 
       handover.pipe.wait(handover_use);
-      const float* deltas = shared.control.statistics[use.stage()].deltas;
       HEEDFUL_UNROLL
       for (int i = 0; i < kScoreCount; i += 4) {
         const Floats4 factors = handover.weights[i / 4][lane()];
         HEEDFUL_UNROLL
-        for (int n = 0; n < 4; ++n) {
-          gradients[i + n] = Step::differentiate(gradients[i + n], factors.value[n],
-                                                 Step::of_query(deltas, i + n), params.constants);
-        }
+        for (int n = 0; n < 4; ++n)
+          gradients[i + n] = step.differentiate(i + n, gradients[i + n], factors.value[n]);
       }
       handover.pipe.release(handover_use);
       handover_use.advance();
@@ -115,9 +118,9 @@ struct BackwardKeys {
       pack_operands<kType>(packed, gradients);
       multiply<kType>(d_k, packed, shared.tiles.q[use.stage()]);
       finish<0>(d_k, packed);
-      return (flags & kLastStep) != 0;
+      return step.flags();
     };
-    for_each_step<Config::kHeadDim>(shared, warp, params.gradients.d_k, params.constants.scale, take_step);
+    sum_over_steps<Config::kHeadDim>(shared, warp, params.gradients.d_k, params.constants.scale, take_step);
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {

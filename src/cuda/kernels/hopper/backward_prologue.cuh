@@ -85,8 +85,8 @@ struct BackwardPrologue {
     if (params.gradients.d_lse.given())
       delta -= *params.gradients.d_lse.at<float>(batch, head, stored_row(n));
     if (lse == -infinity()) delta = 0;
-    statistics.offsets[n] = exponent_offset(lse, huge);
-    statistics.deltas[n] = delta;
+    statistics.offsets[n] = exponent_offset(lse, huge, params.lse_factor);
+    statistics.minus_deltas[n] = -delta;
     if (params.deltas.given() && n < queries.size())
       *params.deltas.at<float>(batch, head, stored_row(n)) = delta;
     return huge;
@@ -139,14 +139,15 @@ struct BackwardPrologue {
     uint32_t contributors = 1;
     if (Config::kSumsQueries && params.gradients.d_q.given()) {
       const Range key_tiles = tiling().key_tiles_of(sequence, tile);
-      contributors = count_steps<Config>(key_tiles.size(), [&](int32_t n) {
+      contributors = count_steps<kIsSparse<Config>>(key_tiles.size(), [&](int32_t n) {
         return params.tiles.template coverage<Config>(sequence, head, queries,
                                                       tiling().keys(sequence, key_tiles.begin + n));
       });
     }
     if (contributors == 0) clear_query_gradient(params, sequence, head, queries);
     if (lane() != 0) return;
-    statistics.facts = {contributors, huge ? 1U : 0U};
+    statistics.facts = (huge ? kHugeLse : 0) | (contributors > 1 ? kSharedQueries : 0);
+    statistics.contributors = contributors;
     scratch.query_states[entry] = {};
   }
 };

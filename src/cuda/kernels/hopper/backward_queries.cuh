@@ -33,13 +33,13 @@ struct BackwardQueries {
     auto& control = shared.control;
     Cursor<1> query_use;
     Cursor<Config::kStages> key_use;
-    Cursor<Config::kBiasStages> bias_use;
-    for (WorkQueue::Position item;; item.advance(), query_use.advance()) {
+    Cursor<Stream::kBiasStages> bias_use;
+    for (Item item;; item.advance(), query_use.advance()) {
       const Work& work = control.queue.wait(item);
       if (uniform(work.heads) == 0) return;
       const Sequence& sequence = work.sequence;
       Place<false> place{params.problem, sequence, work.head, work.tile * Config::kQueryTile + 16 * warp, 0};
-      const RowFacts facts(params, place);
+      const RowFacts facts(params, RowFacts::Source::at(params, place), 0);
       DropoutStream dropout;
       if constexpr (Config::kDropout)
         dropout = dropout_stream(params.problem.dropout, sequence.batch, work.head);
@@ -53,17 +53,18 @@ struct BackwardQueries {
         float gradients[kScoreCount];
         control.values.wait(key_use);
         control.keys.wait(key_use);
+        const Step step = control.steps[key_use.stage()];
         multiply_rows<kType>(weights, shared.q, warp / 4 * 64, k);
         multiply_rows<kType>(gradients, shared.d_out, warp / 4 * 64, shared.tiles.v[key_use.stage()]);
-        flags = uniform(control.steps[key_use.stage()].flags);
-        place.first_key = control.steps[key_use.stage()].first;
+        flags = uniform(step.flags());
+        place.first_key = step.first();
         Visibility<kScoreCount> visibility;
-        if (hides(flags)) visibility.template find<Config>(place, (flags & kPartial) != 0);
+        if (hides(flags)) step.find_visibility<Config>(visibility, place, 16 * warp);
 
         finish<1>(weights);
         Slopes<Config, kScoreCount> slopes;
         modify(weights, slopes, place, params.constants);
-        Stream::add_bias(weights, shared.tiles, control, bias_use, 16 * warp);
+        Stream::add_bias(weights, shared.tiles, control, bias_use, 16 * warp, params.constants);
         if (hides(flags)) visibility.hide(weights);
         facts.rebuild(weights, params, place);
         pin(weights);

@@ -14,16 +14,23 @@
 
 namespace heedful::cuda::hopper {
 
+// The serving warp works out where an item's results go, which the computing warps have no time for.
+struct ForwardWork : Work {
+  alignas(16) Softmax::Ending ending;
+  int64_t out;
+};
+
 template <class Config>
 struct Forward {
   using Params = ForwardParams;
-  using Stream = KeyStream<Config>;
+  using Stream = KeyStream<Config, ForwardWork>;
   using QueryTile = Tile<Config::kQueryTile, Config::kHeadDim>;
   static constexpr int kWarpgroups = Config::kQueryTile / 64;
   static constexpr int kThreads = kWarpgroup * (kWarpgroups + 1);
   static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kScoreCount = Config::kKeyTile / 2;
   static constexpr DType kType = Config::kType;
+  static constexpr float kSlack = 5;  // weights stay below e^5, well within fp16
 
   struct Shared {
     QueryTile q[Config::kQueryStages];
@@ -39,12 +46,9 @@ struct Forward {
     HEEDFUL_DEVICE void open() const {
       if (warpgroup == kWarpgroups - 1) pass();
     }
-    HEEDFUL_DEVICE void take() const {
-      if constexpr (Config::kTakeTurns) barrier_sync(1 + warpgroup, 2 * kWarpgroup);
-    }
+    HEEDFUL_DEVICE void take() const { barrier_sync(1 + warpgroup, 2 * kWarpgroup); }
     HEEDFUL_DEVICE void pass() const {
-      if constexpr (Config::kTakeTurns)
-        barrier_arrive(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 2 * kWarpgroup);
+      barrier_arrive(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 2 * kWarpgroup);
     }
     HEEDFUL_DEVICE void close() const {
       if (warpgroup == 0) take();
@@ -57,43 +61,45 @@ struct Forward {
         : params_(params), shared_(shared), control_(shared.control), warp_(warp) {}
 
     HEEDFUL_DEVICE void run() {
-      if (!await_step()) return;
+      if (!begin_item()) return;
       const Turns turns{warp_ / 4};
       turns.open();
-      begin_item();
+      await_step();
       issue_scores();
-      take_softmax<0>();
-      pack_operands<kType>(weights_, scores_);
+      Softmax::Exponent exponent;
+      prepare_softmax<0>(exponent);
+      take_weights(exponent);
 
       Cursor<Config::kStages> value_use;
       bool accumulate = false;
-      for (; await_step(); value_use.advance()) {
-        const bool first = (flags_ & kFirstStep) != 0;
-        const WorkQueue::Position earlier_item = item_;
+      for (;; value_use.advance()) {
+        const bool first = (step_.flags() & kLastStep) != 0;
+        const Item earlier_item = item_;
         const Softmax earlier_softmax = softmax_;
         if (first) {
           item_.advance();
           query_use_.advance();
-          begin_item();
+          if (!begin_item()) {
+            item_ = earlier_item;
+            break;
+          }
         }
 
+        await_step();
         turns.take();
         issue_scores();
         issue_output(value_use, accumulate);
         turns.pass();
-        const Softmax::Rescale rescale = take_softmax<1>();
-        pin(scores_);
-        pin(softmax_.sums());
-        control_.values.end_basic_block(value_use);
+        const Softmax::Rescale rescale = prepare_softmax<1>(exponent);
         finish<0>(out_, weights_);
         control_.values.release(value_use);
-        pack_operands<kType>(weights_, scores_);
         if (first) {
           write_results(earlier_item, earlier_softmax);
         } else {
           rescale.apply(out_);
         }
         accumulate = !first;
+        take_weights(exponent);
       }
 
       issue_output(value_use, accumulate);
@@ -103,24 +109,26 @@ struct Forward {
     }
 
    private:
-    HEEDFUL_DEVICE Place<false> place(WorkQueue::Position item, int32_t first_key) const {
-      const Work& work = control_.queue.at(item);
+    HEEDFUL_DEVICE Place<false> place() const {
+      const Work& work = control_.queue.at(item_);
       return {params_.problem, work.sequence, work.head, work.tile * Config::kQueryTile + 16 * warp_,
-              first_key};
+              step_.first()};
     }
 
-    HEEDFUL_DEVICE bool await_step() {
-      control_.keys.wait(key_use_);
-      flags_ = uniform(control_.steps[key_use_.stage()].flags);
-      return flags_ != kNoMoreWork;
-    }
-
-    HEEDFUL_DEVICE void begin_item() {
+    // False if there is none.
+    HEEDFUL_DEVICE bool begin_item() {
       const Work& work = control_.queue.wait(item_);
+      if (uniform(work.heads) == 0) return false;
       softmax_ = {};
       if constexpr (Config::kDropout)
         dropout_ = dropout_stream(params_.problem.dropout, work.sequence.batch, work.head);
       control_.queries.wait(query_use_);
+      return true;
+    }
+
+    HEEDFUL_DEVICE void await_step() {
+      control_.keys.wait(key_use_);
+      step_ = control_.steps[key_use_.stage()];
     }
 
     HEEDFUL_DEVICE void issue_scores() {
@@ -133,35 +141,39 @@ struct Forward {
       multiply<kType>(out_, weights_, shared_.tiles.v[use.stage()], accumulate);
     }
 
-    // kPending products were issued after the scores.
+    // All that can be done while the kPending products after the scores still run.
     template <int kPending>
-    HEEDFUL_DEVICE Softmax::Rescale take_softmax() {
-      const Place<false> here = place(item_, control_.steps[key_use_.stage()].first);
+    HEEDFUL_DEVICE Softmax::Rescale prepare_softmax(Softmax::Exponent& exponent) {
+      const uint32_t flags = uniform(step_.flags());
       Visibility<kScoreCount> visibility;
-      if (hides(flags_)) visibility.template find<Config>(here, (flags_ & kPartial) != 0);
+      if (hides(flags)) step_.find_visibility<Config>(visibility, place(), 16 * warp_);
 
       finish<kPending>(scores_);
       control_.keys.release(key_use_);
       key_use_.advance();
-      if ((flags_ & kLastStep) != 0) control_.queries.release(query_use_);
+      if ((flags & kLastStep) != 0) control_.queries.release(query_use_);
 
-      modify<Config>(scores_, here, params_.constants);
-      Stream::add_bias(scores_, shared_.tiles, control_, bias_use_, 16 * warp_);
-      if (hides(flags_)) visibility.hide(scores_);
-      const Softmax::Rescale rescale = softmax_.absorb(scores_, params_.constants.unit, Config::kSlack);
-      if constexpr (Config::kDropout) drop(scores_, here, dropout_, params_.constants);
-      return rescale;
+      modify<Config>(scores_, place(), params_.constants);
+      Stream::add_bias(scores_, shared_.tiles, control_, bias_use_, 16 * warp_, params_.constants);
+      if (hides(flags)) visibility.hide(scores_);
+      return softmax_.move_reference(scores_, params_.constants.unit, kSlack, exponent);
     }
 
-    HEEDFUL_DEVICE void write_results(WorkQueue::Position item, const Softmax& softmax) {
-      const Place<false> here = place(item, 0);
-      const Sequence& sequence = here.sequence;
+    // The exponentials bound this, and leave room for the sums and the rounding between them.
+    HEEDFUL_DEVICE void take_weights(const Softmax::Exponent& exponent) {
+      softmax_.exponentiate(scores_, exponent);
+      if constexpr (Config::kDropout) drop(scores_, place(), dropout_, params_.constants);
+      pack_operands<kType>(weights_, scores_);
+    }
+
+    HEEDFUL_DEVICE void write_results(Item item, const Softmax& softmax) {
+      const ForwardWork& work = control_.queue.at(item);
       const View& out = params_.results.out;
+      const int first_row = 16 * warp_;
       float factors[2];
-      softmax.finish(factors, here, params_.results, params_.constants);
-      store_rows<Config::kOutType>(
-          out, out.offset(sequence.batch, here.head, sequence.q_first_row + here.first_query),
-          sequence.q_length - here.first_query, Config::kValueDim, out_, factors);
+      softmax.finish(factors, work.ending, first_row, params_.results, params_.constants);
+      store_rows<Config::kOutType>(out, work.out + first_row * out.row, work.ending.rows - first_row,
+                                   Config::kValueDim, out_, factors);
       control_.queue.release(item);
     }
 
@@ -170,11 +182,11 @@ struct Forward {
     typename Stream::Control& control_;
     const int warp_;
 
-    WorkQueue::Position item_;
+    Item item_;
     Cursor<Config::kQueryStages> query_use_;
     Cursor<Config::kStages> key_use_;
-    Cursor<Config::kBiasStages> bias_use_;
-    uint32_t flags_ = 0;
+    Cursor<Stream::kBiasStages> bias_use_;
+    Step step_;
     DropoutStream dropout_;
     Softmax softmax_;
     float scores_[kScoreCount];
@@ -191,6 +203,15 @@ struct Forward {
                                 });
   }
 
+  static HEEDFUL_DEVICE void serve(const Params& params, Shared& shared) {
+    shared.control.queue.template serve<true>(params.schedule, Stream::tiling(), [&](ForwardWork& work) {
+      const Sequence& sequence = work.sequence;
+      const int32_t query = work.tile * Config::kQueryTile;
+      work.ending = Softmax::Ending::at({params.problem, sequence, work.head, query, 0}, params.results);
+      work.out = params.results.out.offset(sequence.batch, work.head, sequence.q_first_row + query);
+    });
+  }
+
   static HEEDFUL_DEVICE void run(const Params& params) {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
@@ -200,7 +221,7 @@ struct Forward {
     split_roles<kWarpgroups, Config::kHelperRegisters>(
         [&](int warp) {
           if (warp == 0) load(params, shared);
-          if (warp == 1) shared.control.queue.template serve<true>(params.schedule, Stream::tiling());
+          if (warp == 1) serve(params, shared);
         },
         [&](int warp) { Computer(params, shared, warp).run(); });
   }

@@ -7,10 +7,11 @@
 
 namespace heedful::cuda::hopper {
 
-template <class Config>
+template <class Config, class Entry = Work>
 struct KeyStream {
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return {Config::kQueryTile, Config::kKeyTile, false}; }
   static constexpr bool kTiledBias = Config::kBias == kBiasTiled;
+  static constexpr int kBiasStages = 2;
   using KeyTile = Tile<Config::kKeyTile, Config::kHeadDim>;
   using ValueTile = Tile<Config::kKeyTile, Config::kValueDim>;
   using BiasTile = Tile<Config::kQueryTile, Config::kKeyTile>;
@@ -19,13 +20,13 @@ struct KeyStream {
     KeyTile k[Config::kStages];
     ValueTile v[Config::kStages];
   };
-  using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? Config::kBiasStages : 0>;
+  using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? kBiasStages : 0>;
 
   struct Control {
-    WorkQueue queue;
+    WorkQueue<Entry> queue;
     Pipe<Config::kQueryStages> queries;
     Pipe<Config::kStages> keys, values;
-    Pipe<Config::kBiasStages> bias;
+    Pipe<kBiasStages> bias;
     Step steps[Config::kStages];  // each travels with its keys
 
     HEEDFUL_DEVICE void init(int computing_warps) {
@@ -46,10 +47,11 @@ struct KeyStream {
   // For a computing warp, whose rows of the tile begin at `first_row`.
   template <int kCount>
   static HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Tiles& tiles, Control& control,
-                                      Cursor<Config::kBiasStages>& use, int first_row) {
+                                      Cursor<kBiasStages>& use, int first_row,
+                                      const ScoreConstants& constants) {
     if constexpr (kTiledBias) {
       control.bias.wait(use);
-      add_tile<Config::kType, false>(scores, tiles.bias[use.stage()], first_row);
+      add_bias_tile<Config, false>(scores, tiles.bias[use.stage()], first_row, constants);
       control.bias.release(use);
       use.advance();
     }
@@ -63,36 +65,28 @@ struct KeyStream {
     const Problem& problem = params.problem;
     Cursor<Config::kQueryStages> query_use;
     Cursor<Config::kStages> key_use;
-    Cursor<Config::kBiasStages> bias_use;
+    Cursor<kBiasStages> bias_use;
 
     struct {
-      bool waiting = false;
-      WorkQueue::Position item;
+      int owner = -1;
       Cursor<Config::kStages> use;
-      Range keys;
-      bool last = false;
+      Source source{};
     } late;
     const auto load_late_values = [&] {
-      if (!late.waiting) return;
+      if (late.owner < 0) return;
       Mbarrier& barrier = control.values.acquire(late.use);
-      load_keys(tiles.v[late.use.stage()], params.v, problem, problem.v, control.queue.at(late.item),
-                late.keys, barrier);
-      if (late.last) control.queue.release(late.item);
-      late.waiting = false;
+      load_keys(tiles.v[late.use.stage()], params.v, problem, problem.v, late.source, late.owner, barrier);
+      late.use.advance();
+      late.owner = -1;
     };
 
-    for (WorkQueue::Position item;; item.advance(), query_use.advance()) {
+    for (Item item;; item.advance(), query_use.advance()) {
       const Work& work = control.queue.wait(item);
-      if (work.heads == 0) break;
+      if (uniform(work.heads) == 0) break;
       const Sequence& sequence = work.sequence;
       const Range queries = tiling().queries(sequence, work.tile);
-      const Range key_tiles = tiling().key_tiles_of(sequence, work.tile);
-      StepFinder<kIsSparse<Config>> finder(key_tiles.size());
-      const auto coverage = [&](int32_t n) {
-        return params.tiles.template coverage<Config>(sequence, work.head, queries,
-                                                      tiling().keys(sequence, key_tiles.begin + n));
-      };
-      bool wanted = finder.left() <= params.schedule.lookahead;
+      const Range key_tiles = uniform(tiling().key_tiles_of(sequence, work.tile));
+      bool wanted = key_tiles.size() <= params.schedule.lookahead;
       if (wanted) control.queue.want_next();
 
       // With one stage the queries wait for the last step's scores, and so for its values' turn.
@@ -100,73 +94,97 @@ struct KeyStream {
       Mbarrier& query_barrier = control.queries.acquire(query_use);
       if (elect_one()) load_queries(work, query_use.stage(), query_barrier);
 
-      finder.advance(coverage);
-      for (uint32_t flags = kFirstStep; (flags & kLastStep) == 0; key_use.advance()) {
-        // An item that sees no key still has one step, of no keys.
-        const Range keys =
-            finder.done() ? Range{} : tiling().keys(sequence, key_tiles.begin + finder.index());
-        flags |= finder.flags() | (tiling().on_edge(sequence, queries, keys) ? kOnEdge : 0);
-        finder.advance(coverage);
-        if (finder.done()) flags |= kLastStep;
-        if (!wanted && finder.left() <= params.schedule.lookahead) {
+      // An item that sees no key still has one step, in which all is hidden.
+      const auto keys_of = [&](int32_t n) {
+        return key_tiles.empty() ? Range{} : tiling().keys(sequence, key_tiles.begin + n);
+      };
+      const auto coverage = [&](int32_t n) {
+        return key_tiles.empty()
+                   ? kSomeVisible
+                   : params.tiles.template coverage<Config>(sequence, work.head, queries, keys_of(n));
+      };
+      const auto prepare = [&](int32_t n) {
+        const Range keys = keys_of(n);
+        return Prepared{Step(sequence, 0, queries, keys, Config::kKeyTile, true),
+                        locate(problem.k, work, keys), locate(problem.v, work, keys)};
+      };
+      const auto visit = [&](const Prepared& prepared, int owner, uint32_t flags, int32_t left) {
+        if (!wanted && left < params.schedule.lookahead) {
           wanted = true;
           control.queue.want_next();
         }
-
         if constexpr (!kLateValues) {
-          late = {true, item, key_use, keys, false};
+          late = {owner, late.use, prepared.v};
           load_late_values();
         }
         Mbarrier& barrier = control.keys.acquire(key_use);
-        if (elect_one()) {
-          Step& step = control.steps[key_use.stage()];
-          step.flags = flags;
-          step.first = keys.empty() ? sequence.kv_length : keys.begin;
+        if (lane() == owner) {
+          Step step = prepared.step;
+          step.add_flags(flags);
+          control.steps[key_use.stage()] = step;
         }
-        load_keys(tiles.k[key_use.stage()], params.k, problem, problem.k, work, keys, barrier);
-        if constexpr (Config::kBiasStages == 1) load_late_values();
+        load_keys(tiles.k[key_use.stage()], params.k, problem, problem.k, prepared.k, owner, barrier);
+        key_use.advance();
         if constexpr (kTiledBias) {
+          const Rows rows =
+              BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, work.head), queries);
           Mbarrier& bias_barrier = control.bias.acquire(bias_use);
-          if (elect_one()) {
+          if (lane() == owner) {
             mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
-            const Rows rows =
-                BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, work.head), queries);
-            tiles.bias[bias_use.stage()].load(params.bias, rows, bias_barrier, Eviction::kNormal, keys.begin);
+            tiles.bias[bias_use.stage()].load(params.bias, rows, bias_barrier, Eviction::kNormal,
+                                              prepared.step.first());
           }
           bias_use.advance();
         }
-        if constexpr (Config::kBiasStages > 1) load_late_values();
-        if constexpr (kLateValues) late = {true, item, key_use, keys, (flags & kLastStep) != 0};
-        flags &= kLastStep;
-      }
-      if constexpr (!kLateValues) control.queue.release(item);
+        load_late_values();
+        if constexpr (kLateValues) late = {owner, late.use, prepared.v};
+      };
+      constexpr bool kSparse = kIsSparse<Config>;
+      for_each_step<kSparse>(greater(last_step<kSparse>(key_tiles.size(), coverage), 0), coverage, prepare,
+                             visit);
+      control.queue.release(item);
     }
-
     load_late_values();
-    Mbarrier& barrier = control.keys.acquire(key_use);
-    if (elect_one()) {
-      control.steps[key_use.stage()].flags = kNoMoreWork;
-      mbarrier_arrive(barrier);
-    }
   }
 
  private:
+  struct Pages {
+    int32_t outer, inner, head;
+    Range keys;
+  };
+  using Source = typename Either<Config::kPageRows == 0, Rows, Pages>::Type;
+
+  struct Prepared {
+    Step step;
+    Source k, v;
+  };
+
+  static HEEDFUL_DEVICE Source locate(const View& view, const Work& work, Range keys) {
+    const BatchIndex batch = work.sequence.batch;
+    if constexpr (Config::kPageRows == 0) {
+      return KeyTile::rows_of(view, view.offset(batch, work.kv_head, work.sequence.kv_first_row), keys);
+    } else {
+      return {static_cast<int32_t>(batch.outer), static_cast<int32_t>(batch.inner), work.kv_head, keys};
+    }
+  }
+
+  // `source` is that of lane `owner`.
   template <class T>
   static HEEDFUL_DEVICE void load_keys(T& tile, const TensorMap& map, const Problem& problem,
-                                       const View& view, const Work& work, Range keys, Mbarrier& barrier) {
-    if (elect_one()) mbarrier_arrive_expecting(barrier, T::kBytes);
+                                       const View& view, const Source& source, int owner, Mbarrier& barrier) {
+    if (lane() == owner) mbarrier_arrive_expecting(barrier, T::kBytes);
     if constexpr (Config::kPageRows == 0) {
-      const int64_t first = view.offset(work.sequence.batch, work.kv_head, work.sequence.kv_first_row);
-      if (elect_one()) tile.load(map, T::rows_of(view, first, keys), barrier);
+      if (lane() == owner) tile.load(map, source, barrier);
     } else {
       // Each lane loads boxes of kPageRows rows, which never straddle a page.
-      sync_warp();
+      const Range keys{shuffle(source.keys.begin, owner), shuffle(source.keys.end, owner)};
       HEEDFUL_NO_UNROLL
       for (int row = lane() * Config::kPageRows; row < T::kRows; row += 32 * Config::kPageRows) {
         const int rows = clamped(keys.size() - row, 0, Config::kPageRows);
         const int32_t key = keys.begin + row;
-        const int64_t page = rows > 0 ? pool_page(problem, work.sequence.batch, key / problem.page_size) : 0;
-        const int64_t first = view.offset({0, page}, work.kv_head, key % problem.page_size);
+        const int64_t page =
+            rows > 0 ? pool_page(problem, {source.outer, source.inner}, key / problem.page_size) : 0;
+        const int64_t first = view.offset({0, page}, source.head, key % problem.page_size);
         tile.load(map, Rows::at(first, view.row, rows, Config::kPageRows), barrier, Eviction::kNormal, 0,
                   row);
       }

@@ -42,20 +42,19 @@ struct SumState {
   uint32_t done;
 };
 
-// Follows the exponent offsets and the deltas of a query tile's rows.
-struct alignas(16) TileFacts {
-  uint32_t contributors;  // key tiles that it shares a step with
-  uint32_t huge;          // some row's lse is
-};
+// Facts of a query tile. They are combined with a step's flags.
+constexpr uint32_t kHugeLse = 1 << 16;
+constexpr uint32_t kSharedQueries = 1 << 17;  // it has more than one contributor
 
 template <int kRows>
-struct RowStatistics {
-  float offsets[kRows];
-  float deltas[kRows];
-  TileFacts facts;
+struct alignas(16) RowStatistics {
+  float offsets[kRows];  // -lse, in the unit that BackwardParams::lse_factor gives
+  float minus_deltas[kRows];
+  uint32_t facts;
+  uint32_t contributors;  // key tiles that it shares a step with
 };
 
-constexpr int statistics_bytes(int rows) { return 8 * rows + static_cast<int>(sizeof(TileFacts)); }
+constexpr int statistics_bytes(int rows) { return 8 * rows + 16; }
 static_assert(statistics_bytes(64) == sizeof(RowStatistics<64>));
 
 constexpr int kSumThreads = 256;
@@ -95,7 +94,7 @@ struct BackwardParams {
   Schedule schedule;
   BackwardScratch scratch;
   bool heads_outer = false;  // an item finishes one head before it starts the next
-  bool prefetch = false;
+  float lse_factor = 0;      // log2(e), or 1 / scale where the offsets seed the products
 };
 
 // A tile of scores; or, on each axis, how many there are.

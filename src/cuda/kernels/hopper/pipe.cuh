@@ -1,6 +1,7 @@
 // A ring of shared-memory stages between one writer and some reading warps.
 #pragma once
 
+#include "core/sequence.h"
 #include "cuda/kernels/ptx/hopper.cuh"
 #include "cuda/kernels/scores/fragment.cuh"
 
@@ -8,11 +9,22 @@ namespace heedful::cuda::hopper {
 
 constexpr int kWarpgroup = 128;
 
+template <bool kFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
 // The shuffle tells the compiler that the warp agrees, so that what follows can use uniform registers.
 template <class T>
 HEEDFUL_DEVICE T uniform(T value) {
   return shuffle(value, 0);
 }
+
+HEEDFUL_DEVICE Range uniform(Range range) { return {uniform(range.begin), uniform(range.end)}; }
 
 // Once for the warp, after all its lanes are done with what the barrier guards.
 HEEDFUL_DEVICE void arrive_as_warp(Mbarrier& barrier) {

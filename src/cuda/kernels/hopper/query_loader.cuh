@@ -28,9 +28,10 @@ struct QueryStream {
   using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? 1 : 0>;
 
   struct Control {
-    Statistics statistics[Config::kStages];  // these and the steps travel with the queries
+    Statistics statistics[Config::kStages];  // these, the steps and their dropout travel with the queries
     Step steps[Config::kStages];
-    WorkQueue queue;
+    DropoutStream dropout[Config::kDropout ? Config::kStages : 1];
+    WorkQueue<Work> queue;
     Pipe<Config::kKeyStages> keys;
     Pipe<Config::kStages> queries;
     Pipe<1> bias;
@@ -44,7 +45,13 @@ struct QueryStream {
     }
   };
 
-  // Calls after_step(work, head, query tile, its entry) and after_item(work) in the whole warp.
+  struct Prepared {
+    Step step;
+    Rows q, d_out;
+    int32_t entry;
+  };
+
+  // Calls after_step(work, prepared, the lane that prepared it) and after_item(work) in the whole warp.
   template <class AfterStep, class AfterItem>
   static HEEDFUL_DEVICE void load(const BackwardParams& params, Tiles& tiles, Control& control,
                                   AfterStep after_step, AfterItem after_item) {
@@ -53,12 +60,11 @@ struct QueryStream {
     Cursor<Config::kStages> query_use;
     Cursor<1> bias_use;
 
-    for (WorkQueue::Position item;; item.advance(), key_use.advance()) {
+    for (Item item;; item.advance(), key_use.advance()) {
       const Work& work = control.queue.wait(item);
-      if (work.heads == 0) return;
+      if (uniform(work.heads) == 0) return;
       const Sequence& sequence = work.sequence;
-      const Range keys = tiling().keys(sequence, work.tile);
-      const Range query_tiles = tiling().query_tiles_of(sequence, work.tile);
+      const Range query_tiles = uniform(query_tiles_of(work));
       struct Pair {
         int32_t head, tile;
       };
@@ -72,12 +78,66 @@ struct QueryStream {
       const auto coverage = [&](int32_t n) {
         const Pair at = pair(n);
         return params.tiles.template coverage<Config>(sequence, at.head, tiling().queries(sequence, at.tile),
-                                                      keys);
+                                                      tiling().keys(sequence, work.tile));
+      };
+      const auto prepare = [&](int32_t n) {
+        const Pair at = pair(n);
+        const Range queries = tiling().queries(sequence, at.tile);
+        const auto rows = [&](const View& view) {
+          return QueryTile::rows_of(view, view.offset(sequence.batch, at.head, sequence.q_first_row),
+                                    queries);
+        };
+        return Prepared{
+            Step(sequence, at.head, queries, tiling().keys(sequence, work.tile), Config::kKeyTile, false),
+            rows(problem.q), rows(params.gradients.d_out),
+            tile_entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads, at.head,
+                       at.tile)};
       };
 
-      StepFinder<kIsSparse<Config>> finder(query_tiles.size() * work.heads);
-      finder.advance(coverage);
-      if (finder.done()) {
+      bool wanted = false;
+      const auto visit = [&](const Prepared& prepared, int owner, uint32_t flags, int32_t left) {
+        if (!wanted && left <= params.schedule.lookahead) {
+          wanted = true;
+          control.queue.want_next();
+        }
+        Step step = prepared.step;
+        step.add_flags(flags);
+        DropoutStream dropout;
+        if constexpr (Config::kDropout)
+          dropout = dropout_stream(problem.dropout, sequence.batch, step.head());
+        Mbarrier& barrier = control.queries.acquire(query_use);
+        if (lane() == owner) {
+          const uint32_t stage = query_use.stage();
+          control.steps[stage] = step;
+          if constexpr (Config::kDropout) control.dropout[stage] = dropout;
+          mbarrier_arrive_expecting(barrier, QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics));
+          bulk_load(shared_address(&control.statistics[stage]),
+                    static_cast<const Statistics*>(params.scratch.statistics) + prepared.entry,
+                    sizeof(Statistics), barrier);
+          tiles.q[stage].load(params.q, prepared.q, barrier);
+          tiles.d_out[stage].load(params.d_out, prepared.d_out, barrier);
+        }
+        query_use.advance();
+
+        // The first queries' stage comes free before the keys' does.
+        if ((flags & kFirstStep) != 0) load_keys(params, tiles, control, work, key_use);
+        if constexpr (kTiledBias) {
+          const Range queries{step.first(), step.first() + Config::kQueryTile - prepared.q.box_row};
+          const Rows rows =
+              BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, step.head()), queries);
+          Mbarrier& bias_barrier = control.bias.acquire(bias_use);
+          if (lane() == owner) {
+            mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
+            tiles.bias[0].load(params.bias, rows, bias_barrier, Eviction::kNormal,
+                               work.tile * Config::kKeyTile);
+          }
+          bias_use.advance();
+        }
+        after_step(work, prepared, owner);
+      };
+
+      const int32_t last = last_step<kIsSparse<Config>>(query_tiles.size() * uniform(work.heads), coverage);
+      if (last < 0) {
         control.queue.want_next();
         Mbarrier& barrier = control.keys.acquire(key_use);
         if (elect_one()) {
@@ -85,82 +145,40 @@ struct QueryStream {
           mbarrier_arrive(barrier);
         }
       } else if (elect_one()) {
-        KeyTile::prefetch(params.k, key_rows(problem.k, work, keys));
-        ValueTile::prefetch(params.v, key_rows(problem.v, work, keys));
+        KeyTile::prefetch(params.k, key_rows(problem.k, work));
+        ValueTile::prefetch(params.v, key_rows(problem.v, work));
       }
-      bool wanted = false;
-      for (bool first = true; !finder.done(); first = false, query_use.advance()) {
-        const Pair at = pair(finder.index());
-        const Range queries = tiling().queries(sequence, at.tile);
-        uint32_t flags = finder.flags() | (tiling().on_edge(sequence, queries, keys) ? kOnEdge : 0);
-        finder.advance(coverage);
-        if (finder.done()) flags |= kLastStep;
-        if (!wanted && finder.left() <= params.schedule.lookahead) {
-          wanted = true;
-          control.queue.want_next();
-        }
-
-        const int32_t entry = tile_entry(work.query_slot, tiling().query_tiles(sequence),
-                                         params.schedule.heads, at.head, at.tile);
-        const auto rows = [&](const View& view) {
-          return QueryTile::rows_of(view, view.offset(sequence.batch, at.head, sequence.q_first_row),
-                                    queries);
-        };
-        if (params.prefetch && elect_one()) {
-          QueryTile::prefetch(params.q, rows(problem.q));
-          OutTile::prefetch(params.d_out, rows(params.gradients.d_out));
-        }
-        Mbarrier& barrier = control.queries.acquire(query_use);
-        if (elect_one()) {
-          const uint32_t stage = query_use.stage();
-          Step& step = control.steps[stage];
-          step.flags = flags;
-          step.first = queries.begin;
-          step.head = at.head;
-          if constexpr (Config::kDropout)
-            step.dropout = dropout_stream(problem.dropout, sequence.batch, at.head);
-          mbarrier_arrive_expecting(barrier, QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics));
-          tiles.q[stage].load(params.q, rows(problem.q), barrier);
-          tiles.d_out[stage].load(params.d_out, rows(params.gradients.d_out), barrier);
-          bulk_load(shared_address(&control.statistics[stage]),
-                    static_cast<const Statistics*>(params.scratch.statistics) + entry, sizeof(Statistics),
-                    barrier);
-        }
-
-        // The first queries' stage comes free before the keys' does.
-        if (first) load_keys(params, tiles, control, work, keys, key_use);
-        if constexpr (kTiledBias) {
-          Mbarrier& bias_barrier = control.bias.acquire(bias_use);
-          if (elect_one()) {
-            mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
-            tiles.bias[0].load(
-                params.bias,
-                BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, at.head), queries),
-                bias_barrier, Eviction::kNormal, keys.begin);
-          }
-          bias_use.advance();
-        }
-        after_step(work, at.head, at.tile, entry);
-      }
+      for_each_step<kIsSparse<Config>>(last, coverage, prepare, visit);
       after_item(work);
       control.queue.release(item);
     }
   }
 
  private:
-  static HEEDFUL_DEVICE Rows key_rows(const View& view, const Work& work, Range keys) {
-    return KeyTile::rows_of(view, view.offset(work.sequence.batch, work.kv_head, work.sequence.kv_first_row),
-                            keys);
+  // Parts end at the same queries for every key tile, so that an item only depends on those of its own unit.
+  static HEEDFUL_DEVICE Range query_tiles_of(const Work& work) {
+    const Range all = tiling().query_tiles_of(work.sequence, work.tile);
+    if (work.query_parts == 1) return all;
+    const int32_t each = ceil_div<int32_t>(tiling().query_tiles(work.sequence), work.query_parts);
+    return {greater(all.begin, work.query_part * each), lesser(all.end, (work.query_part + 1) * each)};
+  }
+
+  static HEEDFUL_DEVICE Rows key_rows(const View& view, const Work& work) {
+    const Sequence& sequence = work.sequence;
+    return KeyTile::rows_of(view, view.offset(sequence.batch, work.kv_head, sequence.kv_first_row),
+                            tiling().keys(sequence, work.tile));
   }
 
   static HEEDFUL_DEVICE void load_keys(const BackwardParams& params, Tiles& tiles, Control& control,
-                                       const Work& work, Range keys, Cursor<Config::kKeyStages> use) {
+                                       const Work& work, Cursor<Config::kKeyStages> use) {
+    const Rows k = key_rows(params.problem.k, work);
+    const Rows v = key_rows(params.problem.v, work);
     Mbarrier& barrier = control.keys.acquire(use);
     if (!elect_one()) return;
     control.has_steps[use.stage()] = true;
     mbarrier_arrive_expecting(barrier, KeyTile::kBytes + ValueTile::kBytes);
-    tiles.k[use.stage()].load(params.k, key_rows(params.problem.k, work, keys), barrier);
-    tiles.v[use.stage()].load(params.v, key_rows(params.problem.v, work, keys), barrier);
+    tiles.k[use.stage()].load(params.k, k, barrier);
+    tiles.v[use.stage()].load(params.v, v, barrier);
   }
 };
 

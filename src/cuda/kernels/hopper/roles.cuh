@@ -19,13 +19,13 @@ HEEDFUL_DEVICE void split_roles(Help help, Compute compute) {
   sync_block();
   wait_for_previous_kernel();
 
-  const int warp = uniform(thread_index() / 32);
-  if (warp < 4) {
+  // Each role finds its warp anew: one value that lived in both would be spilled.
+  if (uniform(thread_index() / kWarpgroup) == 0) {
     shrink_registers<kHelperRegisters>();
-    help(warp);
+    help(uniform(thread_index() / 32));
   } else {
     grow_registers<kComputerRegisters>();
-    compute(warp - 4);
+    compute(uniform(thread_index() / 32 - 4));
   }
 }
 

@@ -10,14 +10,28 @@ namespace heedful::cuda::hopper {
 // What the forward pass and the prologue know of a thread's two rows.
 class RowFacts {
  public:
-  HEEDFUL_DEVICE RowFacts(const BackwardParams& params, const Place<false>& place) {
-    const Sequence& sequence = place.sequence;
+  // Where a tile's rows begin.
+  struct Source {
+    const float* lse;
+    const float* deltas;
+    int32_t rows;
+
+    HEEDFUL_DEVICE static Source at(const BackwardParams& params, const Place<false>& place) {
+      const Sequence& sequence = place.sequence;
+      const int32_t row = sequence.q_first_row + place.first_query;
+      return {params.results.lse.at<float>(sequence.batch, place.head, row),
+              params.deltas.at<float>(sequence.batch, place.head, row),
+              sequence.q_length - place.first_query};
+    }
+  };
+
+  HEEDFUL_DEVICE RowFacts(const BackwardParams& params, const Source& source, int first_row) {
     HEEDFUL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (lane_row(half) >= sequence.q_length - place.first_query) continue;
-      const int32_t row = sequence.q_first_row + place.first_query + lane_row(half);
-      lse_[half] = *params.results.lse.at<float>(sequence.batch, place.head, row);
-      deltas_[half] = *params.deltas.at<float>(sequence.batch, place.head, row);
+      const int row = first_row + lane_row(half);
+      if (row >= source.rows) continue;
+      lse_[half] = source.lse[row * params.results.lse.row];
+      deltas_[half] = source.deltas[row * params.deltas.row];
     }
   }
 

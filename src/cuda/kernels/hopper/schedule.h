@@ -1,9 +1,9 @@
 // The order in which persistent blocks take their work. The host builds it when all sequences are alike, and
 // the Plan kernel when their lengths are on the device. docs/kernels.md gives the reasons.
 //
-// An item is one tile of one sequence, for a unit of one or more heads; a step pairs it with one tile of the
-// other side. Sequences of about equal length form a bin. A bin's units are cut into groups, and a group's
-// tickets go tile by tile, longest first.
+// An item is one tile of one sequence, for a unit of one or more heads or a part of their queries; a step
+// pairs it with one tile of the other side. Sequences of about equal length form a bin. A bin's units are cut
+// into groups, and a group's tickets go tile by tile, longest first.
 #pragma once
 
 #include "core/sequence.h"
@@ -16,6 +16,7 @@ struct Band {
   uint32_t units = 0;
   uint32_t group = 1;
   int32_t heads_per_unit = 1;
+  uint32_t query_parts = 1;
 };
 
 struct Bin {
@@ -38,6 +39,8 @@ struct Work : PlacedSequence {
   int32_t head = 0;
   int32_t heads = 0;  // 0 ends the block
   int32_t kv_head = 0;
+  int16_t query_part = 0;
+  int16_t query_parts = 1;
 };
 
 constexpr int kBinCount = 32;
@@ -87,11 +90,6 @@ struct Tiling {
     return {seeing.begin / query_tile, ceil_div(seeing.end, query_tile)};
   }
 
-  // Whether a step must hide scores by position, the overhang of the last key tile included.
-  HEEDFUL_INLINE bool on_edge(const Sequence& s, Range query_range, Range key_range) const {
-    return key_range.size() < key_tile || !s.sees_all(query_range, key_range);
-  }
-
   // An estimate, from the first, middle and last item.
   HEEDFUL_INLINE ItemCost cost(const Sequence& s) const {
     const int32_t last = items(s) - 1;
@@ -120,6 +118,7 @@ struct Policy {
   float most_average_steps = 0;      // longer items spread over more data than L2 holds
   float bulk_share = 0;              // of a block's work, that one item may be
   float tail_share = 0;
+  float fewest_steps = 0;  // to which an item is cut; each has a fixed cost
 };
 
 struct BinLoad {
@@ -137,40 +136,54 @@ HEEDFUL_INLINE int32_t heads_within(int32_t group, float limit) {
   return heads;
 }
 
-HEEDFUL_INLINE Band make_band(const Policy& policy, const BinLoad& load, uint32_t first_head, uint32_t heads,
-                              int32_t heads_per_unit, bool is_tail) {
+// Cuts items to `share` of a block's work: by heads, and then by queries if the items are about equal.
+HEEDFUL_INLINE Band cut_items(const Policy& policy, const BinLoad& load, float share) {
+  Band band;
+  band.heads_per_unit = policy.fixed_heads_per_unit;
+  if (band.heads_per_unit != 0) return band;
+  const ItemCost& cost = load.cost;
+  const float heads = greater(share * load.all_steps / static_cast<float>(policy.blocks) / cost.longest,
+                              policy.fewest_steps / cost.average);
+  band.heads_per_unit = heads_within(policy.group, lesser(heads, policy.most_average_steps / cost.average));
+  if (cost.longest < 1.25F * cost.average)
+    band.query_parts = static_cast<uint32_t>(clamped(1 / heads + 0.5F, 1.0F, 32.0F));
+  return band;
+}
+
+HEEDFUL_INLINE float average_steps(const BinLoad& load, const Band& band) {
+  return load.cost.average * static_cast<float>(band.heads_per_unit) / static_cast<float>(band.query_parts);
+}
+
+HEEDFUL_INLINE Band fill_band(const Policy& policy, const BinLoad& load, Band band, uint32_t first_head,
+                              uint32_t heads, bool is_tail) {
   const auto blocks = static_cast<float>(policy.blocks);
-  const uint32_t units = heads / heads_per_unit;
-  float group = policy.lag_steps * blocks / (load.cost.average * static_cast<float>(heads_per_unit));
-  if (!policy.tiling.by_keys) group = static_cast<float>(policy.group);
+  float group = policy.tiling.by_keys ? policy.lag_steps * blocks / average_steps(load, band)
+                                      : static_cast<float>(policy.group);
   if (is_tail) group = greater(group, policy.tail_waves * blocks / static_cast<float>(load.tiles));
-  const uint32_t groups = greater(units / static_cast<uint32_t>(greater(group, 1.0F)), 1U);
-  return {units * load.tiles, first_head, units, greater(ceil_div(units, groups), 1U), heads_per_unit};
+  band.first_head = first_head;
+  band.units = heads / band.heads_per_unit * band.query_parts;
+  band.tickets = band.units * load.tiles;
+  const uint32_t groups = greater(band.units / static_cast<uint32_t>(greater(group, 1.0F)), 1U);
+  band.group = greater(ceil_div(band.units, groups), 1U);
+  return band;
 }
 
 HEEDFUL_INLINE Bin make_bin(const Policy& policy, const BinLoad& load, uint32_t first_sequence) {
   if (load.sequences == 0 || load.tiles == 0) return {};
-  const auto blocks = static_cast<float>(policy.blocks);
-  int32_t bulk_heads = policy.fixed_heads_per_unit;
-  int32_t tail_heads = bulk_heads;
-  if (bulk_heads == 0) {
-    const float heads_a_block = load.all_steps / blocks / load.cost.longest;
-    bulk_heads = heads_within(policy.group, lesser(policy.most_average_steps / load.cost.average,
-                                                   heads_a_block * policy.bulk_share));
-    tail_heads = lesser(bulk_heads, heads_within(policy.group, heads_a_block * policy.tail_share));
-    if (!policy.may_cut_tail) tail_heads = bulk_heads;
-  }
+  const Band bulk = cut_items(policy, load, policy.bulk_share);
+  const Band tail =
+      policy.may_cut_tail ? cut_items(policy, load, lesser(policy.tail_share, policy.bulk_share)) : bulk;
 
   // Later bins are a tail already.
-  const float item_steps = load.cost.average * static_cast<float>(bulk_heads);
-  const float tail_steps = policy.tail_waves * blocks * item_steps - load.later_steps;
+  const float tail_steps =
+      policy.tail_waves * static_cast<float>(policy.blocks) * average_steps(load, bulk) - load.later_steps;
   const float key_head_steps =
       load.cost.average * static_cast<float>(load.tiles) * static_cast<float>(policy.group);
   const uint32_t heads = load.sequences * policy.heads;
   const auto key_heads = static_cast<uint32_t>(clamped(tail_steps / key_head_steps + 0.75F, 0.0F, 1e6F));
   const auto in_tail = static_cast<uint32_t>(lesser<uint64_t>(uint64_t{key_heads} * policy.group, heads));
-  return {first_sequence, load.tiles, make_band(policy, load, 0, heads - in_tail, bulk_heads, false),
-          make_band(policy, load, heads - in_tail, in_tail, tail_heads, true)};
+  return {first_sequence, load.tiles, fill_band(policy, load, bulk, 0, heads - in_tail, false),
+          fill_band(policy, load, tail, heads - in_tail, in_tail, true)};
 }
 
 struct Schedule {

@@ -83,6 +83,8 @@ class SharedSums {
       mbarrier_wait(carrier.used, use % 2);
       if (round.role == Role::kFinish) continue;
 
+      // Here, after the barrier, it costs the computing warps nothing.
+      fence_shared_for_async();
       if (round.role == Role::kStore) {
         bulk_store(round.sum, buffer, bytes);
       } else {
@@ -117,7 +119,6 @@ class SharedSums {
         for (int i = first; i < lesser(first + kRoundFloats, kCount); i += 4, part += kSumThreads) {
           *part = {{x[i], x[i + 1], x[i + 2], x[i + 3]}};
         }
-        fence_shared_for_async();
       }
       arrive_as_warp(carrier.used);
       position.advance();

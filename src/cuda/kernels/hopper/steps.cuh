@@ -4,6 +4,7 @@
 #include "core/dropout.h"
 #include "cuda/kernels/hopper/pipe.cuh"
 #include "cuda/kernels/scores/tile_map.h"
+#include "cuda/kernels/scores/visibility.cuh"
 
 namespace heedful::cuda::hopper {
 
@@ -11,72 +12,102 @@ constexpr uint32_t kFirstStep = 1;
 constexpr uint32_t kLastStep = 2;
 constexpr uint32_t kOnEdge = 4;   // some scores are hidden by position
 constexpr uint32_t kPartial = 8;  // some may be hidden by the mask or the segments
-constexpr uint32_t kNoMoreWork = 16;
 
 HEEDFUL_DEVICE bool hides(uint32_t flags) { return (flags & (kOnEdge | kPartial)) != 0; }
 
 template <class Config>
 constexpr bool kIsSparse = Config::kMask || Config::kSegments;
 
-struct alignas(16) Step {
-  uint32_t flags;
-  int32_t first;  // the first key or query of the tile that the step brings
-  int32_t head;
-  DropoutStream dropout;
-};
-
-// Walks 0 .. count - 1, passing over the steps that the mask or the segments leave empty. For a whole warp,
-// which looks at 32 steps at a time; coverage_of(n) gives the bits of tile_map.h.
-template <bool kSparse>
-class StepFinder {
+class alignas(16) Step {
  public:
-  HEEDFUL_DEVICE explicit StepFinder(int32_t count) : count_(count) {}
-
-  HEEDFUL_DEVICE bool done() const { return index_ >= count_; }
-  HEEDFUL_DEVICE int32_t index() const { return index_; }
-  HEEDFUL_DEVICE int32_t left() const { return count_ - index_; }
-  HEEDFUL_DEVICE uint32_t flags() const {
-    return kSparse && !done() && (partial_ >> index_ % 32 & 1) != 0 ? kPartial : 0;
+  Step() = default;
+  HEEDFUL_DEVICE Step(const Sequence& sequence, int32_t head, Range queries, Range keys, int key_tile,
+                      bool brings_keys)
+      : flags_(keys.size() << 16), first_(brings_keys ? keys.begin : queries.begin), head_(head) {
+    const Diagonals seen = diagonals_at(sequence, queries.begin, keys.begin);
+    diagonals_ = static_cast<uint32_t>(seen.lowest) << 16 | static_cast<uint16_t>(seen.highest);
+    if (keys.size() < key_tile || seen.lowest > 1 - queries.size() || seen.highest < key_tile - 1)
+      flags_ |= kOnEdge;
   }
 
-  // Also finds the first step.
-  template <class Function>
-  HEEDFUL_DEVICE void advance(Function coverage_of) {
-    ++index_;
-    if constexpr (kSparse) {
-      while (!done()) {
-        if (index_ % 32 == 0) {
-          const uint32_t coverage = lane() < left() ? coverage_of(index_ + lane()) : 0;
-          visible_ = ballot((coverage & kSomeVisible) != 0);
-          partial_ = ballot((coverage & kSomeHidden) != 0);
-        }
-        const uint32_t ahead = visible_ >> index_ % 32;
-        if (ahead != 0) {
-          index_ += lowest_bit(ahead);
-          return;
-        }
-        index_ = (index_ | 31) + 1;
-      }
-    }
+  HEEDFUL_DEVICE void add_flags(uint32_t flags) { flags_ |= flags; }
+  HEEDFUL_DEVICE uint32_t flags() const { return flags_; }
+  // The first key or query of the tile that the step brings.
+  HEEDFUL_DEVICE int32_t first() const { return first_; }
+  HEEDFUL_DEVICE int32_t head() const { return head_; }
+  HEEDFUL_DEVICE int keys() const { return static_cast<int>(flags_ >> 16); }
+
+  // For a warp whose rows begin at `first_row` of the tile. Queries past their length are left visible: they
+  // are zeros, with results that are not stored and gradients of zero.
+  template <class Config, bool kKeyRows, int kCount>
+  HEEDFUL_DEVICE void find_visibility(Visibility<kCount>& visibility, const Place<kKeyRows>& place,
+                                      int first_row) const {
+    const int shift = kKeyRows ? -first_row : first_row;
+    const Diagonals seen{(static_cast<int32_t>(diagonals_) >> 16) + shift,
+                         static_cast<int16_t>(diagonals_) + shift};
+    visibility.template by_position<kKeyRows>(seen, {0, 256}, {0, keys() - (kKeyRows ? first_row : 0)});
+    if ((flags_ & kPartial) != 0) visibility.template by_tables<Config>(place);
   }
 
  private:
-  int32_t count_;
-  int32_t index_ = -1;
-  uint32_t visible_ = 0;
-  uint32_t partial_ = 0;
+  uint32_t flags_;  // and, in the upper half, the number of keys
+  int32_t first_;
+  int32_t head_;
+  uint32_t diagonals_;
 };
 
-// How many of 0 .. count - 1 a StepFinder would visit. For a whole warp.
-template <class Config, class Function>
-HEEDFUL_DEVICE int32_t count_steps(int32_t count, Function coverage_of) {
-  if constexpr (!kIsSparse<Config>) return count;
-  int32_t found = 0;
+// Of steps first .. first + 31, those before `count` in which the mask and the segments leave a score.
+template <class Coverage>
+HEEDFUL_DEVICE uint32_t visible_steps(int32_t first, int32_t count, Coverage coverage_of) {
+  return ballot(lane() < count - first && (coverage_of(first + lane()) & kSomeVisible) != 0);
+}
+
+// The functions below are for a whole warp. coverage_of(n) gives step n's bits of tile_map.h.
+
+template <bool kSparse, class Coverage>
+HEEDFUL_DEVICE int32_t count_steps(int32_t count, Coverage coverage_of) {
+  int32_t found = kSparse ? 0 : count;
   HEEDFUL_NO_UNROLL
-  for (int32_t first = 0; first < count; first += 32) {
-    found += count_bits(ballot(first + lane() < count && (coverage_of(first + lane()) & kSomeVisible) != 0));
-  }
+  for (int32_t first = 0; kSparse && first < count; first += 32)
+    found += count_bits(visible_steps(first, count, coverage_of));
   return found;
+}
+
+// -1 if there is none.
+template <bool kSparse, class Coverage>
+HEEDFUL_DEVICE int32_t last_step(int32_t count, Coverage coverage_of) {
+  if constexpr (kSparse) {
+    HEEDFUL_NO_UNROLL
+    for (int32_t first = (count - 1) & ~31; first >= 0; first -= 32) {
+      const uint32_t visible = visible_steps(first, count, coverage_of);
+      if (visible != 0) return first + highest_bit(visible);
+    }
+  }
+  return kSparse ? -1 : count - 1;
+}
+
+// Visits step `last` and the steps before it that are not empty. One warp is too slow to work out a step's
+// addresses in the time of a step, so each lane prepares one of 32 with prepare(n). Then all lanes call
+// visit(what they prepared, the step's lane, its flags, how many may follow).
+template <bool kSparse, class Coverage, class Prepare, class Visit>
+HEEDFUL_DEVICE void for_each_step(int32_t last, Coverage coverage_of, Prepare prepare, Visit visit) {
+  uint32_t flags = kFirstStep;
+  HEEDFUL_NO_UNROLL
+  for (int32_t first = 0; first <= last; first += 32) {
+    const int32_t own = lesser(first + lane(), last);
+    const uint32_t coverage = kSparse ? coverage_of(own) : kSomeVisible;
+    const uint32_t partial = kSparse ? ballot(coverage != kSomeVisible) : 0;
+    uint32_t visible = ballot(own == first + lane() && (own == last || (coverage & kSomeVisible) != 0));
+    if (visible == 0) continue;
+    const auto prepared = prepare(own);
+    HEEDFUL_NO_UNROLL
+    for (; visible != 0; visible &= visible - 1, flags = 0) {
+      const int owner = lowest_bit(visible);
+      const int32_t left = last - first - owner;
+      visit(prepared, owner,
+            flags | (left == 0 ? kLastStep : 0) | ((partial >> owner & 1) != 0 ? kPartial : 0), left);
+    }
+  }
 }
 
 }  // namespace heedful::cuda::hopper

@@ -4,7 +4,7 @@
 #include "cuda/kernels/hopper/params.h"
 #include "cuda/kernels/ptx/hopper.cuh"
 #include "cuda/kernels/ptx/wgmma.cuh"
-#include "cuda/kernels/scores/fragment.cuh"
+#include "cuda/kernels/scores/modifiers.cuh"
 
 namespace heedful::cuda::hopper {
 
@@ -99,33 +99,37 @@ HEEDFUL_DEVICE void pin(uint32_t (&x)[kSteps][4]) {
 // Each product below is issued and committed as one group. Its registers are the caller's again after
 // finish().
 
-// d = a[first_row : +64] * transpose(b), plus d if `accumulate`. Only the first `columns` count.
+// d = a[first_row : +64] * transpose(b), plus d if `accumulate`. Only `columns` count.
 template <DType kType, class A, class B>
 HEEDFUL_DEVICE void multiply_rows(float (&d)[B::kRows / 2], const A& a, int first_row, const B& b,
-                                  bool accumulate = false, int columns = A::kColumns) {
+                                  bool accumulate = false, Range columns = {0, A::kColumns}) {
   static_assert(A::kColumns == B::kColumns);
   const uint32_t from_a = a.descriptor(first_row);
   const uint32_t from_b = b.descriptor();
   wgmma_fence();
   HEEDFUL_UNROLL
   for (int k = 0; k < A::kColumns; k += 16) {
-    if (k >= columns) continue;
+    if (k < columns.begin || k >= columns.end) continue;
     wgmma<kType, false, false>(d, advanced(from_a, A::offset(0, k)), advanced(from_b, B::offset(0, k)),
                                accumulate || k > 0);
   }
   wgmma_commit();
 }
 
-// d = a * b, plus d if `accumulate`.
+// d = a * b, plus d if `accumulate`. Only `rows` of b count.
 template <DType kType, class B>
 HEEDFUL_DEVICE void multiply(float (&d)[B::kColumns / 2], uint32_t (&a)[B::kRows / 16][4], const B& b,
-                             bool accumulate = true) {
+                             bool accumulate = true, Range rows = {0, B::kRows}) {
   const uint32_t from_b = b.descriptor();
-  pin(a);
-  pin(d);
+  if (rows.begin == 0) pin(d);
+  HEEDFUL_UNROLL
+  for (int i = 0; i < B::kRows / 4; ++i) {
+    if (i >= rows.begin / 4 && i < rows.end / 4) cuda::pin(a[i / 4][i % 4]);
+  }
   wgmma_fence();
   HEEDFUL_UNROLL
   for (int k = 0; k < B::kRows; k += 16) {
+    if (k < rows.begin || k >= rows.end) continue;
     wgmma<kType, true>(d, a[k / 16], advanced(from_b, B::offset(k, 0)), accumulate || k > 0);
   }
   wgmma_commit();
@@ -152,9 +156,11 @@ HEEDFUL_DEVICE void finish(Registers&... registers) {
   (pin(registers), ...);
 }
 
-// Adds the 16 rows of `tile` from `first` to a fragment; or, kTransposed, its 16 columns from there.
-template <DType kType, bool kTransposed, int kCount, class T>
-HEEDFUL_DEVICE void add_tile(float (&x)[kCount], const T& tile, int first) {
+// After modify(): adds the 16 rows of `tile` from `first`; or, kTransposed, its 16 columns from there.
+template <class Config, bool kTransposed, int kCount, class T>
+HEEDFUL_DEVICE void add_bias_tile(float (&x)[kCount], const T& tile, int first,
+                                  const ScoreConstants& constants) {
+  const float factor = kScalesWithBias<Config> ? first_factor<Config>(constants) : 1;
   HEEDFUL_UNROLL
   for (int step = 0; step < kCount / 8; ++step) {
     uint32_t pairs[4];
@@ -162,7 +168,9 @@ HEEDFUL_DEVICE void add_tile(float (&x)[kCount], const T& tile, int first) {
         pairs, kTransposed ? tile.address(16 * step + lane() / 16 * 8 + lane() % 8, first + (lane() & 8))
                            : tile.address(first + lane() % 16, 16 * step + lane() / 16 * 8));
     HEEDFUL_UNROLL
-    for (int i = 0; i < 8; ++i) x[8 * step + i] += unpack<kType>(pairs[i / 2], i % 2);
+    for (int i = 0; i < 8; ++i) {
+      x[8 * step + i] = multiply_add(x[8 * step + i], factor, unpack<Config::kType>(pairs[i / 2], i % 2));
+    }
   }
 }
 

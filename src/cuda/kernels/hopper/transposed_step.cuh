@@ -1,4 +1,7 @@
 // A warp's arithmetic in one step of a QueryStream: 16 keys as rows, by the query tile as columns.
+//
+// Products keep shared memory so busy that a load behind one waits hundreds of cycles. So all is read before
+// they are issued, and where the options allow, -lse and -delta are the values that the products start from.
 #pragma once
 
 #include "cuda/kernels/hopper/query_loader.cuh"
@@ -13,89 +16,126 @@ class TransposedStep {
   using Stream = QueryStream<Config>;
   static constexpr int kCount = Config::kQueryTile / 2;
 
-  // Make it while the products run. `first_row` is the warp's within the key tile.
+  static constexpr bool kSeedsScores = Config::kSeedsScores;
+  static constexpr bool kSeedsGradients = !Config::kDropout;
+
+  // `first_row` is the warp's within the key tile.
   HEEDFUL_DEVICE TransposedStep(const BackwardParams& params, typename Stream::Control& control,
-                                const Work& work, uint32_t stage, int first_row)
-      : params_(params),
-        control_(control),
-        work_(work),
-        step_(control.steps[stage]),
-        statistics_(control.statistics[stage]),
-        first_row_(first_row),
-        flags_(uniform(step_.flags | (statistics_.facts.huge != 0 ? kHugeLse : 0))) {
-    if (hides(flags_)) visibility_.template find<Config>(place(), (flags_ & kPartial) != 0);
+                                int first_row)
+      : params_(params), control_(control), first_row_(first_row) {}
+
+  HEEDFUL_DEVICE void begin(Cursor<Config::kStages> use) {
+    control_.queries.wait(use);
+    stage_ = use.stage();
+    step_ = control_.steps[stage_];
+    facts_ = statistics().facts;
   }
 
-  HEEDFUL_DEVICE bool last() const { return (flags_ & kLastStep) != 0; }
-  HEEDFUL_DEVICE uint32_t contributors() const { return uniform(statistics_.facts.contributors); }
-  HEEDFUL_DEVICE Place<true> place() const {
-    return {params_.problem, work_.sequence, step_.head, step_.first,
-            work_.sequence.kv_start + work_.tile * Config::kKeyTile + first_row_};
+  // Also readies the registers of k.q.
+  HEEDFUL_DEVICE void begin(Cursor<Config::kStages> use, float (&scores)[kCount]) {
+    begin(use);
+    if constexpr (kSeedsScores) seed(scores, statistics().offsets);
   }
 
-  // From k.q to the weights.
-  HEEDFUL_DEVICE void rebuild(float (&scores)[kCount], const typename Stream::Tiles& tiles,
-                              Cursor<1>& bias_use) {
-    modify(scores, slopes_, place(), params_.constants);
+  // Readies the registers of v.d_out.
+  HEEDFUL_DEVICE void seed_gradients(float (&gradients)[kCount]) const {
+    if constexpr (kSeedsGradients) seed(gradients, statistics().minus_deltas);
+  }
+
+  HEEDFUL_DEVICE uint32_t flags() const { return (step_.flags() & 0xffff) | facts_; }
+  HEEDFUL_DEVICE Place<true> place(const Work& work) const {
+    return {params_.problem, work.sequence, step_.head(), step_.first(),
+            work.sequence.kv_start + work.tile * Config::kKeyTile + first_row_};
+  }
+
+  // Best called while the products run.
+  HEEDFUL_DEVICE void find_visibility(const Work& work) {
+    if (hides(flags())) step_.find_visibility<Config>(visibility_, place(work), first_row_);
+  }
+
+  // From k.q to scores that only need exponentiate().
+  HEEDFUL_DEVICE void take_scores(float (&scores)[kCount], const Work& work,
+                                  const typename Stream::Tiles& tiles, Cursor<1>& bias_use) {
+    modify(scores, slopes_, place(work), params_.constants);
     if constexpr (Stream::kTiledBias) {
       control_.bias.wait(bias_use);
-      add_tile<Config::kType, true>(scores, tiles.bias[0], first_row_);
+      add_bias_tile<Config, true>(scores, tiles.bias[0], first_row_, params_.constants);
       control_.bias.release(bias_use);
       bias_use.advance();
     }
-    if (hides(flags_)) visibility_.hide(scores);
-    float unit = params_.constants.unit;
-    if ((flags_ & kHugeLse) != 0) {
-      subtract_huge_lse(scores, unit, place(), params_.results);
-      unit = 1;
+    if (hides(flags())) visibility_.hide(scores);
+    factor_ = params_.constants.unit * kLog2E;
+    if ((flags() & kHugeLse) != 0) {
+      subtract_huge_lse(scores, params_.constants.unit, place(work), params_.results);
+      factor_ = kLog2E;
     }
-    rebuild_weights(scores, unit, [&](int i) { return of_query(statistics_.offsets, i); });
+  }
+
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], int begin = 0, int end = kCount) const {
+    HEEDFUL_UNROLL
+    for (int i = begin; i < end; ++i) {
+      scores[i] =
+          fast_exp2(kSeedsScores ? scores[i] * factor_
+                                 : multiply_add(scores[i], factor_, of_query(statistics().offsets, i)));
+    }
   }
 
   // From v.d_out to the gradient of k.q, less the scale; and drops weights.
-  HEEDFUL_DEVICE void differentiate(float (&gradients)[kCount], float (&weights)[kCount]) const {
+  HEEDFUL_DEVICE void differentiate(float (&gradients)[kCount], float (&weights)[kCount],
+                                    const Work& work) const {
     logit_gradients<Config>(
-        gradients, weights, [&](int i) { return of_query(statistics_.deltas, i); }, place(), step_.dropout,
-        params_.constants);
+        gradients, weights, [&](int i) { return delta(i); }, place(work), dropout(), params_.constants);
     through_softcap(gradients, slopes_);
   }
 
   // The same in two halves, for two warps. A factor is a weight times the softcap's slope, negated if
   // dropped.
-  HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount]) const {
+  HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount],
+                                    const Work& work) const {
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) factors[i] = slopes_.times(i, weights[i]);
     if constexpr (Config::kDropout) {
-      for_each_draw<kCount>(place(), step_.dropout, params_.constants, [&](int i, bool kept) {
+      for_each_draw<kCount>(place(work), dropout(), params_.constants, [&](int i, bool kept) {
         factors[i] = kept ? factors[i] : -factors[i];
         weights[i] = kept ? weights[i] : 0;
       });
     }
   }
 
-  HEEDFUL_DEVICE static float differentiate(float gradient, float factor, float delta,
-                                            const ScoreConstants& constants) {
-    if constexpr (Config::kDropout)
-      return factor * (factor > 0 ? multiply_add(gradient, constants.keep_scale, -delta) : delta);
-    return factor * (gradient - delta);
+  HEEDFUL_DEVICE float differentiate(int i, float gradient, float factor) const {
+    if constexpr (kSeedsGradients) return factor * gradient;
+    return factor * (factor > 0 ? multiply_add(gradient, params_.constants.keep_scale, -delta(i)) : delta(i));
   }
 
+ private:
   // The entry, in an array over the tile's queries, for element i.
   HEEDFUL_DEVICE static float of_query(const float* values, int i) {
     const Floats2 pair = *reinterpret_cast<const Floats2*>(values + lane_column() + column_of(i & ~1));
     return pair.value[i % 2];
   }
 
- private:
-  static constexpr uint32_t kHugeLse = 1U << 31;
+  HEEDFUL_DEVICE static void seed(float (&x)[kCount], const float* values) {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = of_query(values, i);
+    pin(x);
+  }
+
+  HEEDFUL_DEVICE const typename Stream::Statistics& statistics() const { return control_.statistics[stage_]; }
+  HEEDFUL_DEVICE const DropoutStream& dropout() const {
+    return control_.dropout[Config::kDropout ? stage_ : 0];
+  }
+  // What is still to be subtracted.
+  HEEDFUL_DEVICE float delta(int i) const {
+    return kSeedsGradients ? 0 : -of_query(statistics().minus_deltas, i);
+  }
 
   const BackwardParams& params_;
   typename Stream::Control& control_;
-  const Work& work_;
-  const Step& step_;
-  const typename Stream::Statistics& statistics_;
   const int first_row_;
-  const uint32_t flags_;
+  uint32_t stage_ = 0;
+  Step step_{};
+  uint32_t facts_ = 0;
+  float factor_ = 0;
   Visibility<kCount> visibility_;
   Slopes<Config, kCount> slopes_;
 };

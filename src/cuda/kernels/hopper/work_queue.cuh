@@ -6,36 +6,40 @@
 
 namespace heedful::cuda::hopper {
 
+constexpr int kQueueDepth = 4;
+using Item = Cursor<kQueueDepth>;
+
+// Entry is Work, or derives from it.
+template <class Entry>
 class WorkQueue {
  public:
-  static constexpr int kDepth = 4;
-  using Position = Cursor<kDepth>;
-
   HEEDFUL_DEVICE void init(int reading_warps) {
     pipe_.init(reading_warps);
     mbarrier_init(wanted_, 1);
   }
 
-  HEEDFUL_DEVICE const Work& wait(Position position) {
+  HEEDFUL_DEVICE const Entry& wait(Item position) {
     pipe_.wait(position);
     return at(position);
   }
-  HEEDFUL_DEVICE const Work& at(Position position) const { return slots_[position.stage()]; }
-  HEEDFUL_DEVICE void release(Position position) { pipe_.release(position); }
+  HEEDFUL_DEVICE const Entry& at(Item position) const { return slots_[position.stage()]; }
+  HEEDFUL_DEVICE void release(Item position) { pipe_.release(position); }
 
   // The loading warp calls this once an item. A ticket drawn long before its turn would unbalance the end,
   // and hold up the items that depend on it.
   HEEDFUL_DEVICE void want_next() { arrive_as_warp(wanted_); }
 
   // kOwnFirst saves the first draw; it is for kernels whose items never wait for each other.
-  template <bool kOwnFirst>
-  HEEDFUL_DEVICE void serve(const Schedule& schedule, const Tiling& tiling) {
+  // complete(entry) fills in the rest of an entry.
+  template <bool kOwnFirst, class Complete>
+  HEEDFUL_DEVICE void serve(const Schedule& schedule, const Tiling& tiling, Complete complete) {
     bool own = kOwnFirst;
-    for (Position position;; position.advance()) {
+    for (Item position;; position.advance()) {
       Mbarrier& filled = pipe_.acquire(position);
-      Work& work = slots_[position.stage()];
+      Entry& work = slots_[position.stage()];
       if (elect_one()) {
         while (!decode(work, own ? block_index() : draw<kOwnFirst>(schedule), schedule, tiling)) own = false;
+        if (work.heads != 0) complete(work);
       }
       own = false;
       sync_warp();
@@ -44,6 +48,11 @@ class WorkQueue {
       if (done) return;
       mbarrier_wait(wanted_, position % 2);
     }
+  }
+
+  template <bool kOwnFirst>
+  HEEDFUL_DEVICE void serve(const Schedule& schedule, const Tiling& tiling) {
+    serve<kOwnFirst>(schedule, tiling, [](Entry&) {});
   }
 
  private:
@@ -80,7 +89,10 @@ class WorkQueue {
     const uint32_t units = in_short ? short_group : band.group;
     ticket -= first_unit * bin.tiles;
     const auto rank = static_cast<int32_t>(ticket / units);
-    const uint32_t head = band.first_head + (first_unit + ticket % units) * band.heads_per_unit;
+    const uint32_t unit = first_unit + ticket % units;
+    const uint32_t head = band.first_head + unit / band.query_parts * band.heads_per_unit;
+    work.query_part = static_cast<int16_t>(unit % band.query_parts);
+    work.query_parts = static_cast<int16_t>(band.query_parts);
 
     const uint32_t sequence = bin.first_sequence + head / schedule.heads;
     work.head = static_cast<int32_t>(head % schedule.heads);
@@ -93,9 +105,9 @@ class WorkQueue {
     return rank < items;
   }
 
-  Pipe<kDepth> pipe_;
+  Pipe<kQueueDepth> pipe_;
   Mbarrier wanted_;  // the loading warp arrives; the serving warp waits
-  Work slots_[kDepth];
+  Entry slots_[kQueueDepth];
 };
 
 }  // namespace heedful::cuda::hopper

@@ -60,9 +60,10 @@ class ColumnValues {
 
 // Rounds a fragment to the A operands of a following product, one for each 16 columns.
 template <DType kType, int kCount>
-HEEDFUL_DEVICE void pack_operands(uint32_t (&operands)[kCount / 8][4], const float (&x)[kCount]) {
+HEEDFUL_DEVICE void pack_operands(uint32_t (&operands)[kCount / 8][4], const float (&x)[kCount],
+                                  int begin = 0, int end = kCount) {
   HEEDFUL_UNROLL
-  for (int i = 0; i < kCount; i += 2) operands[i / 8][i / 2 % 4] = pack<kType>(x[i], x[i + 1]);
+  for (int i = begin; i < end; i += 2) operands[i / 8][i / 2 % 4] = pack<kType>(x[i], x[i + 1]);
 }
 
 template <int kCount>

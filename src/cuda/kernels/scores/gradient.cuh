@@ -10,9 +10,9 @@ namespace heedful::cuda {
 HEEDFUL_DEVICE bool is_huge(float lse) { return magnitude(lse) > kHugeLogit && lse != -infinity(); }
 
 // What rebuild_weights adds to a row's exponent. In a tile with any huge row it is 0 throughout.
-HEEDFUL_DEVICE float exponent_offset(float lse, bool huge_tile) {
+HEEDFUL_DEVICE float exponent_offset(float lse, bool huge_tile, float factor = kLog2E) {
   if (lse == -infinity()) return -infinity();
-  return huge_tile ? 0 : -lse * kLog2E;
+  return huge_tile ? 0 : -lse * factor;
 }
 
 // Makes scores the natural logs of their weights, without leaning on the rounded lse. Their unit is then 1.

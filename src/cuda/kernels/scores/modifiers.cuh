@@ -78,6 +78,15 @@ HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Place<kKeyRows>& pla
   }
 }
 
+// Whether the scale is left to the instruction that adds a tiled bias.
+template <class Config>
+constexpr bool kScalesWithBias = Config::kBias == kBiasTiled && !Config::kAlibi;
+
+template <class Config>
+HEEDFUL_DEVICE float first_factor(const ScoreConstants& constants) {
+  return Config::kSoftcap ? constants.after : constants.before;
+}
+
 template <class Config, int kCount>
 HEEDFUL_DEVICE void scale_and_cap(float (&scores)[kCount], Slopes<Config, kCount>& slopes,
                                   const ScoreConstants& constants) {
@@ -88,9 +97,9 @@ HEEDFUL_DEVICE void scale_and_cap(float (&scores)[kCount], Slopes<Config, kCount
       scores[i + 1] = tanh_for<Config::kType>(scores[i + 1] * constants.before);
       slopes.set(i, softcap_slope(scores[i]), softcap_slope(scores[i + 1]));
     }
-    if constexpr (Config::kScaleFirst) {
+    if constexpr (Config::kScaleFirst && !kScalesWithBias<Config>) {
       // Both passes must round alike, since a huge logit's last bit is a factor of its weight.
-      const float factor = Config::kSoftcap ? constants.after : constants.before;
+      const float factor = first_factor<Config>(constants);
       scores[i] = rounded_product(scores[i], factor);
       scores[i + 1] = rounded_product(scores[i + 1], factor);
     }

@@ -82,9 +82,6 @@ class Softmax {
     }
   }
 
-  using Sums = float[2];
-  HEEDFUL_DEVICE Sums& sums() { return sum_; }
-
   struct Row {
     float factor;  // normalises the output
     SplitLse<float> lse;
@@ -101,29 +98,50 @@ class Softmax {
     const float top = maximum(reference, sink);
     const float shrink = fast_exp2((reference - finite_or_zero(top)) * kLog2E);
     const float sum = sum_of_keys * shrink + fast_exp2((sink - finite_or_zero(top)) * kLog2E);
-    if (sum == 0) return {0, {-infinity(), 0}};
-    return {shrink * fast_reciprocal(sum), split_lse(top, fast_log2(sum) * kLn2)};
+    const float inverse = fast_reciprocal(sum);
+    return {sum == 0 ? 0 : shrink * inverse, split_lse(top, fast_log2(sum) * kLn2)};
   }
 
-  // Writes lse and its residual for the warp's rows, and gives the factors of its output.
-  HEEDFUL_DEVICE void finish(float (&factors)[2], const Place<false>& place, const Results& results,
+  // Where a tile's rows of lse begin, and the sink of their head.
+  struct Ending {
+    int64_t lse, lse_residual;
+    float sink;
+    int32_t rows;  // that are left in the sequence
+
+    HEEDFUL_DEVICE static Ending at(const Place<false>& place, const Results& results) {
+      const Sequence& sequence = place.sequence;
+      const View& sinks = place.problem.sinks;
+      const int32_t row = sequence.q_first_row + place.first_query;
+      return {results.lse.offset(sequence.batch, place.head, row),
+              results.lse_residual.offset(sequence.batch, place.head, row),
+              sinks.given() ? load_float(sinks.data, sinks.dtype, sinks.offset(sequence.batch, place.head))
+                            : -infinity(),
+              sequence.q_length - place.first_query};
+    }
+  };
+
+  // Writes lse and its residual for the warp's rows, from `first_row` of the tile, and gives the factors of
+  // its output.
+  HEEDFUL_DEVICE void finish(float (&factors)[2], const Ending& ending, int first_row, const Results& results,
                              const ScoreConstants& constants) const {
-    const Sequence& sequence = place.sequence;
-    const View& sinks = place.problem.sinks;
-    const float sink = sinks.given()
-                           ? load_float(sinks.data, sinks.dtype, sinks.offset(sequence.batch, place.head))
-                           : -infinity();
-    const Row rows[2] = {finish(0, sink), finish(1, sink)};
+    const Row rows[2] = {finish(0, ending.sink), finish(1, ending.sink)};
     factors[0] = rows[0].factor * constants.keep_scale;
     factors[1] = rows[1].factor * constants.keep_scale;
 
+    // A row's four lanes write the two values of their two rows.
     const int half = lane() % 2;
+    const bool residual = (lane() & 2) != 0;
     const SplitLse<float> mine = half == 0 ? rows[0].lse : rows[1].lse;
-    if (lane() % 4 >= 2 || lane_row(half) >= sequence.q_length - place.first_query) return;
-    const int32_t row = sequence.q_first_row + place.first_query + lane_row(half);
-    if (results.lse.given()) *results.lse.at<float>(sequence.batch, place.head, row) = mine.lse;
-    if (results.lse_residual.given())
-      *results.lse_residual.at<float>(sequence.batch, place.head, row) = mine.residual;
+    const int row = first_row + lane_row(half);
+    auto* to = static_cast<float*>(residual ? results.lse_residual.data : results.lse.data);
+    const int64_t element = (residual ? ending.lse_residual : ending.lse) +
+                            row * (residual ? results.lse_residual.row : results.lse.row);
+    if (to != nullptr && row < ending.rows) to[element] = residual ? mine.residual : mine.lse;
+  }
+
+  HEEDFUL_DEVICE void finish(float (&factors)[2], const Place<false>& place, const Results& results,
+                             const ScoreConstants& constants) const {
+    finish(factors, Ending::at(place, results), 0, results, constants);
   }
 
  private:

@@ -6,14 +6,50 @@
 
 namespace heedful::cuda {
 
+// Sequence's rule in small numbers: from a corner, a query sees a key if lowest <= key - query <= highest.
+struct Diagonals {
+  int lowest, highest;
+};
+
+HEEDFUL_DEVICE Diagonals diagonals_at(const Sequence& sequence, int32_t query, int32_t key) {
+  const auto from_corner = [&](int32_t limit) {
+    return static_cast<int>(clamped<int64_t>(int64_t{query - key} + limit, -1024, 1024));
+  };
+  return {from_corner(sequence.lowest), from_corner(sequence.highest)};
+}
+
 // One bit for each element of a fragment. Finding them needs no score, so it can overlap the product.
 template <int kCount>
 class Visibility {
  public:
   template <class Config, bool kKeyRows>
   HEEDFUL_DEVICE void find(const Place<kKeyRows>& place, bool read_tables = true) {
-    by_position(place);
-    if (!read_tables) return;
+    const Sequence& s = place.sequence;
+    by_position<kKeyRows>(diagonals_at(s, place.first_query, place.first_key),
+                          {0, s.q_length - place.first_query},
+                          {s.kv_start - place.first_key, s.kv_length - place.first_key});
+    if (read_tables) by_tables<Config>(place);
+  }
+
+  // The two halves of find(). The diagonals, and the ranges in use, count from the fragment's corner.
+  template <bool kKeyRows>
+  HEEDFUL_DEVICE void by_position(Diagonals seen, Range queries, Range keys) {
+    const Range rows = kKeyRows ? keys : queries;
+    const Range columns = kKeyRows ? queries : keys;
+    if constexpr (kKeyRows) seen = {-seen.highest, -seen.lowest};
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row(half);
+      const int begin = greater(row + seen.lowest, columns.begin);
+      const int end =
+          row >= rows.begin && row < rows.end ? clamped(columns.end, 0, row + seen.highest + 1) : 0;
+      HEEDFUL_UNROLL
+      for (int word = 0; word < kWords; ++word) bits_[half][word] = before(end, word) & ~before(begin, word);
+    }
+  }
+
+  template <class Config, bool kKeyRows>
+  HEEDFUL_DEVICE void by_tables(const Place<kKeyRows>& place) {
     if constexpr (Config::kMask) by_mask(place);
     if constexpr (Config::kSegments) by_segment(place);
   }
@@ -35,30 +71,6 @@ class Visibility {
     const int own = greater(column - lane_column(), 0);
     const int count = 2 * (own >> 3) + lesser(own & 7, 2) - 32 * word;
     return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1;
-  }
-
-  // Sequence's rule, in coordinates of the fragment, which are small.
-  template <bool kKeyRows>
-  HEEDFUL_DEVICE void by_position(const Place<kKeyRows>& place) {
-    const Sequence& s = place.sequence;
-    const auto from_corner = [&](int32_t limit) {
-      return static_cast<int>(
-          clamped<int64_t>(int64_t{place.first_query - place.first_key} + limit, -512, 512));
-    };
-    const Range keys{s.kv_start - place.first_key, s.kv_length - place.first_key};
-    const Range queries{0, s.q_length - place.first_query};
-    const Range rows = kKeyRows ? keys : queries;
-    const Range columns = kKeyRows ? queries : keys;
-    const int lowest = kKeyRows ? -from_corner(s.highest) : from_corner(s.lowest);
-    const int highest = kKeyRows ? -from_corner(s.lowest) : from_corner(s.highest);
-    HEEDFUL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_row(half);
-      const int begin = greater(row + lowest, columns.begin);
-      const int end = row >= rows.begin && row < rows.end ? clamped(columns.end, 0, row + highest + 1) : 0;
-      HEEDFUL_UNROLL
-      for (int word = 0; word < kWords; ++word) bits_[half][word] = before(end, word) & ~before(begin, word);
-    }
   }
 
   HEEDFUL_DEVICE void keep_if(int i, bool visible) {
