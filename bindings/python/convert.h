@@ -10,11 +10,10 @@
 #include <string>
 #include <vector>
 
+#include "exchange.h"
 #include "heedful/heedful.h"
 
 namespace heedful::python {
-
-namespace nb = nanobind;
 
 inline void check(heedful_status status) {
   if (status == HEEDFUL_OK) return;
@@ -63,10 +62,7 @@ inline int64_t to_integer(const char* name, nb::handle value) {
 // Returns how many there were.
 inline size_t to_integers(const char* name, nb::handle values, std::span<int64_t> result) {
   const nb::tuple tuple(values);
-  if (tuple.size() > result.size()) {
-    throw std::invalid_argument(std::string(name) + " has " + std::to_string(tuple.size()) +
-                                " axes, but must have at most " + std::to_string(result.size()));
-  }
+  check_rank(name, tuple.size(), result.size());
   for (size_t i = 0; i < tuple.size(); ++i) result[i] = to_integer(name, tuple[i]);
   return tuple.size();
 }
@@ -86,6 +82,7 @@ inline void* to_address(nb::handle value) {
 inline heedful_tensor to_tensor(const char* name, nb::handle layout) {
   heedful_tensor tensor{};
   if (layout.is_none()) return tensor;
+  if (!nb::isinstance<nb::tuple>(layout)) return exchanged_tensor(name, layout);
   Items items(layout);
   tensor.data = to_address(items.next());
   tensor.dtype = items.next_as<heedful_dtype>();
@@ -168,7 +165,9 @@ inline heedful_problem to_problem(nb::handle arrays, nb::handle settings, nb::ha
   Items items(arrays);
   for (const ArrayField& field : kArrayFields) {
     const nb::handle array = items.next();
-    if (!array.is_none()) problem.*field.member = to_tensor(field.name, describe(field.name, array));
+    if (array.is_none()) continue;
+    problem.*field.member = describe.is_none() ? to_tensor(field.name, array)
+                                               : to_tensor(field.name, describe(field.name, array));
   }
   read_settings(Items(settings), problem);
   return problem;

@@ -134,10 +134,12 @@ void define(nb::module_& module) {
   const auto given = nb::arg();
   const auto optional = nb::arg().none();
   nb::class_<heedful_problem>(module, "Problem")
-      .def("__init__",
-           [](heedful_problem* self, nb::handle arrays, nb::handle settings, nb::handle describe) {
-             new (self) heedful_problem(to_problem(arrays, settings, describe));
-           })
+      .def(
+          "__init__",
+          [](heedful_problem* self, nb::handle arrays, nb::handle settings, nb::handle describe) {
+            new (self) heedful_problem(to_problem(arrays, settings, describe));
+          },
+          given, given, optional)
       .def("validate", validate)
       .def("forward", forward)
       .def("backward", backward)

@@ -104,6 +104,12 @@ def _wrong(name: str, value: object, must_be: str) -> ValueError:
     return ValueError(f"{name} is {shown}, but must be {must_be}")
 
 
+def _not_an_array(arrays: Arrays, culprit: object, array_type: Any) -> ValueError:
+    name = next(name for name, array in zip(Arrays._fields, arrays, strict=True) if array is culprit)
+    kind = getattr(array_type, "__name__", "array")
+    return ValueError(f"{name} is of type {type(culprit).__name__}, but must be {kind}")
+
+
 def _is_symbolic(value: object) -> bool:
     """Whether a tracer stands in for a number."""
     return type(value).__name__ in ("SymInt", "SymFloat", "SymBool")
@@ -195,10 +201,11 @@ def read_options(
         q, k, v, bias, sinks, mask, alibi, diagonals, q_lengths, kv_lengths, kv_starts, q_segments,
         kv_segments, q_offsets, kv_offsets, page_table, seeds,
     )  # fmt: skip
-    for index, array in enumerate(arrays):
-        if (array is not None or index < 2) and not isinstance(array, array_type):
-            kind = getattr(array_type, "__name__", "array")
-            raise ValueError(f"{Arrays._fields[index]} is of type {type(array).__name__}, but must be {kind}")
+    for array in arrays:
+        if array is not None and not isinstance(array, array_type):
+            raise _not_an_array(arrays, array, array_type)
+    if q is None or k is None:
+        raise _not_an_array(arrays, None, array_type)
     settings = Settings(
         None if scale is None else _real("scale", scale),
         None if softcap is None else _real("softcap", softcap),

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
-from heedful import _abi, _batch, _shapes
+from heedful import _abi, _batch, _native, _shapes
 from heedful._explanation import Explanation
 from heedful._options import (
     DIFFERENTIABLE,
@@ -61,7 +62,7 @@ def checked(arrays: Arrays) -> Arrays:
         raise ValueError("alibi requires a gradient, but its slopes have none; detach them, or train a bias")
     if arrays.q.ndim > 4:
         arrays = _without_repeats(arrays)
-    return autocast(arrays) if torch._C._is_any_autocast_enabled() else arrays
+    return autocast(arrays) if _is_any_autocast_enabled() else arrays
 
 
 def seeded(arrays: Arrays, settings: Settings) -> Arrays:
@@ -83,12 +84,19 @@ def attend(
     heads_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """attention() on options already read. With `heads_first`, out lies in memory as (B, H, T, Dv)."""
-    arrays = seeded(checked(arrays), settings)
+    q = arrays.q
+    ordinary = type(q) is Tensor and q.ndim <= 4 and out_dtype is None and arrays.alibi is None
+    if ordinary and not (settings.dropout or q.is_nested or _is_any_autocast_enabled()):
+        return _dispatch.attention(arrays, settings, False, heads_first, with_lse)
+    return _attend_in_general(seeded(checked(arrays), settings), settings, out_dtype, with_lse, heads_first)
+
+
+def _attend_in_general(
+    arrays: Arrays, settings: Settings, out_dtype: torch.dtype | None, with_lse: bool, heads_first: bool
+) -> tuple[Tensor, Any]:
     if _dtensor.is_dtensor(arrays.q):
         return _dtensor.attend_locally(lambda a, s: attend(a, s, out_dtype, with_lse), arrays, settings)
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
-    if _batch.batch_rank(arrays) <= 2:
-        return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)
 
     def run(arrays: Arrays, settings: Settings) -> tuple[Tensor, Any]:
         return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)
@@ -127,8 +135,9 @@ def attention(
     which reach q, k, v, bias and sinks. docs/contract.md explains the options.
     """
     require_values(v)
-    out, lse = attend(*read_options(Tensor, q, k, v, **options), out_dtype, return_lse)
-    return (out, lse) if return_lse else out
+    arrays, settings = read_options(Tensor, q, k, v, **options)
+    results = attend(arrays, settings, out_dtype, return_lse)
+    return results if return_lse else results[0]
 
 
 @lists_options
@@ -170,4 +179,5 @@ def explain(
     trained = [name for name, x in inputs if x is not None and x.requires_grad and torch.is_grad_enabled()]
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
     settings = _kernels.with_global_settings(arrays.q, settings)
+    _native.Problem(arrays, settings, None).validate()
     return _abi.explain(arrays, settings, _kernels.describe, wide, trained)

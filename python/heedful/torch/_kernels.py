@@ -6,32 +6,26 @@ They pass `size` by name, which more than halves the time that PyTorch takes to 
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like, float32, float64, uint8
+from torch._C import _get_deterministic_algorithms
 
 from heedful import _abi, _native, _shapes
 from heedful._options import Arrays, Settings
 
-_DTYPES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
+_Tensors: TypeAlias = tuple[Tensor | None, ...]
 
 
 def describe(name: str, tensor: Tensor) -> _abi.Layout:
-    dtype = _DTYPES.get(tensor.dtype)
-    if dtype is None:
-        raise _abi.dtype_error(name, tensor.dtype)
-    if not (tensor.is_cuda or tensor.is_cpu):
-        raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
+    """For explain(); the passes hand the native module the tensors themselves."""
+    dtype = _abi.DTYPES[str(tensor.dtype).removeprefix("torch.")]
     return tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
-def _layouts(*tensors: Tensor | None) -> tuple[Any, ...]:
-    return tuple([None if tensor is None else describe("a tensor", tensor) for tensor in tensors])
-
-
 def _allocate(like: Tensor, size: int) -> tuple[int, Tensor]:
-    workspace = like.new_empty(size=(size,), dtype=torch.uint8)
+    workspace = like.new_empty(size=(size,), dtype=uint8)
     return workspace.data_ptr(), workspace
 
 
@@ -44,15 +38,15 @@ def _context(like: Tensor) -> _abi.Context:
 
 def with_global_settings(q: Tensor, settings: Settings) -> Settings:
     """Fills in what the caller left to PyTorch's own switches."""
-    if settings.deterministic is None and torch._C._get_deterministic_algorithms():
+    if settings.deterministic is None and _get_deterministic_algorithms():
         settings = settings._replace(deterministic=True)
-    if q.dtype is torch.float32 and q.is_cuda and settings.allow_tf32 is None:
+    if q.dtype is float32 and q.is_cuda and settings.allow_tf32 is None:
         settings = settings._replace(allow_tf32=torch.backends.cuda.matmul.fp32_precision == "tf32")
     return settings
 
 
 def _problem(arrays: Arrays, settings: Settings) -> _native.Problem:
-    return _native.Problem(arrays, with_global_settings(arrays.q, settings), describe)
+    return _native.Problem(arrays, with_global_settings(arrays.q, settings), None)
 
 
 def is_heads_first(tensor: Tensor) -> bool:
@@ -62,7 +56,7 @@ def is_heads_first(tensor: Tensor) -> bool:
 
 
 def _new_rows(like: Tensor, shape: Sequence[int], wide: bool, heads_first: bool) -> Tensor:
-    dtype = torch.float32 if wide and like.dtype is not torch.float64 else like.dtype
+    dtype = float32 if wide and like.dtype is not float64 else like.dtype
     if not heads_first:
         return like.new_empty(size=shape, dtype=dtype)
     *batch, rows, heads, features = range(len(shape))
@@ -74,13 +68,19 @@ def new_results(
 ) -> tuple[Tensor, Any, Any]:
     """out, lse, and what lse loses in rounding."""
     q = arrays.q
-    shape = tuple(q.shape)
-    out = _new_rows(q, _shapes.out_shape(shape, tuple(arrays.v.shape)), wide, heads_first)
+    shape, v_shape = tuple(q.shape), tuple(arrays.v.shape)
+    if (
+        not wide
+        and shape[-1:] == v_shape[-1:]
+        and (q.stride()[-1] == 1 if heads_first else q.is_contiguous())
+    ):
+        out = empty_like(q)  # the cheapest way
+    else:
+        out = _new_rows(q, _shapes.out_shape(shape, v_shape), wide, heads_first)
     if not with_lse:
         return out, None, None
-    lse_dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
-    lse = q.new_empty(size=_shapes.lse_shape(shape), dtype=lse_dtype)
-    return out, lse, torch.empty_like(lse) if with_residual else None
+    lse = q.new_empty(size=_shapes.lse_shape(shape), dtype=float64 if q.dtype is float64 else float32)
+    return out, lse, empty_like(lse) if with_residual else None
 
 
 def new_gradients(arrays: Arrays, wanted: Sequence[bool], wide: bool) -> tuple[Any, ...]:
@@ -101,32 +101,32 @@ def new_compact(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors]
 
 
-def forward(arrays: Arrays, settings: Settings, results: Sequence[Tensor | None], for_backward: bool) -> int:
+def forward(arrays: Arrays, settings: Settings, results: _Tensors, for_backward: bool) -> int:
     """Fills new_results(), and returns the back end that ran."""
-    return _problem(arrays, settings).forward(_layouts(*results), for_backward, _context(arrays.q))[0]
+    return _problem(arrays, settings).forward(results, for_backward, _context(arrays.q))[0]
 
 
 def backward(
     arrays: Arrays,
     settings: Settings,
-    results: Sequence[Tensor | None],
-    gradients: Sequence[Tensor | None],
+    results: _Tensors,
+    gradients: _Tensors,
     backend: int = _abi.ANY_BACKEND,
 ) -> None:
     """`gradients` is d_out, d_lse, and new_gradients() to fill."""
-    _problem(arrays, settings).backward(_layouts(*results), _layouts(*gradients), backend, _context(arrays.q))
+    _problem(arrays, settings).backward(results, gradients, backend, _context(arrays.q))
 
 
 def scores(arrays: Arrays, settings: Settings, weights: Tensor) -> None:
-    _problem(arrays, settings).scores(describe("q", weights), _context(arrays.q))
+    _problem(arrays, settings).scores(weights, _context(arrays.q))
 
 
 def scores_backward(arrays: Arrays, settings: Settings, d_weights: Tensor, gradients: Sequence[Any]) -> None:
-    _problem(arrays, settings).scores_backward(_layouts(d_weights, None, *gradients), _context(arrays.q))
+    _problem(arrays, settings).scores_backward((d_weights, None, *gradients), _context(arrays.q))
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
-    _native.merge(_layouts(*outs), _layouts(*lses), _layouts(out, lse, None), _context(out))
+    _native.merge(outs, lses, (out, lse, None), _context(out))
 
 
 def merge_backward(
@@ -136,6 +136,4 @@ def merge_backward(
     d_parts: Sequence[Sequence[Tensor]],
 ) -> None:
     """`parts` is outs and lses; `d_parts` is their gradients, to fill."""
-    outs, lses, d_outs, d_lses = (_layouts(*tensors) for tensors in (*parts, *d_parts))
-    given = _layouts(d_out, d_lse)
-    _native.merge_backward(outs, lses, given[0], given[1], d_outs, d_lses, _context(d_out))
+    _native.merge_backward(parts[0], parts[1], d_out, d_lse, d_parts[0], d_parts[1], _context(d_out))

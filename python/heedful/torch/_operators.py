@@ -75,7 +75,7 @@ def _fake_gradients(*arguments: Any) -> tuple[Any, ...]:
 def _attention_backward(*arguments: Any) -> tuple[Any, ...]:
     arrays, settings, (*results, d_out, d_lse, wide, wanted) = split_arguments(arguments)
     gradients = _kernels.new_gradients(arrays, wanted, wide)
-    _kernels.backward(arrays, settings, results, (d_out, d_lse, *gradients))
+    _kernels.backward(arrays, settings, tuple(results), (d_out, d_lse, *gradients))
     return gradients
 
 

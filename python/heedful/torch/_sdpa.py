@@ -27,6 +27,9 @@ def _head_counts(heads: list[int], enable_gqa: bool) -> tuple[int, int]:
 
 def _broadcast(tensors: list[Tensor], enable_gqa: bool) -> list[Tensor]:
     """Gives q, k and v a head axis and the same batch axes, and k and v the same heads."""
+    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim < 2:
+            raise ValueError(f"{name} must be a tensor with at least 2 axes, and not a nested one")
     tensors = [tensor if tensor.ndim > 2 else tensor[None] for tensor in tensors]
     try:
         batch = torch.broadcast_shapes(*(tensor.shape[:-3] for tensor in tensors))
@@ -44,10 +47,13 @@ def _broadcast(tensors: list[Tensor], enable_gqa: bool) -> list[Tensor]:
     return results
 
 
-def _needs_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
-    same_batch = len(q) == len(k) > 2 and q[:-3] == k[:-3] and k[:-2] == v[:-2]
-    return same_batch and (enable_gqa or q[-3] == k[-3])
+def _is_ready(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
+    """The usual call: four axes each, and nothing to broadcast."""
+    for tensor in (query, key, value):
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim != 4:
+            return False
+    q, k, v = query.shape, key.shape, value.shape
+    return bool(q[0] == k[0] == v[0] and k[1] == v[1] and q[1] > 0 and (enable_gqa or q[1] == k[1]))
 
 
 def _mask_options(attn_mask: Any, is_causal: bool, rank: int) -> dict[str, Any]:
@@ -67,7 +73,7 @@ def _mask_options(attn_mask: Any, is_causal: bool, rank: int) -> dict[str, Any]:
 
 def _number(value: Any) -> Any:
     """PyTorch takes a constant tensor of no axes for a number."""
-    is_constant = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
+    is_constant = type(value) is Tensor and value.ndim == 0 and not value.requires_grad
     return value.item() if is_constant else value
 
 
@@ -86,16 +92,15 @@ def scaled_dot_product_attention(
 
     Tensors are (..., H, T, D), and `is_causal` is aligned top-left. A mask may come with `is_causal`.
     """
-    tensors = [query, key, value]
-    for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
-        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim < 2:
-            raise ValueError(f"{name} must be a tensor with at least 2 axes, and not a nested one")
-    if not _needs_no_broadcast(query, key, value, enable_gqa):
-        tensors = _broadcast(tensors, enable_gqa)
-    if tensors[0].shape[-3] == 0:  # the native function needs a head
-        return tensors[0] @ tensors[1].mT @ tensors[2]
-    q, k, v = [tensor.transpose(-2, -3) for tensor in tensors]
+    q, k, v = query, key, value
+    if not _is_ready(q, k, v, enable_gqa):
+        q, k, v = _broadcast([q, k, v], enable_gqa)
+        if q.shape[-3] == 0:  # the native function needs a head
+            return q @ k.mT @ v
+    q, k, v = q.transpose(-2, -3), k.transpose(-2, -3), v.transpose(-2, -3)
     options = _mask_options(attn_mask, is_causal, q.ndim)
-    problem = read_options(Tensor, q, k, v, scale=_number(scale), dropout=_number(dropout_p), **options)
-    out = attend(*problem, heads_first=is_heads_first(q))[0].transpose(-2, -3)
-    return out[0] if query.ndim == key.ndim == value.ndim == 2 else out
+    arrays, settings = read_options(
+        Tensor, q, k, v, scale=_number(scale), dropout=_number(dropout_p), **options
+    )
+    out = attend(arrays, settings, None, False, is_heads_first(q))[0].transpose(-2, -3)
+    return out[0] if query.ndim == 2 and key.ndim == value.ndim == 2 else out
