@@ -35,17 +35,33 @@ def translation_units(build: Path) -> dict[Path, Path]:
     return units
 
 
-def device_flags(header: Path) -> list[str] | None:
-    """Kernels are read as C++, over the emulator's headers. Only the PTX wrappers need a CUDA toolkit."""
-    common = ["-std=c++20", "-Wall", "-Wextra", "-Wno-unused-const-variable", "-Wno-unused-function"]
-    if header.parent != PTX:
-        return ["-xc++-header", *common, "-Itests/emulator/include", "-Isrc", "-Itests"]
+def cuda_toolkit() -> str | None:
     nvcc = shutil.which("nvcc")
-    toolkit = os.environ.get("CUDA_HOME") or (nvcc and Path(nvcc).parent.parent)
-    if not toolkit:
-        return None
-    cuda = ["-xcuda", f"--cuda-path={toolkit}", "--cuda-gpu-arch=sm_90a", "--cuda-device-only", "-nocudalib"]
-    return [*cuda, *common, "-Isrc", "-Wno-unknown-cuda-version", "-Wno-pragma-once-outside-header"]
+    return os.environ.get("CUDA_HOME") or (nvcc and str(Path(nvcc).parent.parent))
+
+
+def standalone_flags(path: Path) -> list[str] | None:
+    """For kernels and examples, which the build does not compile. None if they need a missing toolkit."""
+    flags = ["-std=c11" if path.suffix == ".c" else "-std=c++20", "-Wall", "-Wextra", "-Iinclude"]
+    toolkit = cuda_toolkit()
+    if path.suffix != ".cuh":
+        if "#include <cuda" not in path.read_text():
+            return flags
+        return [*flags, f"-isystem{toolkit}/include"] if toolkit else None
+
+    flags += ["-Wno-unused-const-variable", "-Wno-unused-function"]
+    if path.parent != PTX:
+        return ["-xc++-header", *flags, "-Itests/emulator/include", "-Isrc", "-Itests"]
+    flags += [
+        "-xcuda",
+        f"--cuda-path={toolkit}",
+        "--cuda-gpu-arch=sm_90a",
+        "--cuda-device-only",
+        "-nocudalib",
+    ]
+    return (
+        [*flags, "-Isrc", "-Wno-unknown-cuda-version", "-Wno-pragma-once-outside-header"] if toolkit else None
+    )
 
 
 def tidy_commands(files: list[Path], build: Path) -> list[tuple[str, ...]]:
@@ -68,12 +84,13 @@ def tidy_commands(files: list[Path], build: Path) -> list[tuple[str, ...]]:
     units = translation_units(build)
     commands: list[tuple[str, ...]] = []
     for path in files:
+        stands_alone = path.suffix == ".cuh" or path.is_relative_to(ROOT / "examples")
         if path in units:
             commands.append((*tidy, *host, str(units[path])))
-        elif path.suffix == ".cuh" and (flags := device_flags(path)):
+        elif stands_alone and (flags := standalone_flags(path)):
             commands.append((*tidy, str(path), "--", *flags))
         elif path.suffix not in {".h", ".hpp"}:
-            reason = "there is no CUDA toolkit" if path.suffix == ".cuh" else "this build does not compile it"
+            reason = "there is no CUDA toolkit" if stands_alone else "this build does not compile it"
             print(f"clang-tidy skips {path.relative_to(ROOT)}: {reason}")
     return list(dict.fromkeys(commands))
 
@@ -90,7 +107,7 @@ def main() -> int:
     parser.add_argument("build", type=Path, help="a CMake build folder, configured with HEEDFUL_TESTS=ON")
     parser.add_argument("paths", type=Path, nargs="*", help="files or folders; the default is all")
     parser.add_argument("-j", "--jobs", type=int, default=os.cpu_count())
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
 
     files = project_files([path.resolve() for path in arguments.paths])
     if not files:

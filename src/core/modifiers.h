@@ -31,7 +31,7 @@ struct SplitLse {
 template <class Real>
 HEEDFUL_INLINE SplitLse<Real> split_lse(Real maximum, Real log_sum) {
   const Real lse = maximum + log_sum;
-  const bool finite = lse - lse == 0;
+  const bool finite = lse - lse == 0;  // NOLINT(misc-redundant-expression): false for infinities and NaN
   return {lse, finite ? (maximum - lse) + log_sum : Real{0}};
 }
 

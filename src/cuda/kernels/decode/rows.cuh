@@ -50,7 +50,7 @@ struct Partial {
     reference = top;
     sum *= mine;
     HEEDFUL_UNROLL
-    for (int i = 0; i < kPiece; ++i) out[i] *= mine;
+    for (float& element : out) element *= mine;
     HEEDFUL_UNROLL
     for (int n = 0; n < kCount; ++n) {
       const float theirs = fast_exp(others[n].reference - offset);
