@@ -39,16 +39,16 @@ struct Decode {
   static HEEDFUL_DEVICE void attend(const Params& p, const Piece& piece) {
     const Sequence& s = piece.sequence;
     const int steps = ceil_div(piece.keys.size(), kStep);
+    const uint64_t policy = cache_policy(p.keys_leave_first);
     const auto load = [&](int step, int stage) {
       if (step < steps) {
         const auto rows = [&](const View& view) {
           return portable::key_rows<Config>(view, p.problem, p.page_size, s, piece.kv_head);
         };
         const int32_t first = piece.keys.begin + step * kStep;
-        Keys(stage_at(stage))
-            .template fill<kThreads, Config::kReadsOnce>(rows(p.problem.k), first, piece.keys);
+        Keys(stage_at(stage)).template fill<kThreads>(rows(p.problem.k), first, piece.keys, policy);
         Values(stage_at(stage) + kKeyBytes)
-            .template fill<kThreads, Config::kReadsOnce>(rows(p.problem.v), first, piece.keys);
+            .template fill<kThreads>(rows(p.problem.v), first, piece.keys, policy);
       }
       commit_copies();
     };

@@ -83,6 +83,8 @@ struct Params {
   Results results;
   Divisor page_size, group, kv_heads, inner_batch, mask_block_keys;
 
+  bool keys_leave_first = false;  // the L2 cache
+
   int32_t shares = 1;
   // If all sequences are alike, the host knows these.
   int64_t quota = 0;  // steps in a share

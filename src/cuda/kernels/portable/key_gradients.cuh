@@ -210,9 +210,10 @@ struct KeyGradients {
     };
 
     stream<Config>(own.steps, coverage, load, [&](Step step, int stage, auto prefetch) {
-      add_published();
-      published = step.index;
-      published_stage = stage;
+      // Two warps that share a scheduler do this at opposite ends of the step, so that the exponentials of
+      // one meet the products of the other.
+      const bool late = Config::kRowWarps > 4 && any_lane(block.warp >= 4);
+      if (!late) add_published();
 
       const Queries queries = own.queries_of(p, step.index);
       WarpScores<Config, true> warp(p, s, queries.head, queries.first, own.rows.begin + block.warp_row);
@@ -222,17 +223,21 @@ struct KeyGradients {
         prefetch();
         clear_all(gradients);
         if constexpr (Config::kAddsQueryGradients) publish(block, gradients, stage);
-        return;
+      } else {
+        multiply_both(block, k, v, stage, weights, gradients, prefetch);
+        warp.modify_and_hide(weights, step.partial);
+        warp.to_weights(weights, statistics(stage));
+        warp.to_logit_gradients(gradients, weights, statistics(stage),
+                                draws_of<Config>(p.problem, s.batch, queries.head));
+        warp.to_product_gradients(gradients);
+        if constexpr (Shape::kHasValues) d_v.add(weights, Shape::value_tile(stage), 0, block.slice);
+        if constexpr (Config::kAddsQueryGradients) publish(block, gradients, stage);
+        d_k.add(gradients, Shape::head_tile(stage), 0, block.slice);
       }
-      multiply_both(block, k, v, stage, weights, gradients, prefetch);
-      warp.modify_and_hide(weights, step.partial);
-      warp.to_weights(weights, statistics(stage));
-      warp.to_logit_gradients(gradients, weights, statistics(stage),
-                              draws_of<Config>(p.problem, s.batch, queries.head));
-      warp.to_product_gradients(gradients);
-      if constexpr (Shape::kHasValues) d_v.add(weights, Shape::value_tile(stage), 0, block.slice);
-      if constexpr (Config::kAddsQueryGradients) publish(block, gradients, stage);
-      d_k.add(gradients, Shape::head_tile(stage), 0, block.slice);
+
+      if (late) add_published();
+      published = step.index;
+      published_stage = stage;
     });
 
     const auto first = [&](const View& view, int64_t part_stride) {

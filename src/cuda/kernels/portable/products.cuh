@@ -236,38 +236,83 @@ class SliceExchange {
   template <int kFragments, int kCount, class... More>
   HEEDFUL_DEVICE void sum(float (&first)[kFragments][kCount], More&... more) const {
     if constexpr (kSlices > 1) {
-      constexpr int kArray = kFragments * kCount / 4 * 32 * kSlices;
+      constexpr int kQuads = kFragments * kCount / 4;
+      // With many slices, fewer bytes move if each of them sums only its part and then shows that to all.
+      constexpr bool kDivided = kSlices >= 4 && kQuads % kSlices == 0;
+      constexpr int kArray = kQuads * kSlices * 32;
       Floats4* const mine = shared_at<Floats4>(offset_) + team_ * (1 + sizeof...(more)) * kArray + lane();
-      publish(first, mine);
-      (publish(more, mine + kArray), ...);
+      publish<kDivided>(first, mine);
+      (publish<kDivided>(more, mine + kArray), ...);
       barrier_sync(1 + team_, 32 * kSlices);
-      gather(first, mine);
-      (gather(more, mine + kArray), ...);
+      if constexpr (kDivided) {
+        sum_part(first, mine);
+        (sum_part(more, mine + kArray), ...);
+        barrier_sync(1 + team_, 32 * kSlices);
+        gather_parts(first, mine);
+        (gather_parts(more, mine + kArray), ...);
+      } else {
+        sum_all(first, mine);
+        (sum_all(more, mine + kArray), ...);
+      }
     }
   }
 
  private:
+  // A quad is four of a thread's scores. In shared memory each has a place for every slice.
   template <int kFragments, int kCount>
+  static HEEDFUL_DEVICE Floats4 quad(const float (&x)[kFragments][kCount], int n) {
+    const float* four = &x[4 * n / kCount][4 * n % kCount];
+    return {{four[0], four[1], four[2], four[3]}};
+  }
+
+  template <int kFragments, int kCount>
+  static HEEDFUL_DEVICE void set_quad(float (&x)[kFragments][kCount], int n, const Floats4& four) {
+    HEEDFUL_UNROLL
+    for (int j = 0; j < 4; ++j) x[4 * n / kCount][4 * n % kCount + j] = four.value[j];
+  }
+
+  template <bool kDivided, int kFragments, int kCount>
   HEEDFUL_DEVICE void publish(const float (&x)[kFragments][kCount], Floats4* to) const {
     HEEDFUL_UNROLL
-    for (int i = 0; i < kFragments * kCount; i += 4) {
-      const float* four = &x[i / kCount][i % kCount];
-      (to + slice_ * 32)[i / 4 * kSlices * 32] = {{four[0], four[1], four[2], four[3]}};
+    for (int n = 0; n < kFragments * kCount / 4; ++n) {
+      if (!kDivided || n % kSlices != slice_) (to + slice_ * 32)[n * kSlices * 32] = quad(x, n);
     }
   }
 
-  // A tree over slice ^ n has the same pairs in every slice, and addition commutes.
   template <int kFragments, int kCount>
-  HEEDFUL_DEVICE void gather(float (&x)[kFragments][kCount], const Floats4* from) const {
+  HEEDFUL_DEVICE void sum_all(float (&x)[kFragments][kCount], const Floats4* from) const {
     HEEDFUL_UNROLL
-    for (int i = 0; i < kFragments * kCount; i += 4) {
-      float* four = &x[i / kCount][i % kCount];
-      Floats4 terms[kSlices] = {{{four[0], four[1], four[2], four[3]}}};
+    for (int n = 0; n < kFragments * kCount / 4; ++n) set_quad(x, n, with_others(quad(x, n), from, n));
+  }
+
+  // Slice s sums the quads n with n % kSlices == s, and leaves each sum in its own place of that quad.
+  template <int kFragments, int kCount>
+  HEEDFUL_DEVICE void sum_part(float (&x)[kFragments][kCount], Floats4* all) const {
+    Floats4* const part = all + slice_ * kSlices * 32;
+    HEEDFUL_UNROLL
+    for (int first = 0; first < kFragments * kCount / 4; first += kSlices) {
+      Floats4 own = quad(x, first);
       HEEDFUL_UNROLL
-      for (int n = 1; n < kSlices; ++n) terms[n] = (from + (slice_ ^ n) * 32)[i / 4 * kSlices * 32];
-      HEEDFUL_UNROLL
-      for (int j = 0; j < 4; ++j) four[j] = tree<kSlices>(terms, j);
+      for (int i = 4; i < 4 * kSlices; ++i) {
+        own.value[i % 4] = i / 4 == slice_ ? quad(x, first + i / 4).value[i % 4] : own.value[i % 4];
+      }
+      (part + slice_ * 32)[first * kSlices * 32] = with_others(own, part, first);
     }
+  }
+
+  template <int kFragments, int kCount>
+  HEEDFUL_DEVICE void gather_parts(float (&x)[kFragments][kCount], const Floats4* from) const {
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kFragments * kCount / 4; ++n) set_quad(x, n, from[(n * kSlices + n % kSlices) * 32]);
+  }
+
+  // A tree over slice ^ i has the same pairs in every slice, and addition commutes.
+  HEEDFUL_DEVICE Floats4 with_others(const Floats4& own, const Floats4* from, int n) const {
+    Floats4 terms[kSlices] = {own};
+    HEEDFUL_UNROLL
+    for (int i = 1; i < kSlices; ++i) terms[i] = (from + (slice_ ^ i) * 32)[n * kSlices * 32];
+    return {
+        {tree<kSlices>(terms, 0), tree<kSlices>(terms, 1), tree<kSlices>(terms, 2), tree<kSlices>(terms, 3)}};
   }
 
   template <int kTerms>

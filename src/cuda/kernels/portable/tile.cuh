@@ -75,9 +75,10 @@ class Tile {
 
   HEEDFUL_DEVICE explicit Tile(uint32_t offset) : offset_(offset) {}
 
-  // All kThreads start to copy rows first_row onwards. Those outside `used` become zeros.
-  template <int kThreads, bool kReadOnce = false, class Source>
-  HEEDFUL_DEVICE void fill(const Source& source, int32_t first_row, Range used) const {
+  // All kThreads start to copy rows first_row onwards. Those outside `used` become zeros. It may be given a
+  // cache_policy().
+  template <int kThreads, class Source, class... Policy>
+  HEEDFUL_DEVICE void fill(const Source& source, int32_t first_row, Range used, Policy... policy) const {
     constexpr int kPassRows = lesser(kRows, kThreads / 8);
     constexpr int kPassPanels = kThreads / 8 / kPassRows;
     constexpr int kPanels = kBytes / kPanelStride;
@@ -105,7 +106,7 @@ class Tile {
         const uint32_t to = target + pass * kPanelBytes + panel * kPanelStride;
         const int left = kRowBytes - byte - chunk * 16;
         if (whole || kRowBytes % 16 == 0) {
-          copy_async_if<kReadOnce>(to, from + byte, is_used && (whole || left > 0));
+          copy_async_if(to, from + byte, is_used && (whole || left > 0), policy...);
         } else {
           copy_async<16>(to, from + byte, is_used ? clamped(left, 0, 16) : 0);
         }

@@ -64,25 +64,30 @@ HEEDFUL_DEVICE void copy_async(uint32_t address, const void* source, int source_
   }
 }
 
-// The same for all 16 bytes or none, which needs no arithmetic on the addresses. What is read only once
-// leaves the L2 cache first.
-template <bool kReadOnce = false>
+// The same for all 16 bytes or none, which needs no arithmetic on the addresses.
 HEEDFUL_DEVICE void copy_async_if(uint32_t address, const void* source, bool read) {
-  if constexpr (kReadOnce) {
-    uint64_t policy = 0;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(address),
-        "l"(source), "r"(read ? 1 : 0), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
-            address),
-        "l"(source), "r"(read ? 1 : 0)
-        : "memory");
-  }
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
+          address),
+      "l"(source), "r"(read ? 1 : 0)
+      : "memory");
+}
+
+// Whether what is read with it leaves the L2 cache first.
+HEEDFUL_DEVICE uint64_t cache_policy(bool leaves_first) {
+  uint64_t first = 0;
+  uint64_t normal = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return leaves_first ? first : normal;
+}
+
+HEEDFUL_DEVICE void copy_async_if(uint32_t address, const void* source, bool read, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }" ::"r"(address),
+      "l"(source), "r"(read ? 1 : 0), "l"(policy)
+      : "memory");
 }
 
 // Closes a group, which may be empty.
