@@ -1,6 +1,7 @@
 """Times one attention call, forward and backward, through heedful.jax and its alternatives.
 
-Each sample queues several calls and waits for the last. The contestants take turns, and the best sample counts.
+A sample queues several calls and waits for the last. The contestants take turns, and the best sample counts.
+On the CPU it counts the time of all threads together, so pin it to one core to get a call's duration.
 """
 
 import argparse
@@ -57,14 +58,13 @@ def main() -> None:
     flags = parser.parse_args()
     batch, length, heads, kv_heads, size = map(int, flags.shape.split(","))
     dtype, calls, peer = (jnp.bfloat16, 10, "cudnn") if on_gpu else (jnp.float32, 1, "xla")
+    clock = time.perf_counter if on_gpu else time.process_time
     arrays = [
         jax.random.normal(jax.random.key(seed), (batch, length, count, size), dtype)
         for seed, count in enumerate((heads, kv_heads, kv_heads, heads))
     ]
 
-    print(
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {arrays[0].dtype}, B,T,H,Hk,D = {flags.shape}"
-    )
+    print(jax.devices()[0].device_kind, f"JAX {jax.__version__}", arrays[0].dtype, flags.shape, sep=", ")
     for causal in (False, True):
         options: dict[str, Any] = {"is_causal": causal, "implementation": peer}
         runs = {
@@ -76,9 +76,9 @@ def main() -> None:
         best = dict.fromkeys(runs, float("inf"))
         for _ in range(1 + flags.samples):
             for name, run in runs.items():
-                start = time.perf_counter()
+                start = clock()
                 run(calls)
-                best[name] = min(best[name], (time.perf_counter() - start) / calls)
+                best[name] = min(best[name], (clock() - start) / calls)
         print("causal" if causal else "full  ", *(f" {name} {1e3 * s:.3f} ms" for name, s in best.items()))
 
 

@@ -1,6 +1,6 @@
 """Trains a small Flax decoder on the source of Python's own library, once for each kind of attention.
 
-The copies start from the same weights and take turns on the same batches, so their losses should stay together.
+The copies start from the same weights and take turns on the same batches, so their losses stay together.
 """
 
 import argparse
@@ -38,7 +38,8 @@ class Decoder(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         width = HEADS * HEAD_SIZE
-        dense, norm = (functools.partial(layer, dtype=DTYPE) for layer in (nn.DenseGeneral, nn.LayerNorm))
+        dense = functools.partial(nn.DenseGeneral, dtype=DTYPE)
+        norm = functools.partial(nn.LayerNorm, dtype=DTYPE)
         x = nn.Embed(256, width, dtype=DTYPE)(tokens)
         x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:]).astype(DTYPE)
         for _ in range(self.layers):
@@ -94,9 +95,8 @@ def main() -> None:
     print(f"{jax.devices()[0].device_kind}: the median step, and the temporary buffers that XLA plans for it")
     for name, step in steps.items():
         memory: Any = step.memory_analysis()
-        print(
-            f"{name:8} {1e3 * statistics.median(seconds[name]):8.1f} ms {memory.temp_size_in_bytes >> 20:7} MiB"
-        )
+        milliseconds = 1e3 * statistics.median(seconds[name])
+        print(f"{name:8} {milliseconds:8.1f} ms {memory.temp_size_in_bytes >> 20:7} MiB")
 
 
 if __name__ == "__main__":

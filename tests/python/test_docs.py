@@ -4,11 +4,14 @@ import re
 
 import pytest
 
-PAGES = ["docs/flash-attn.md", "docs/numpy.md", "docs/pytorch.md"]
+PAGES = ["docs/flash-attn.md", "docs/jax.md", "docs/numpy.md", "docs/pytorch.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run(repository, page):
+    if page == "docs/jax.md":
+        pytest.importorskip("jax_support")
+        pytest.importorskip("flax")
     blocks = re.findall(r"^```python\n(.*?)^```", (repository / page).read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     names = {"__name__": "__main__"}

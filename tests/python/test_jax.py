@@ -1,4 +1,4 @@
-"""The native functions under JAX's transformations. heedful.numpy, which has its own tests, is the reference."""
+"""The native functions under JAX's transformations, against heedful.numpy, which has its own tests."""
 
 import functools
 import itertools
@@ -178,8 +178,9 @@ def test_pages_under_vmap(pool_axis):
     CPU.assert_close(mapped(q, pools if pool_axis == 0 else pools[0]), np.stack(expected))
 
 
-def test_scan():
-    q, (_, ks, vs) = CPU.qkv()[0], CPU.qkv((3, 2))
+@everywhere
+def test_scan(place):
+    q, (_, ks, vs) = place.qkv()[0], place.qkv((3, 2))
 
     def scanned(q, ks, vs):
         return jax.lax.scan(lambda q, kv: (hj.attention(q, *kv), None), q, (ks, vs))[0]
@@ -187,7 +188,8 @@ def test_scan():
     def unrolled(q, ks, vs):
         return functools.reduce(lambda q, i: hj.attention(q, ks[i], vs[i]), range(3), q)
 
-    CPU.assert_close(with_gradients(scanned)(q, ks, vs), with_gradients(unrolled)(q, ks, vs))
+    place.assert_close(with_gradients(scanned)(q, ks, vs), with_gradients(unrolled)(q, ks, vs))
+    assert custom_calls(with_gradients(scanned), q, ks, vs) == ["backward", "forward"]
 
 
 @everywhere

@@ -75,6 +75,9 @@ def _custom_call(call: Call, operands: Named) -> Named:
         tensors=" ".join(tensors),
         views=np.array([number for view in views for number in view], np.int64),
     )
+    # Where a scan stacks one result and uses another, XLA's GPU compiler would run the call twice: once fused
+    # with the stacking, and once alone.
+    arrays = jax.lax.optimization_barrier(arrays)
     return {name: array.transpose(orders[name]) for name, array in zip(results, arrays, strict=True)}
 
 

@@ -28,7 +28,7 @@ def differentiable(forward: Forward, backward: Backward, operands: Named) -> Nam
         operands = custom_vjp_primal_tree_values(primals)
         if "page_table" in operands:
             raise ValueError("page_table is given, but pages serve the forward pass only")
-        # What the backward pass reads must itself be tagged, or a policy that saves the name still recomputes.
+        # What the backward pass reads must itself be tagged, or a policy that saves the name recomputes.
         results = forward(operands, True)
         if "v" in operands:
             results = checkpoint_name(results, CHECKPOINT_NAME)

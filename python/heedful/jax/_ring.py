@@ -95,10 +95,13 @@ def _backward(ring: Ring, operands: Named, wanted: tuple[str, ...]) -> Named:
     sides = {"d_q": ring.queries, "d_k": ring.keys, "d_v": ring.keys}
 
     def pass_on_keys(sums: dict[str, Any]) -> dict[str, Any]:
-        return sums | _pass_on(ring, {name: sums[name] for name in ("d_k", "d_v") if name in sums})
+        arrived: dict[str, Any] = _pass_on(
+            ring, {name: sums[name] for name in ("d_k", "d_v") if name in sums}
+        )
+        return sums | arrived
 
     def visit(sums: dict[str, Any], held: Named, owner: Any, last: bool) -> dict[str, Any]:
-        sums = jax.tree.map(lambda array: array, pass_on_keys(sums))
+        sums = {name: list(x) if name in sides else x for name, x in pass_on_keys(sums).items()}
         for i, j, starts, local in _pairs(ring, operands, held, owner, last):
             names = tuple(name for name in wanted if name[2:] in local)
             for name, term in (run(_call(ring, "backward", names), local) if names else {}).items():

@@ -94,7 +94,9 @@ class Side(NamedTuple):
     def in_chunk(self, options: Named, start: Any) -> tuple[Named, Any]:
         """This side's options for the chunk at `start`, and how many rows of each sequence precede it."""
         offsets, lengths, segments = (f"{self.name}_{kind}" for kind in ("offsets", "lengths", "segments"))
-        local, skipped, room = {}, start, self.chunk
+        local: Named = {}
+        skipped = start
+        room: Any = self.chunk
         if offsets in options:
             local[offsets] = jnp.clip(options[offsets] - start, 0, self.chunk)
             skipped, room = jnp.maximum(start - options[offsets][..., :-1], 0), jnp.diff(local[offsets])

@@ -132,7 +132,7 @@ def _mesh_axes(array: Any, mesh: Any) -> list[MeshAxes]:
 
 def _sharding_rule(call: Call, operands: Named) -> SdyShardingRule:
     factors = _factors(call, operands)
-    whole = []
+    whole: list[str] = []
 
     def mapping(name: str) -> ArrayMapping:
         own = [factor or f"{name.replace('.', '')}_{axis}" for axis, factor in enumerate(factors[name])]

@@ -1,4 +1,4 @@
-"""A stand-in for jax._src.cudnn.fused_attention_stablehlo, on the CPU too. docs/jax.md lists the differences."""
+"""A stand-in for jax._src.cudnn.fused_attention_stablehlo, on the CPU too. See docs/jax.md."""
 
 import enum
 import warnings
@@ -114,7 +114,7 @@ def dot_product_attention(
         options |= {"dropout": dropout_rate, "seed": seed}
         if isinstance(seed, int):
             warnings.warn(
-                "an integer seed gives the same dropout mask at every call; pass a new key as seed at each step",
+                "an integer seed gives the same dropout mask at every call; pass a new key at each step",
                 stacklevel=2,
             )
 
