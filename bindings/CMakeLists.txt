@@ -34,6 +34,7 @@ foreach(entry IN LISTS entries)
   heedful_stage(${entry} ${name})
 endforeach()
 heedful_stage(${PROJECT_SOURCE_DIR}/include include)
+heedful_stage(${CMAKE_CURRENT_SOURCE_DIR} _bindings)
 
 add_custom_target(heedful_python ALL
   COMMAND ${CMAKE_COMMAND} -E create_symlink
@@ -45,6 +46,9 @@ add_custom_target(heedful_python ALL
 install(PROGRAMS $<TARGET_FILE:heedful> DESTINATION heedful/lib RENAME $<TARGET_SONAME_FILE_NAME:heedful>
         COMPONENT python EXCLUDE_FROM_ALL)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION heedful COMPONENT python EXCLUDE_FROM_ALL)
+# Paddle's operators are built where they are used.
+install(FILES named_call.h DESTINATION heedful/_bindings COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY paddle DESTINATION heedful/_bindings COMPONENT python EXCLUDE_FROM_ALL)
 
 add_subdirectory(python)
 add_subdirectory(xla)
