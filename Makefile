@@ -5,13 +5,13 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 DEMO_FLAGS ?=
 
-.PHONY: help demo build test test-all test-slow test-sanitizers lint clean
+.PHONY: help demo build test test-all test-slow test-sanitizers test-julia lint clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo       train a small transformer on heedful and on PyTorch's attention"
 	@echo "make test       build, and run the tests; those for a GPU too, where there is one"
-	@echo "make test-all   the same, the slow tests and the sanitizers"
+	@echo "make test-all   the same, the slow tests, the sanitizers, Paddle and Julia"
 	@echo "make lint       clang-format, clang-tidy, ruff and mypy"
 	@echo "make build      the library, and the package in $(BUILD)/python"
 
@@ -40,7 +40,7 @@ test:
 
 test-all: test test-slow
 
-test-slow: test-sanitizers
+test-slow: test-sanitizers test-julia
 	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
 	@$(FOR_TESTS) $(ctest) --label-regex slow
 	@$(call with,build test optional optional-slow) $(pytest) -m slow
@@ -53,6 +53,9 @@ test-sanitizers:
 	cmake --build $(BUILD)/sanitized -j $(JOBS) --target core_tests attention_tests primitives_test && \
 	ctest --test-dir $(BUILD)/sanitized --output-on-failure -j $(JOBS) --no-tests=error \
 	--tests-regex '^(core$$|attention|primitives)' --label-exclude 'slow|gpu'
+
+test-julia: build
+	@tools/test_julia.sh $(BUILD)/libheedful.so
 
 lint:
 	@$(call with,build test optional lint) ruff format --check . && ruff check . && mypy && \
