@@ -196,6 +196,9 @@ def test_scan(place):
 @pytest.mark.parametrize(("saved", "forward_calls"), [("context", 1), ("other", 2)])
 @pytest.mark.parametrize("scanned", [False, True], ids=["alone", "scanned"])
 def test_saving_context_spares_the_second_forward_pass(place, saved, forward_calls, scanned):
+    if forward_calls == 2 and not scanned and jax.__version_info__ < (0, 11):
+        pytest.skip("this XLA merges the two equal calls outside a loop")
+
     def layer(q, k, v):
         return jnp.sin(hj.attention(jnp.cos(q), k, v, causal=True))
 
