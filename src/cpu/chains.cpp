@@ -1,5 +1,6 @@
 #include "cpu/chains.h"
 
+#include <chrono>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -9,16 +10,18 @@
 
 namespace heedful::cpu {
 
+// After a short spin it sleeps, since the other thread may need this core; that also lets it get ahead.
+// Yielding instead would give away a whole time slice on a busy machine.
 void Turn::wait(uint64_t position) const {
-  constexpr int kSpins = 2000;
-  if (before_.progress == nullptr) return;
-  for (int spins = 0; before_.progress->load(std::memory_order_acquire) < before_.start + position;) {
-    // The other thread may need this core.
-    if (spins == kSpins) {
-      std::this_thread::yield();
-    } else {
-      ++spins;
-    }
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::microseconds kSpin(50);
+  constexpr std::chrono::microseconds kNap(50);
+  const auto passed = [&] {
+    return before_.progress->load(std::memory_order_acquire) >= before_.start + position;
+  };
+  if (before_.progress == nullptr || passed()) return;
+  for (const Clock::time_point deadline = Clock::now() + kSpin; !passed();) {
+    if (Clock::now() > deadline) std::this_thread::sleep_for(kNap);
   }
 }
 

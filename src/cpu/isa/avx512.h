@@ -16,6 +16,7 @@ struct Avx512Blocking {
 
 // The masked forms compile to the same instructions, without GCC 12's false warnings of undefined values.
 template <class Isa>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): never constructed
 struct Avx512Floats : Vectors<Isa, float, 64>, Avx512Blocking {
   using Base = Vectors<Isa, float, 64>;
   using typename Base::Halves;

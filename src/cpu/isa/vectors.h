@@ -28,7 +28,7 @@ struct VectorOf {
 };
 
 template <class Isa, class Element, int kBytes>
-struct Vectors {
+struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never constructed
   using Real = Element;
   static constexpr int kWidth = kBytes / sizeof(Real);
   static constexpr int kPerWord = 1;
