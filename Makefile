@@ -5,13 +5,13 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 DEMO_FLAGS ?=
 
-.PHONY: help demo build test test-all test-slow test-sanitizers test-julia lint clean
+.PHONY: help demo build test test-all test-slow test-sanitizers test-neon test-julia lint clean
 .NOTPARALLEL:
 
 help:
 	@echo "make demo       train a small transformer on heedful and on PyTorch's attention"
 	@echo "make test       build, and run the tests; those for a GPU too, where there is one"
-	@echo "make test-all   the same, the slow tests, the sanitizers, Paddle and Julia"
+	@echo "make test-all   the same, the slow tests, the sanitizers, NEON, Paddle and Julia"
 	@echo "make lint       clang-format, clang-tidy, ruff and mypy"
 	@echo "make build      the library, and the package in $(BUILD)/python"
 
@@ -38,7 +38,7 @@ test:
 	@$(FOR_TESTS) $(ctest) --label-exclude slow --no-tests=error
 	@$(FOR_TESTS) $(pytest)
 
-test-all: test test-slow
+test-all: test test-slow test-neon
 
 test-slow: test-sanitizers test-julia
 	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
@@ -56,6 +56,15 @@ test-sanitizers:
 
 test-julia: build
 	@tools/test_julia.sh $(BUILD)/libheedful.so
+
+# The Arm kernels, cross-compiled and run under qemu. On Arm itself, `make test` has run them.
+test-neon:
+	@if ! command -v aarch64-linux-gnu-g++ >/dev/null || ! command -v qemu-aarch64 >/dev/null; then \
+	echo "test-neon skipped: it needs Debian's g++-aarch64-linux-gnu and qemu-user"; exit 0; fi; \
+	$(call with,build) cmake -S . -B $(BUILD)/neon -G Ninja --log-level=NOTICE --toolchain cmake/aarch64.cmake \
+	-DHEEDFUL_TESTS=ON -DHEEDFUL_CUDA=OFF && \
+	cmake --build $(BUILD)/neon -j $(JOBS) --target attention_tests cpu_tests && \
+	ctest --test-dir $(BUILD)/neon --output-on-failure -j $(JOBS) --no-tests=error --tests-regex '^qemu'
 
 lint:
 	@$(call with,build test optional lint) ruff format --check . && ruff check . && mypy && \
