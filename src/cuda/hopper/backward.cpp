@@ -32,7 +32,7 @@ Range shared_key_entries(const Problem& problem, const Planned& planned, const P
 BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
                                 const Planned& planned) {
   const int64_t entries = planned.query_slots * problem.heads;
-  return {.statistics = call.take<char>(entries * statistics_bytes(tiles.query_tile)),
+  return {.statistics = call.take<char>(entries * statistics_bytes(tiles.query_tile, tiles.statistics_tile)),
           .query_states = call.take<SumState>(entries)};
 }
 
@@ -63,6 +63,7 @@ void launch_prologue(Launcher& launcher, const BackwardParams& params, const Bac
       .set("kKeyTile", tiles.key_tile)
       .set("kMask", problem.mask.given())
       .set("kSegments", problem.queries.segments.given())
+      .set("kStatisticsTile", tiles.statistics_tile)
       .set("kSumsQueries", !is_wide(problem));
   const int64_t blocks = greater<int64_t>(planned.query_slots * problem.heads, 1);
   launcher.launch(spec, {.blocks = blocks, .threads = 256, .starts_early = true}, params);
@@ -95,9 +96,11 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   spec.set("kGradientType", type)
       .set("kKeyStages", tiles.key_stages)
       .set("kSumStages", tiles.sum_stages)
+      .set("kStoresEarly", tiles.stores_early)
       .set("kValuePieces", tiles.value_pieces)
       .set("kSeedsScores", tiles.seeds_scores)
-      .set("kKeysBefore", tiles.keys_before)
+      .set("kStatisticsTile", tiles.statistics_tile)
+
       .set("kDeterministic", problem.deterministic);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
@@ -144,6 +147,7 @@ void run_wide_keys(Launcher& launcher, BackwardParams params, DType type) {
   KernelSpec spec = variant("cuda/kernels/hopper/backward_keys.cuh", "hopper::BackwardKeys", problem, tiles);
   spec.set("kGradientType", parts > 1 ? DType::kFloat32 : type)
       .set("kSeedsScores", tiles.seeds_scores)
+      .set("kStatisticsTile", tiles.statistics_tile)
       .set("kKeyStages", tiles.key_stages);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
   d_k.finish(launcher);

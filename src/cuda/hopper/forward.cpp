@@ -42,7 +42,8 @@ void forward(Launcher& launcher, const Problem& given, const Results& results) {
   spec.set("kOutType", results.out.dtype)
       .set("kQueryStages", tiles.query_stages)
 
-      .set("kPageRows", paged);
+      .set("kPageRows", paged)
+      .set("kEarlyWeights", tiles.early_weights);
   launcher.launch(spec, persistent_grid(planned.blocks, tiles.query_tile / 64), params);
   out.finish(launcher);
 }

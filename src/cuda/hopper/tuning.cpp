@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <string_view>
+#include <utility>
 
 #include "cuda/hopper/operands.h"
 #include "cuda/hopper/planner.h"
@@ -22,7 +23,7 @@ void let_sweep_change(std::string_view name, T& value) {
     value = static_cast<T>(std::strtod(&choices[found + name.size() + 2], nullptr));
 }
 
-constexpr int kTileBytes = kSharedBytes - 3072;  // the rest holds barriers and statistics
+constexpr int kTileBytes = kSharedBytes - 1024;  // the rest holds barriers and descriptions of work
 
 int tile_bytes(int rows, int columns) { return rows * ceil_div(columns, kPanelColumns) * 128; }
 
@@ -46,8 +47,10 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
     return tile_bytes(rows, problem.head_dim) + tile_bytes(rows, problem.value_dim);
   };
   const int scores = tile_bytes(tiles.query_tile, tiles.key_tile);
-  const int streamed = tiles.key_stages * both(tiles.key_tile) + tiles.stages * both(tiles.query_tile) +
-                       (bias_is_tiled(problem) ? scores : 0);
+  const int streamed =
+      tiles.key_stages * both(tiles.key_tile) +
+      tiles.stages * (both(tiles.query_tile) + statistics_bytes(tiles.query_tile, tiles.statistics_tile)) +
+      (bias_is_tiled(problem) ? scores : 0);
   if (is_wide(problem)) return streamed + 2 * scores;
   const int sums = lesser(round_up(widest(problem), 16) / 2, 32) * kSumThreads * 4;
   return streamed + scores + tiles.sum_stages * sums;
@@ -67,12 +70,18 @@ KeyStreamTiles choose_forward_tiles(const Problem& problem) {
          (!fits() || problem.value_dim / 2 + tiles.key_tile * 3 / 4 > fragment_registers)) {
     tiles.key_tile -= key_step;
   }
-  if (widest(problem) <= 64 && !has_heavy_options(problem) && !problem.bias.given()) {
-    // The softmax is the limit: a third warpgroup hides more of it, and one step is cheaper than two.
+  if (widest(problem) <= 64 && !has_heavy_options(problem)) {
+    // The softmax is the limit. A third warpgroup hides more of it, unless its rows would often be wasted,
+    // and a few keys are not padded far.
     const Sequence typical = typical_sequence(problem);
-    if (typical.q_length > 2048) tiles.query_tile = 192;
-    if (typical.kv_length <= 80) tiles.key_tile = 80;
+    const bool rectangular =
+        !problem.ragged() && typical.sees_all({0, typical.q_length}, {0, typical.kv_length});
+    const bool fills = typical.q_length > 768 || (typical.q_length > 256 && typical.q_length <= 384);
+    if (rectangular ? fills : typical.q_length > 4096) tiles.query_tile = 192;
+    if (!bias_is_tiled(problem) && typical.kv_length <= 80) tiles.key_tile = 80;
+    if (!bias_is_tiled(problem) && typical.kv_length > 128 && typical.kv_length <= 224) tiles.key_tile = 112;
   }
+  let_sweep_change("forward.early_weights", tiles.early_weights);
   let_sweep_change("forward.query_tile", tiles.query_tile);
   let_sweep_change("forward.key_tile", tiles.key_tile);
   if (tiles.query_tile == 192) tiles.helper_registers = 32;
@@ -114,23 +123,23 @@ KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
 
 BackwardTiles choose_backward_tiles(const Problem& problem) {
   BackwardTiles tiles;
-  if (is_wide(problem)) {
-    tiles.key_tile = 64;
-    tiles.query_tile = 96;
-    if (widest(problem) > 192 || has_heavy_options(problem) || shared_bytes(problem, tiles) > kTileBytes)
-      tiles.query_tile = 64;
-  }
-  const bool reweighs = problem.softcap > 0 || problem.dropout.threshold > 0;
-  if (widest(problem) <= 64 && !reweighs && !has_heavy_options(problem)) tiles.query_tile = 128;
+  if (is_wide(problem)) tiles.key_tile = 64;
+  if (widest(problem) <= 64 && problem.softcap == 0 && !has_heavy_options(problem)) tiles.query_tile = 128;
   let_sweep_change("backward.query_tile", tiles.query_tile);
-  if (reweighs) tiles.value_pieces = 0;
+  tiles.seeds_scores = problem.softcap == 0 && problem.scale > 1e-20 && problem.scale < 1e20;
 
-  const auto grow = [&](int& stages) {
-    ++stages;
-    if (shared_bytes(problem, tiles) > kTileBytes) --stages;
+  // What shared memory is left goes to these, in the order of their worth.
+  const auto grow = [&](auto& choice, auto to) {
+    const auto before = std::exchange(choice, to);
+    if (shared_bytes(problem, tiles) > kTileBytes) choice = before;
   };
-  grow(tiles.key_stages);
-  if (tiles.query_tile == 64) grow(tiles.stages);
+  bool short_items = problem.queries.typical <= 2048;  // these need their next keys early
+  let_sweep_change("backward.short_items", short_items);
+  if (short_items) grow(tiles.key_stages, 2);
+  grow(tiles.statistics_tile, tiles.seeds_scores && problem.dropout.threshold == 0);
+  let_sweep_change("backward.statistics_tile", tiles.statistics_tile);
+  grow(tiles.key_stages, 2);
+  if (tiles.query_tile == 64) grow(tiles.stages, 3);
 
   // Under a window all items are as long, so neighbours stay on the same head.
   tiles.heads_outer =
@@ -138,10 +147,8 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   let_sweep_change("backward.stages", tiles.stages);
   let_sweep_change("backward.key_stages", tiles.key_stages);
   let_sweep_change("backward.sum_stages", tiles.sum_stages);
+  let_sweep_change("backward.stores_early", tiles.stores_early);
   let_sweep_change("backward.value_pieces", tiles.value_pieces);
-  let_sweep_change("backward.keys_before", tiles.keys_before);
-  tiles.seeds_scores = problem.softcap == 0 && problem.scale > 1e-30 && problem.scale < 1e30;
-  let_sweep_change("backward.seeds_scores", tiles.seeds_scores);
 
   let_sweep_change("backward.heads_outer", tiles.heads_outer);
   let_sweep_change("backward.helper_registers", tiles.helper_registers);
@@ -163,16 +170,16 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
 
   // With lengths on the device, any cut costs fp32 sums for all keys: without groups it is not worth that.
   policy.fixed_heads_per_unit = problem.ragged() && problem.group() == 1 ? 1 : 0;
-  policy.fewest_steps = 10;
+  policy.fewest_steps = 12;
   let_sweep_change("backward.fewest_steps", policy.fewest_steps);
   policy.may_cut_tail = !(problem.deterministic && problem.ragged());
   policy.lookahead = 1;
   policy.tail_waves = 1.5F;
-  policy.lag_steps = 2;
+  policy.lag_steps = 2.5F;
   // A mask usually leaves out half the steps or more.
   policy.most_average_steps = problem.mask.given() || problem.queries.segments.given() ? 600 : 300;
   policy.bulk_share = 0.3F;
-  policy.tail_share = 0.06F;
+  policy.tail_share = 0.02F;
   let_sweep_change("backward.lookahead", policy.lookahead);
   let_sweep_change("backward.tail_waves", policy.tail_waves);
   let_sweep_change("backward.lag_steps", policy.lag_steps);

@@ -12,6 +12,7 @@ struct KeyStreamTiles {
   int key_tile = 128;
   int stages = 2;
   int query_stages = 1;
+  int early_weights = 0;
   int helper_registers = 40;
 };
 
@@ -23,9 +24,10 @@ struct BackwardTiles {
   int key_stages = 1;
   int sum_stages = 2;
   int helper_registers = 40;
-  int value_pieces = 2;
-  int keys_before = 0;
+  int value_pieces = 4;
+  bool stores_early = true;
   bool seeds_scores = false;
+  bool statistics_tile = false;
 
   bool heads_outer = false;
 };

@@ -2,16 +2,18 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "core/modifiers.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/launcher.h"
 
 namespace heedful::cuda {
 
-// Whether scores must be true logits before the softmax, since something is added to them or their factor
-// could not be folded into the exponential.
+// Whether scores must be true logits before the softmax, since something is added to them, their factor
+// could not be folded into the exponential, or a cap lets them be huge.
 inline bool scales_first(const Problem& problem) {
   const double unit = problem.softcap > 0 ? problem.softcap : problem.scale;
-  return problem.bias.given() || problem.alibi.given() || unit < 1e-30 || unit > 1e30;
+  return problem.bias.given() || problem.alibi.given() || unit < 1e-30 || unit > 1e30 ||
+ problem.softcap > kHugeLogit / 2;
 }
 
 // `tiled_bias`: the kernel brings the bias through shared memory.

@@ -34,6 +34,7 @@ struct Backward {
     typename Stream::Tiles tiles;
     Tile<Config::kKeyTile, Config::kQueryTile> score_gradients;
     Stage stages[Config::kSumStages];
+    alignas(1024) typename Stream::StatisticsStages statistics;
     typename Stream::Control control;
     Sums sums;
     Mbarrier gradients_read;  // computing warps arrive after dQ, and wait before they overwrite its operand
@@ -53,7 +54,7 @@ struct Backward {
           shared_(shared),
           control_(shared.control),
           warp_(warp),
-          step_(params, shared.control, 16 * warp) {}
+          step_(params, shared.statistics, shared.control, 16 * warp) {}
 
     HEEDFUL_DEVICE void run() {
       for (Item item;; item.advance(), key_use_.advance()) {
@@ -88,7 +89,8 @@ struct Backward {
         const auto& d_out = shared_.tiles.d_out[query_use_.stage()];
         float weights[kScoreCount];
         float gradients[kScoreCount];
-        step_.begin(query_use_, weights);
+        step_.begin(query_use_);
+        step_.seed_scores(weights);
         step_.seed_gradients(gradients);
         multiply_rows<kType>(weights, k, first_row, q, Step::kSeedsScores);
         multiply_rows<kType>(gradients, v, first_row, d_out, Step::kSeedsGradients);
@@ -97,18 +99,9 @@ struct Backward {
         step_.take_scores(weights, work, shared_.tiles, bias_use_);
 
         Operands packed_weights;
-        if constexpr (Config::kValuePieces > 0) {
-          // Each piece of dV runs while the next is exponentiated.
-          constexpr int kPiece = Config::kQueryTile / Config::kValuePieces;
-          HEEDFUL_UNROLL
-          for (int query = 0; query < Config::kQueryTile; query += kPiece) {
-            step_.exponentiate(weights, query / 2, (query + kPiece) / 2);
-            pack_operands<kType>(packed_weights, weights, query / 2, (query + kPiece) / 2);
-            multiply<kType>(d_v_, packed_weights, d_out, true, {query, query + kPiece});
-            if (query == 0) finish<1>(gradients);
-          }
-          step_.differentiate(gradients, weights, work);
-        } else {
+        Operands packed_gradients;
+        if constexpr (Config::kDropout) {
+          // The draws are made once, for the weights and their gradients together.
           step_.exponentiate(weights);
           pin(weights);
           control_.queries.end_basic_block(query_use_);
@@ -116,13 +109,26 @@ struct Backward {
           step_.differentiate(gradients, weights, work);
           pack_operands<kType>(packed_weights, weights);
           multiply<kType>(d_v_, packed_weights, d_out);
+          pack_operands<kType>(packed_gradients, gradients);
+        } else {
+          // Each piece of dV runs while the next is exponentiated.
+          constexpr int kPiece = Config::kQueryTile / Config::kValuePieces;
+          HEEDFUL_UNROLL
+          for (int query = 0; query < Config::kQueryTile; query += kPiece) {
+            step_.take_weights(weights, packed_weights, query / 2, (query + kPiece) / 2);
+            multiply<kType>(d_v_, packed_weights, d_out, true, {query, query + kPiece});
+            if (query == 0) finish<1>(gradients);
+            HEEDFUL_UNROLL
+            for (int i = query / 2; i < (query + kPiece) / 2; ++i) gradients[i] *= weights[i];
+            pack_operands<kType>(packed_gradients, gradients, query / 2, (query + kPiece) / 2);
+            if constexpr (Config::kStoresEarly) share_gradients(packed_gradients, {query, query + kPiece});
+          }
         }
-        Operands packed_gradients;
-        pack_operands<kType>(packed_gradients, gradients);
-        share_gradients(packed_gradients);
+        if constexpr (Config::kDropout || !Config::kStoresEarly)
+          share_gradients(packed_gradients, {0, Config::kQueryTile});
         // dK has no need of the other warpgroup: a part of it covers the barrier, and the rest dQ's way out.
-        constexpr int kBefore = Config::kQueryTile / 4 * Config::kKeysBefore;
-        if constexpr (kBefore > 0) multiply<kType>(d_k_, packed_gradients, q, true, {0, kBefore});
+        constexpr int kBefore = 32;
+        multiply<kType>(d_k_, packed_gradients, q, true, {0, kBefore});
         fence_shared_for_async();
         barrier_sync(kGradientsWritten, 2 * kWarpgroup);
 
@@ -140,10 +146,12 @@ struct Backward {
       }
     }
 
-    HEEDFUL_DEVICE void share_gradients(const Operands& gradients) {
-      mbarrier_wait(shared_.gradients_read, gradients_parity_);
-      gradients_parity_ ^= 1;
-      store_operands(shared_.score_gradients, 16 * warp_, gradients);
+    HEEDFUL_DEVICE void share_gradients(const Operands& gradients, Range queries) {
+      if (queries.begin == 0) {
+        mbarrier_wait(shared_.gradients_read, gradients_parity_);
+        gradients_parity_ ^= 1;
+      }
+      store_operands(shared_.score_gradients, 16 * warp_, gradients, queries);
     }
 
     HEEDFUL_DEVICE int first_query_column() const { return kSplitRows ? 0 : warp_ / 4 * 2 * kQueryCount; }
@@ -194,9 +202,8 @@ struct Backward {
     const auto announce_queries = [&](const Work& work, const typename Stream::Prepared& prepared,
                                       int owner) {
       const int32_t entry = shuffle(prepared.entry, owner);
-      const uint32_t contributors =
-          static_cast<const typename Stream::Statistics*>(scratch.statistics)[entry].contributors;
       SumState& state = scratch.query_states[entry];
+      const uint32_t contributors = state.contributors;
       uint32_t rank = 0;
       if constexpr (kInOrder) {
         const Sequence& sequence = work.sequence;
@@ -237,7 +244,7 @@ struct Backward {
       }
     };
 
-    Stream::load(params, shared.tiles, shared.control, announce_queries, announce_keys);
+    Stream::load(params, shared.tiles, shared.statistics, shared.control, announce_queries, announce_keys);
     shared.sums.stop(round);
   }
 

@@ -27,6 +27,7 @@ struct BackwardKeys {
 
   struct Shared {
     typename Stream::Tiles tiles;
+    alignas(1024) typename Stream::StatisticsStages statistics;
     Handover handovers[4];
     typename Stream::Control control;
   };
@@ -62,8 +63,9 @@ struct BackwardKeys {
     Cursor<1> bias_use;
     const auto take_step = [&](const Work& work, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_v) {
       float weights[kScoreCount];
-      Step step(params, shared.control, 16 * warp);
-      step.begin(use, weights);
+      Step step(params, shared.statistics, shared.control, 16 * warp);
+      step.begin(use);
+      step.seed_scores(weights);
       multiply_rows<kType>(weights, shared.tiles.k[key_stage], 0, shared.tiles.q[use.stage()],
                            Step::kSeedsScores);
       step.find_visibility(work);
@@ -96,7 +98,7 @@ struct BackwardKeys {
     Cursor<1> handover_use;
     const auto take_step = [&](const Work&, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_k) {
       float gradients[kScoreCount];
-      Step step(params, shared.control, 16 * warp);
+      Step step(params, shared.statistics, shared.control, 16 * warp);
       step.begin(use);
       step.seed_gradients(gradients);
       multiply_rows<kType>(gradients, shared.tiles.v[key_stage], 0, shared.tiles.d_out[use.stage()],
@@ -132,7 +134,8 @@ struct BackwardKeys {
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {
           const auto nothing = [](const auto&...) {};
-          if (warp == 0) Stream::load(params, shared.tiles, shared.control, nothing, nothing);
+          if (warp == 0)
+            Stream::load(params, shared.tiles, shared.statistics, shared.control, nothing, nothing);
           if (warp == 1) shared.control.queue.template serve<false>(params.schedule, Stream::tiling());
         },
         [&](int warp) {

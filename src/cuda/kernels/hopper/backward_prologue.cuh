@@ -12,9 +12,9 @@ namespace heedful::cuda::hopper {
 template <class Config>
 struct BackwardPrologue {
   using Params = BackwardParams;
-  using Statistics = RowStatistics<Config::kQueryTile>;
+
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kBlocksPerMultiprocessor = 3;
   static constexpr int kLanesPerRow = 8;
   static constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
   static constexpr int kPasses = Config::kQueryTile / kRowsAtOnce;
@@ -44,9 +44,28 @@ struct BackwardPrologue {
     return sum;
   }
 
+  // By all the lanes of row n; this one is `part` among them.
+  static HEEDFUL_DEVICE void write_row(Statistics<Config>& statistics, int n, int part, float offset,
+                                       float minus_delta) {
+    if constexpr (Config::kStatisticsTile) {
+      // The product multiplies these by zeros too, so none may be infinite.
+      float rest = part < 4 ? maximum(offset, -3e38F) : minus_delta;
+      uint32_t piece = 0;
+      HEEDFUL_UNROLL
+      for (int earlier = 0; earlier < 4; ++earlier) {
+        if (earlier > part % 4) continue;
+        rest -= unpack<DType::kBfloat16>(piece, 0);
+        piece = pack<DType::kBfloat16>(rest, 0);
+      }
+      statistics.pieces[n / kPanelColumns][part][n % kPanelColumns ^ 8 * part] = static_cast<uint16_t>(piece);
+    } else if (part < 2) {
+      (part == 0 ? statistics.offsets : statistics.minus_deltas)[n] = part == 0 ? offset : minus_delta;
+    }
+  }
+
   // Returns whether some row's lse is huge.
   static HEEDFUL_DEVICE bool write_rows(const Params& params, const Sequence& sequence, int32_t head,
-                                        Range queries, Statistics& statistics) {
+                                        Range queries, Statistics<Config>& statistics) {
     const BatchIndex batch = sequence.batch;
     const auto stored_row = [&](int n) {
       return sequence.q_first_row + queries.begin + lesser(n, queries.size() - 1);
@@ -72,23 +91,19 @@ struct BackwardPrologue {
     for (int n = 0; n < Config::kQueryTile; n += 32) huge |= is_huge(lse_of(n + lane()));
     huge = any_lane(huge);
 
-    // Lane `pass` of a row's lanes finishes that pass.
-    float delta = 0;
     HEEDFUL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      for (int mask = 1; mask < kLanesPerRow; mask *= 2) sums[pass] += shuffle_xor(sums[pass], mask);
-      if (part == pass) delta = sums[pass];
+      const int n = first + pass * kRowsAtOnce;
+      const float lse = lse_of(n);
+      float delta = sums[pass];
+      for (int mask = 1; mask < kLanesPerRow; mask *= 2) delta += shuffle_xor(delta, mask);
+      if (params.gradients.d_lse.given())
+        delta -= *params.gradients.d_lse.at<float>(batch, head, stored_row(n));
+      if (lse == -infinity()) delta = 0;
+      write_row(statistics, n, part, exponent_offset(lse, huge, params.lse_factor), -delta);
+      if (params.deltas.given() && part == 0 && n < queries.size())
+        *params.deltas.at<float>(batch, head, stored_row(n)) = delta;
     }
-    if (part >= kPasses) return huge;
-    const int n = first + part * kRowsAtOnce;
-    const float lse = lse_of(n);
-    if (params.gradients.d_lse.given())
-      delta -= *params.gradients.d_lse.at<float>(batch, head, stored_row(n));
-    if (lse == -infinity()) delta = 0;
-    statistics.offsets[n] = exponent_offset(lse, huge, params.lse_factor);
-    statistics.minus_deltas[n] = -delta;
-    if (params.deltas.given() && n < queries.size())
-      *params.deltas.at<float>(batch, head, stored_row(n)) = delta;
     return huge;
   }
 
@@ -132,7 +147,7 @@ struct BackwardPrologue {
 
     const int32_t entry =
         tile_entry(placed.query_slot, tiling().query_tiles(sequence), schedule.heads, head, tile);
-    Statistics& statistics = static_cast<Statistics*>(scratch.statistics)[entry];
+    Statistics<Config>& statistics = static_cast<Statistics<Config>*>(scratch.statistics)[entry];
     const bool huge = write_rows(params, sequence, head, queries, statistics);
     if (thread_index() >= 32) return;
 
@@ -146,9 +161,8 @@ struct BackwardPrologue {
     }
     if (contributors == 0) clear_query_gradient(params, sequence, head, queries);
     if (lane() != 0) return;
-    statistics.facts = (huge ? kHugeLse : 0) | (contributors > 1 ? kSharedQueries : 0);
-    statistics.contributors = contributors;
-    scratch.query_states[entry] = {};
+    scratch.query_states[entry] = {0, 0, contributors,
+                                   (huge ? kHugeLse : 0) | (contributors > 1 ? kSharedQueries : 0)};
   }
 };
 

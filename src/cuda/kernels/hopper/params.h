@@ -36,26 +36,48 @@ struct ForwardParams {
   Schedule schedule;
 };
 
-// A tile that several items add to.
-struct SumState {
-  uint32_t arrived;
-  uint32_t done;
-};
-
 // Facts of a query tile. They are combined with a step's flags.
 constexpr uint32_t kHugeLse = 1 << 16;
 constexpr uint32_t kSharedQueries = 1 << 17;  // it has more than one contributor
 
-template <int kRows>
-struct alignas(16) RowStatistics {
-  float offsets[kRows];  // -lse, in the unit that BackwardParams::lse_factor gives
-  float minus_deltas[kRows];
+// A tile that several items add to.
+struct alignas(16) SumState {
+  uint32_t arrived;
+  uint32_t done;
+  uint32_t contributors;  // of a query tile: the key tiles that it shares a step with
   uint32_t facts;
-  uint32_t contributors;  // key tiles that it shares a step with
 };
 
-constexpr int statistics_bytes(int rows) { return 8 * rows + 16; }
-static_assert(statistics_bytes(64) == sizeof(RowStatistics<64>));
+// For each query of a tile: -lse, in the unit that BackwardParams::lse_factor gives, and -delta.
+template <int kRows>
+struct alignas(16) RowStatistics {
+  float offsets[kRows];
+  float minus_deltas[kRows];
+};
+
+// The same as an operand for the tensor cores, in swizzled panels of 8 rows by 64 queries. Rows 0 to 3 are
+// bf16 pieces that sum to the offset, and rows 4 to 7 to -delta.
+template <int kRows>
+struct alignas(16) StatisticsTile {
+  uint16_t pieces[kRows / kPanelColumns][8][kPanelColumns];
+};
+
+constexpr int statistics_bytes(int rows, bool as_tile) { return (as_tile ? 16 : 8) * rows; }
+static_assert(statistics_bytes(64, false) == sizeof(RowStatistics<64>) &&
+              statistics_bytes(64, true) == sizeof(StatisticsTile<64>));
+
+template <bool kFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
+template <class Config>
+using Statistics = typename Either<Config::kStatisticsTile, StatisticsTile<Config::kQueryTile>,
+                                   RowStatistics<Config::kQueryTile>>::Type;
 
 constexpr int kSumThreads = 256;
 

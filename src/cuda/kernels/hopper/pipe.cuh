@@ -9,15 +9,6 @@ namespace heedful::cuda::hopper {
 
 constexpr int kWarpgroup = 128;
 
-template <bool kFirst, class First, class Second>
-struct Either {
-  using Type = First;
-};
-template <class First, class Second>
-struct Either<false, First, Second> {
-  using Type = Second;
-};
-
 // The shuffle tells the compiler that the warp agrees, so that what follows can use uniform registers.
 template <class T>
 HEEDFUL_DEVICE T uniform(T value) {

@@ -17,7 +17,6 @@ struct QueryStream {
   using QueryTile = Tile<Config::kQueryTile, Config::kHeadDim>;
   using OutTile = Tile<Config::kQueryTile, Config::kValueDim>;
   using BiasTile = Tile<Config::kQueryTile, Config::kKeyTile>;
-  using Statistics = RowStatistics<Config::kQueryTile>;
 
   struct Streamed {
     KeyTile k[Config::kKeyStages];
@@ -27,8 +26,10 @@ struct QueryStream {
   };
   using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? 1 : 0>;
 
+  using StatisticsStages = Statistics<Config>[Config::kStages];
+
   struct Control {
-    Statistics statistics[Config::kStages];  // these, the steps and their dropout travel with the queries
+    SumState states[Config::kStages];  // these three travel with the queries
     Step steps[Config::kStages];
     DropoutStream dropout[Config::kDropout ? Config::kStages : 1];
     WorkQueue<Work> queue;
@@ -53,8 +54,8 @@ struct QueryStream {
 
   // Calls after_step(work, prepared, the lane that prepared it) and after_item(work) in the whole warp.
   template <class AfterStep, class AfterItem>
-  static HEEDFUL_DEVICE void load(const BackwardParams& params, Tiles& tiles, Control& control,
-                                  AfterStep after_step, AfterItem after_item) {
+  static HEEDFUL_DEVICE void load(const BackwardParams& params, Tiles& tiles, StatisticsStages& statistics,
+                                  Control& control, AfterStep after_step, AfterItem after_item) {
     const Problem& problem = params.problem;
     Cursor<Config::kKeyStages> key_use;
     Cursor<Config::kStages> query_use;
@@ -110,10 +111,13 @@ struct QueryStream {
           const uint32_t stage = query_use.stage();
           control.steps[stage] = step;
           if constexpr (Config::kDropout) control.dropout[stage] = dropout;
-          mbarrier_arrive_expecting(barrier, QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics));
-          bulk_load(shared_address(&control.statistics[stage]),
-                    static_cast<const Statistics*>(params.scratch.statistics) + prepared.entry,
-                    sizeof(Statistics), barrier);
+          mbarrier_arrive_expecting(
+              barrier, QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics<Config>) + sizeof(SumState));
+          bulk_load(shared_address(&control.states[stage]), params.scratch.query_states + prepared.entry,
+                    sizeof(SumState), barrier);
+          bulk_load(shared_address(&statistics[stage]),
+                    static_cast<const Statistics<Config>*>(params.scratch.statistics) + prepared.entry,
+                    sizeof(Statistics<Config>), barrier);
           tiles.q[stage].load(params.q, prepared.q, barrier);
           tiles.d_out[stage].load(params.d_out, prepared.d_out, barrier);
         }
@@ -122,11 +126,13 @@ struct QueryStream {
         // The first queries' stage comes free before the keys' does.
         if ((flags & kFirstStep) != 0) load_keys(params, tiles, control, work, key_use);
         if constexpr (kTiledBias) {
-          const Range queries{step.first(), step.first() + Config::kQueryTile - prepared.q.box_row};
-          const Rows rows =
-              BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, step.head()), queries);
+          // From the owner, so that the arithmetic needs no register of this warp's few.
+          const int32_t first = shuffle(step.first(), owner);
+          const Rows rows = BiasTile::rows_of(
+              problem.bias, problem.bias.offset(sequence.batch, shuffle(step.head(), owner)),
+              {first, lesser(first + Config::kQueryTile, sequence.q_length)});
           Mbarrier& bias_barrier = control.bias.acquire(bias_use);
-          if (lane() == owner) {
+          if (elect_one()) {
             mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
             tiles.bias[0].load(params.bias, rows, bias_barrier, Eviction::kNormal,
                                work.tile * Config::kKeyTile);

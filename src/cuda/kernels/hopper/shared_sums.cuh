@@ -127,7 +127,7 @@ class SharedSums {
   }
 
  private:
-  static constexpr int kQueued = 8 / kStages;
+  static constexpr int kQueued = 4;
   enum class Role : uint16_t { kStore, kAdd, kFinish, kStop };
 
   struct Round {

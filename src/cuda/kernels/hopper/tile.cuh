@@ -174,12 +174,15 @@ HEEDFUL_DEVICE void add_bias_tile(float (&x)[kCount], const T& tile, int first,
   }
 }
 
-// Writes packed operands to the 16 rows of `tile` from `first_row`.
+// Writes `columns` of packed operands to the 16 rows of `tile` from `first_row`.
 template <class T>
-HEEDFUL_DEVICE void store_operands(T& tile, int first_row, const uint32_t (&operands)[T::kColumns / 16][4]) {
+HEEDFUL_DEVICE void store_operands(T& tile, int first_row, const uint32_t (&operands)[T::kColumns / 16][4],
+                                   Range columns) {
+  // The swizzle makes the other addresses an exclusive or away, so that they need no register for long.
+  const uint32_t first = tile.address(first_row + lane() % 16, lane() / 16 * 8);
   HEEDFUL_UNROLL
-  for (int step = 0; step < T::kColumns / 16; ++step) {
-    store_matrices(tile.address(first_row + lane() % 16, 16 * step + lane() / 16 * 8), operands[step]);
+  for (int step = columns.begin / 16; step < columns.end / 16; ++step) {
+    store_matrices((first ^ step % 4 * 32) + step / 4 * T::kPanelBytes, operands[step]);
   }
 }
 

@@ -1,7 +1,8 @@
 // A warp's arithmetic in one step of a QueryStream: 16 keys as rows, by the query tile as columns.
 //
-// Products keep shared memory so busy that a load behind one waits hundreds of cycles. So all is read before
-// they are issued, and where the options allow, -lse and -delta are the values that the products start from.
+// Products keep shared memory so busy that a load behind one waits hundreds of cycles. So, where the options
+// allow, -lse and -delta are the values that the products start from: put there by the tensor cores if there
+// is room for a StatisticsTile, and else loaded before anything is issued.
 #pragma once
 
 #include "cuda/kernels/hopper/query_loader.cuh"
@@ -18,28 +19,34 @@ class TransposedStep {
 
   static constexpr bool kSeedsScores = Config::kSeedsScores;
   static constexpr bool kSeedsGradients = !Config::kDropout;
+  static_assert(!Config::kStatisticsTile || (kSeedsScores && kSeedsGradients));
 
   // `first_row` is the warp's within the key tile.
-  HEEDFUL_DEVICE TransposedStep(const BackwardParams& params, typename Stream::Control& control,
-                                int first_row)
-      : params_(params), control_(control), first_row_(first_row) {}
+  HEEDFUL_DEVICE TransposedStep(const BackwardParams& params, const Statistics<Config>* statistics,
+                                typename Stream::Control& control, int first_row)
+      : params_(params), statistics_(statistics), control_(control), first_row_(first_row) {}
 
   HEEDFUL_DEVICE void begin(Cursor<Config::kStages> use) {
     control_.queries.wait(use);
     stage_ = use.stage();
     step_ = control_.steps[stage_];
-    facts_ = statistics().facts;
+    facts_ = control_.states[stage_].facts;
   }
 
-  // Also readies the registers of k.q.
-  HEEDFUL_DEVICE void begin(Cursor<Config::kStages> use, float (&scores)[kCount]) {
-    begin(use);
-    if constexpr (kSeedsScores) seed(scores, statistics().offsets);
+  // These ready the registers of k.q and of v.d_out. Call both before either product.
+  HEEDFUL_DEVICE void seed_scores(float (&scores)[kCount]) const {
+    if constexpr (Config::kStatisticsTile) {
+      sum_pieces(scores, 0);
+    } else if constexpr (kSeedsScores) {
+      load(scores, statistics().offsets);
+    }
   }
-
-  // Readies the registers of v.d_out.
   HEEDFUL_DEVICE void seed_gradients(float (&gradients)[kCount]) const {
-    if constexpr (kSeedsGradients) seed(gradients, statistics().minus_deltas);
+    if constexpr (Config::kStatisticsTile) {
+      sum_pieces(gradients, 4);
+    } else if constexpr (kSeedsGradients) {
+      load(gradients, statistics().minus_deltas);
+    }
   }
 
   HEEDFUL_DEVICE uint32_t flags() const { return (step_.flags() & 0xffff) | facts_; }
@@ -71,16 +78,30 @@ class TransposedStep {
     }
   }
 
-  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], int begin = 0, int end = kCount) const {
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount]) const {
     HEEDFUL_UNROLL
-    for (int i = begin; i < end; ++i) {
-      scores[i] =
-          fast_exp2(kSeedsScores ? scores[i] * factor_
-                                 : multiply_add(scores[i], factor_, of_query(statistics().offsets, i)));
-    }
+    for (int i = 0; i < kCount; ++i) scores[i] = weight(scores, i);
   }
 
-  // From v.d_out to the gradient of k.q, less the scale; and drops weights.
+  // Without dropout: packs the weights of elements [begin, end), and leaves what v.d_out - delta must be
+  // multiplied by to give the gradient of k.q, less the scale.
+  HEEDFUL_DEVICE void take_weights(float (&scores)[kCount], uint32_t (&packed)[kCount / 8][4], int begin,
+                                   int end) const {
+    float weights[kCount];
+    HEEDFUL_UNROLL
+    for (int i = begin; i < end; ++i) {
+      weights[i] = weight(scores, i);
+      if constexpr (Config::kSoftcap && !Config::kScaleFirst) {
+        // The score is still the tanh, or hidden, so slopes_ and its registers are not needed.
+        scores[i] = weights[i] * maximum(softcap_slope(scores[i]), 0);
+      } else {
+        scores[i] = slopes_.times(i, weights[i]);
+      }
+    }
+    pack_operands<Config::kType>(packed, weights, begin, end);
+  }
+
+  // With dropout, after exponentiate(): from v.d_out to that gradient; and drops weights.
   HEEDFUL_DEVICE void differentiate(float (&gradients)[kCount], float (&weights)[kCount],
                                     const Work& work) const {
     logit_gradients<Config>(
@@ -108,28 +129,52 @@ class TransposedStep {
   }
 
  private:
+  HEEDFUL_DEVICE float weight(const float (&scores)[kCount], int i) const {
+    if constexpr (kSeedsScores) {
+      return fast_exp2(scores[i] * factor_);
+    } else {
+      return fast_exp2(multiply_add(scores[i], factor_, of_query(statistics().offsets, i)));
+    }
+  }
+
   // The entry, in an array over the tile's queries, for element i.
   HEEDFUL_DEVICE static float of_query(const float* values, int i) {
     const Floats2 pair = *reinterpret_cast<const Floats2*>(values + lane_column() + column_of(i & ~1));
     return pair.value[i % 2];
   }
 
-  HEEDFUL_DEVICE static void seed(float (&x)[kCount], const float* values) {
+  HEEDFUL_DEVICE static void load(float (&x)[kCount], const float* values) {
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) x[i] = of_query(values, i);
     pin(x);
   }
 
-  HEEDFUL_DEVICE const typename Stream::Statistics& statistics() const { return control_.statistics[stage_]; }
+  // Sets x to the sum of the tile's four rows from `first`. The product's second 8 rows are the first again.
+  HEEDFUL_DEVICE void sum_pieces(float (&x)[kCount], int first) const {
+    constexpr uint32_t kTwoOnes = 0x3f803f80;
+    const uint32_t selected = (lane_column() & 4) == first ? kTwoOnes : 0;
+    uint32_t selector[1][4] = {{selected, selected, 0, 0}};
+    const uint64_t tile = uint64_t{1} << 62 | (1024 / 16) << 16 | shared_address(&statistics()) / 16;
+    pin(selector);
+    wgmma_fence();
+    wgmma<DType::kBfloat16, true>(x, selector[0], tile, false);
+  }
+
+  HEEDFUL_DEVICE const Statistics<Config>& statistics() const { return statistics_[stage_]; }
   HEEDFUL_DEVICE const DropoutStream& dropout() const {
     return control_.dropout[Config::kDropout ? stage_ : 0];
   }
   // What is still to be subtracted.
   HEEDFUL_DEVICE float delta(int i) const {
-    return kSeedsGradients ? 0 : -of_query(statistics().minus_deltas, i);
+    if constexpr (kSeedsGradients) {
+      return 0;
+    } else {
+      return -of_query(statistics().minus_deltas, i);
+    }
   }
 
   const BackwardParams& params_;
+  const Statistics<Config>* statistics_;
   typename Stream::Control& control_;
   const int first_row_;
   uint32_t stage_ = 0;

@@ -38,8 +38,9 @@ HEEDFUL_DEVICE void subtract_huge_lse(float (&scores)[kCount], float unit, const
   };
   HEEDFUL_UNROLL
   for (int i = 0; i < kCount; ++i) scores[i] = rounded_product(scores[i], unit);
-  subtract(results.lse);
-  subtract(results.lse_residual);
+  // Rolled, since this rare path must not take registers from the usual one.
+  HEEDFUL_NO_UNROLL
+  for (int part = 0; part < 2; ++part) subtract(part == 0 ? results.lse : results.lse_residual);
 }
 
 // offset_of(i) is exponent_offset() of element i's query.

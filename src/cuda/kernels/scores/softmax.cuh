@@ -74,9 +74,10 @@ class Softmax {
   }
 
   template <int kCount>
-  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], const Exponent& exponent) {
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], const Exponent& exponent, int begin = 0,
+                                   int end = kCount) {
     HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = begin; i < end; ++i) {
       scores[i] = fast_exp2(multiply_add(scores[i], exponent.factor, exponent.offsets[half_of(i)]));
       sum_[half_of(i)] += scores[i];
     }
