@@ -97,7 +97,8 @@ class alignas(kCacheLine) BackwardWorker {
       turn.pass(reached.end);
     });
     for (int s = 0; gradients_.d_q.given() && s < link.block.strips; ++s) store_d_q(s);
-    turn.wait_for_end();
+    if (!sums_.d_sinks.given() && (!sums_.d_bias.given() || sums_.d_bias.has_keys())) return;
+    turn.wait_for(Turn::kEnd);
     for (int s = link.block.strips - 1; s >= 0; --s) add_row_sums(link, s);
   }
 

@@ -5,38 +5,34 @@
 #include <mutex>
 #include <optional>
 #include <thread>
-#include <utility>
 #include <vector>
 
 namespace heedful::cpu {
 
 // After a short spin it sleeps, since the other thread may need this core; that also lets it get ahead.
 // Yielding instead would give away a whole time slice on a busy machine.
-void Turn::wait(uint64_t position) const {
+void Turn::wait_for(uint64_t key) const {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::microseconds kSpin(50);
   constexpr std::chrono::microseconds kNap(50);
-  const auto passed = [&] {
-    return before_.progress->load(std::memory_order_acquire) >= before_.start + position;
-  };
-  if (before_.progress == nullptr || passed()) return;
-  for (const Clock::time_point deadline = Clock::now() + kSpin; !passed();) {
-    if (Clock::now() > deadline) std::this_thread::sleep_for(kNap);
+  for (const Mark& mark : earlier_) {
+    if (mark.passed(key)) continue;
+    for (const Clock::time_point deadline = Clock::now() + kSpin; !mark.passed(key);) {
+      if (Clock::now() > deadline) std::this_thread::sleep_for(kNap);
+    }
   }
-}
-
-void Turn::end() const {
-  wait_for_end();
-  own_.progress->store(own_.start + kEnd, std::memory_order_release);
 }
 
 // Hands out the blocks of one chain after another.
 class alignas(kCacheLine) Chains::Cursor {
  public:
   Cursor(const Chains& chains, const Blocking& blocking, std::atomic<int64_t>& ticket, int slot)
-      : chains_(chains), blocking_(blocking), ticket_(ticket), slot_(slot), next_(advance()) {}
+      : chains_(chains), blocking_(blocking), ticket_(ticket), slot_(slot), next_(advance()) {
+    running_.reserve(chains.team_.size());
+  }
 
-  std::optional<std::pair<Link, Turn>> take(Turn::Mark own) {
+  // `earlier` gets the blocks to wait for; it must have room for one from each worker.
+  std::optional<Link> take(Turn::Mark own, std::vector<Turn::Mark>& earlier) {
     const std::scoped_lock lock(mutex_);
     if (!next_) next_ = advance();
     if (!next_) return std::nullopt;
@@ -45,7 +41,10 @@ class alignas(kCacheLine) Chains::Cursor {
     const bool early = chains_.count_ - ticket_ >= chains_.slots();
     next_ = sharer_ < end_ || early ? advance() : std::nullopt;
     if (next_) link.upcoming = next_->block;
-    return std::pair{link, Turn(std::exchange(before_, own), own)};
+    std::erase_if(running_, [](const Turn::Mark& mark) { return mark.passed(Turn::kEnd); });
+    earlier.assign(running_.begin(), running_.end());
+    running_.push_back(own);
+    return link;
   }
 
  private:
@@ -84,7 +83,7 @@ class alignas(kCacheLine) Chains::Cursor {
   int64_t sharer_ = 0;  // the place on those that are
   int64_t end_ = 0;
   int64_t block_ = 0;
-  Turn::Mark before_;
+  std::vector<Turn::Mark> running_;
   std::optional<Link> next_;
 };
 
@@ -108,22 +107,28 @@ Chains::Chains(const Problem& problem, const View& d_bias, int64_t most_copies, 
 
 void Chains::run(const Blocking& blocking,
                  const std::function<void(int, const Link&, const Turn&)>& job) const {
-  struct alignas(kCacheLine) Counter {
-    Turn::Progress progress = 0;
+  struct alignas(kCacheLine) Worker {
+    std::atomic<uint64_t> progress = 0;
+    std::vector<Turn::Mark> earlier;
   };
   const int slots = this->slots();
-  std::vector<Counter> counters(team_.size());
+  std::vector<Worker> workers(team_.size());
+  for (Worker& worker : workers) worker.earlier.reserve(workers.size());
   std::atomic<int64_t> ticket = 0;
   std::deque<Cursor> cursors;
   for (int slot = 0; slot < slots; ++slot) cursors.emplace_back(*this, blocking, ticket, slot);
 
   // A worker leaves its own cursor only when no chain is left to start.
   team_.run([&](int worker) {
-    Turn::Progress& progress = counters[worker].progress;
-    for (int i = 0; i < slots; ++i) {
-      while (const auto next = cursors[(worker + i) % slots].take({&progress, progress.load()})) {
-        job(worker, next->first, next->second);
-        next->second.end();
+    auto& [progress, earlier] = workers[worker];
+    for (int i = 0; i < slots;) {
+      const Turn::Mark own{&progress, progress.load()};
+      if (const std::optional<Link> link = cursors[(worker + i) % slots].take(own, earlier)) {
+        const Turn turn(earlier, own);
+        job(worker, *link, turn);
+        turn.pass(Turn::kEnd);
+      } else {
+        ++i;
       }
     }
   });

@@ -1,43 +1,44 @@
 // The schedule of the backward pass, which gives every sum one order at any thread count.
 //
 // Blocks that add to the same gradient form a chain: those of one key head of one sequence, and of all that
-// share a slice of the bias. Each block walks up the keys, and adds at a key only once the block before it
-// has passed there. With enough chains each worker runs its own and never waits; otherwise several follow one
-// another along a chain, a key tile apart. Blocks are taken in order, so the one awaited is always running.
+// share a slice of the bias. Each block walks up the keys, and adds at a key only once all earlier blocks
+// have passed there or ended. With enough chains each worker runs its own and never waits; otherwise several
+// follow one another along a chain, a key tile apart. Blocks are taken in order, so those awaited are always
+// running.
 #pragma once
 
 #include <atomic>
 #include <functional>
+#include <span>
 
 #include "cpu/blocks.h"
 
 namespace heedful::cpu {
 
-// A block's place behind the one before it.
+// A block's place behind the earlier ones that are still running.
 class Turn {
  public:
-  // A worker's count of finished blocks, above the key that its present block has reached.
-  using Progress = std::atomic<uint64_t>;
-  struct Mark {
-    Progress* progress = nullptr;
-    uint64_t start = 0;
-  };
-
-  Turn(Mark before, Mark own) : before_(before), own_(own) {}
-
-  // Returns once no earlier block will touch a key below `key`.
-  void wait_for(int32_t key) const { wait(static_cast<uint64_t>(key)); }
-  void wait_for_end() const { wait(kEnd); }
-  // Only after wait_for(key).
-  void pass(int32_t key) const { own_.progress->store(own_.start + key, std::memory_order_release); }
-  void end() const;
-
- private:
   static constexpr uint64_t kEnd = uint64_t{1} << 31;
 
-  void wait(uint64_t position) const;
+  // How far one block has come.
+  struct Mark {
+    // Its worker's count of ended blocks times kEnd, plus the key that the present block has reached.
+    std::atomic<uint64_t>* progress = nullptr;
+    uint64_t start = 0;
 
-  Mark before_, own_;
+    bool passed(uint64_t key) const { return progress->load(std::memory_order_acquire) >= start + key; }
+  };
+
+  Turn(std::span<const Mark> earlier, Mark own) : earlier_(earlier), own_(own) {}
+
+  // Returns once no earlier block will touch a key below `key`; for kEnd, once all have ended.
+  void wait_for(uint64_t key) const;
+  // Promises the same of this block.
+  void pass(uint64_t key) const { own_.progress->store(own_.start + key, std::memory_order_release); }
+
+ private:
+  std::span<const Mark> earlier_;
+  Mark own_;
 };
 
 struct Link {
