@@ -48,8 +48,25 @@ def assert_vmap_equals_a_loop(function, arguments, mapped):
 
 
 def test_vmap_over_q_with_a_shared_bias(device):
-    problem = qkv(device, queries=16) | {"bias": randn(1, 1, 16, 16, device=device)}
-    assert_vmap_equals_a_loop(attention, problem | {"q": randn(3, 2, 16, 4, 64, device=device)}, ["q"])
+    """Against fp64, since a loop in bf16 rounds the shared gradients after every step."""
+
+    def over_q(function, q, **shared):
+        return torch.vmap(lambda q: function(q, **shared))(q)
+
+    def bias_gradients(q, k, v, bias):
+        return torch.vmap(torch.func.grad(lambda bias, q: attention(q, k, v, bias=bias).sum()), (None, 0))(
+            bias, q
+        )
+
+    place = {"device": device, "dtype": torch.bfloat16}
+    problem = qkv(queries=16, **place) | {
+        "q": randn(3, 2, 16, 4, 64, **place),
+        "bias": randn(1, 1, 16, 16, **place),
+    }
+    got = with_gradients(functools.partial(over_q, attention), problem)
+    assert_accurate(got, functools.partial(over_q, formula.attention), problem)
+    one_by_one = [bias_gradients(**problem | {"q": q[None]}) for q in problem["q"]]
+    assert_same(bias_gradients(**problem), torch.cat(one_by_one))
 
 
 @pytest.mark.parametrize("batch", [(), (2,), (2, 3), (2, 1, 3)])
