@@ -2,7 +2,7 @@
 
 Each line of the plan names workloads of `heedful bench` and the values to try, in all combinations:
 
-    llama3-8k,gpt2-1k forward.key_tile=96,128 forward.take_turns=0,1
+    llama3-8k,gpt2-1k forward.key_tile=96,128 forward.stages=2,3
 
 Run it with the built package on PYTHONPATH: python tools/sweep_hopper.py PLAN
 """

@@ -96,7 +96,7 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   spec.set("kGradientType", type)
       .set("kKeyStages", tiles.key_stages)
       .set("kSumStages", tiles.sum_stages)
-      .set("kStoresEarly", tiles.stores_early)
+
       .set("kValuePieces", tiles.value_pieces)
       .set("kSeedsScores", tiles.seeds_scores)
       .set("kStatisticsTile", tiles.statistics_tile)

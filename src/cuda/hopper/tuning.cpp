@@ -147,9 +147,7 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   let_sweep_change("backward.stages", tiles.stages);
   let_sweep_change("backward.key_stages", tiles.key_stages);
   let_sweep_change("backward.sum_stages", tiles.sum_stages);
-  let_sweep_change("backward.stores_early", tiles.stores_early);
   let_sweep_change("backward.value_pieces", tiles.value_pieces);
-
   let_sweep_change("backward.heads_outer", tiles.heads_outer);
   let_sweep_change("backward.helper_registers", tiles.helper_registers);
   return tiles;

@@ -25,7 +25,7 @@ struct BackwardTiles {
   int sum_stages = 2;
   int helper_registers = 40;
   int value_pieces = 4;
-  bool stores_early = true;
+
   bool seeds_scores = false;
   bool statistics_tile = false;
 

@@ -110,6 +110,7 @@ struct Backward {
           pack_operands<kType>(packed_weights, weights);
           multiply<kType>(d_v_, packed_weights, d_out);
           pack_operands<kType>(packed_gradients, gradients);
+          share_gradients(packed_gradients, {0, Config::kQueryTile});
         } else {
           // Each piece of dV runs while the next is exponentiated.
           constexpr int kPiece = Config::kQueryTile / Config::kValuePieces;
@@ -121,11 +122,9 @@ struct Backward {
             HEEDFUL_UNROLL
             for (int i = query / 2; i < (query + kPiece) / 2; ++i) gradients[i] *= weights[i];
             pack_operands<kType>(packed_gradients, gradients, query / 2, (query + kPiece) / 2);
-            if constexpr (Config::kStoresEarly) share_gradients(packed_gradients, {query, query + kPiece});
+            share_gradients(packed_gradients, {query, query + kPiece});
           }
         }
-        if constexpr (Config::kDropout || !Config::kStoresEarly)
-          share_gradients(packed_gradients, {0, Config::kQueryTile});
         // dK has no need of the other warpgroup: a part of it covers the barrier, and the rest dQ's way out.
         constexpr int kBefore = 32;
         multiply<kType>(d_k_, packed_gradients, q, true, {0, kBefore});
