@@ -96,15 +96,16 @@ def test_inside_shard_map_a_replicated_bias_gets_its_sum(kind, manual):
 
     mesh, arrays = mesh_of(kind, x=2, y=2), (*CPU.qkv(size=8), CPU.normal(3, 1, 1, 24, 24))
     spec = P("x", None, "y") if "y" in manual else P("x")
-    mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=(spec, spec, spec, P()), out_specs=spec, axis_names=manual
-    )
+    split = jax.shard_map(mesh=mesh, in_specs=(spec, spec, spec, P()), out_specs=spec, axis_names=manual)
+    mapped = split(function)
     sharded = put(mesh, arrays, [P("x", None, "y")] * 3 + [P()])
     expected = with_gradients(function)(*arrays)
     with jax.set_mesh(mesh):
         CPU.assert_close(with_gradients(mapped)(*sharded), expected)
         if kind == AxisType.Explicit or "y" in manual:
-            assert collectives(with_gradients(mapped), *sharded) == {"all-reduce"}
+            # JAX 0.10.2 gathers at the edge of a partial shard_map, whatever runs inside.
+            without_attention = with_gradients(split(lambda q, k, v, bias: q * q * bias.sum()))
+            assert collectives(with_gradients(mapped), *sharded) == collectives(without_attention, *sharded)
 
 
 def on_ring(rows, keys, balanced, wrap=lambda function: function, **options):

@@ -64,7 +64,8 @@ def read(q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Arrays, Setti
     if settings.deterministic is None:
         deterministic = _DETERMINISM_FLAG.search(os.environ.get("XLA_FLAGS", "")) is not None
         settings = settings._replace(deterministic=deterministic)
-    return arrays, settings._replace(allow_tf32=allows_tf32(jax.config.jax_default_matmul_precision))
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return arrays, settings._replace(allow_tf32=allows_tf32(precision))
 
 
 def wants_fp32(out_dtype: Any, q: jax.Array) -> bool:
