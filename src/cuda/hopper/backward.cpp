@@ -130,7 +130,8 @@ class KeyParts {
   int parts_;
 };
 
-void run_wide_keys(Launcher& launcher, BackwardParams params, DType type) {
+void run_wide_keys(Launcher& launcher, const BackwardParams& common, DType type) {
+  BackwardParams params = common;
   const Problem& problem = params.problem;
   const BackwardTiles tiles = choose_backward_tiles(problem);
   const Policy policy = choose_policy(problem, launcher.device(), {tiles.query_tile, tiles.key_tile, true});
@@ -154,7 +155,8 @@ void run_wide_keys(Launcher& launcher, BackwardParams params, DType type) {
   d_v.finish(launcher);
 }
 
-void run_wide_queries(Launcher& launcher, BackwardParams params, DType type) {
+void run_wide_queries(Launcher& launcher, const BackwardParams& common, DType type) {
+  BackwardParams params = common;
   const Problem& problem = params.problem;
   const KeyStreamTiles tiles = choose_query_gradient_tiles(problem);
   const Planned planned = plan_query_items(launcher, problem, tiles.query_tile, tiles.key_tile);
