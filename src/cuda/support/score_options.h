@@ -13,7 +13,7 @@ namespace heedful::cuda {
 inline bool scales_first(const Problem& problem) {
   const double unit = problem.softcap > 0 ? problem.softcap : problem.scale;
   return problem.bias.given() || problem.alibi.given() || unit < 1e-30 || unit > 1e30 ||
- problem.softcap > kHugeLogit / 2;
+         problem.softcap > kHugeLogit / 2;
 }
 
 // `tiled_bias`: the kernel brings the bias through shared memory.
