@@ -12,10 +12,53 @@ class Products {
   using Real = typename Isa::Real;
   using Vec = typename Isa::Vec;
 
-  static void multiply(const Product<Real>& product) { columns<Isa::kBlockVectors>(product, 0); }
+  static void multiply(const Product<Real>& product) {
+    if (product.depth > 1) {
+      columns<Isa::kBlockVectors>(product, 0);
+    } else {
+      with_update(product.update, [&](auto update) { outer_product<update()>(product); });
+    }
+  }
 
  private:
   static constexpr int kWidth = Isa::kWidth;
+
+  enum class Step : uint8_t { kFirst, kHandOver, kLater };
+
+  template <class Visit>
+  static HEEDFUL_FORCE_INLINE void with_update(Update update, Visit visit) {
+    if (update == Update::kAssign) {
+      visit(std::integral_constant<Update, Update::kAssign>{});
+    } else if (update == Update::kAdd) {
+      visit(std::integral_constant<Update, Update::kAdd>{});
+    } else {
+      visit(std::integral_constant<Update, Update::kRescale>{});
+    }
+  }
+
+  // Adding to -0 changes nothing, so this compiles to a plain product.
+  static HEEDFUL_FORCE_INLINE Vec first_term(Vec word, Vec line) { return Isa::dot(-Vec{}, word, line); }
+
+  template <Update kUpdate>
+  static HEEDFUL_FORCE_INLINE void write(Real* c, Vec sum, Real scale, const Real* rescale, int lane) {
+    if constexpr (kUpdate == Update::kAssign) sum *= scale;
+    if constexpr (kUpdate == Update::kAdd) sum += Isa::load(c + lane);
+    if constexpr (kUpdate == Update::kRescale) sum += Isa::load(c + lane) * Isa::load(rescale + lane);
+    Isa::store(c + lane, sum);
+  }
+
+  // For a depth of 1. If the blocks' loop could be skipped, GCC would spill their sums.
+  template <Update kUpdate>
+  static void outer_product(const Product<Real> product) {
+    for (int64_t row = 0; row < product.rows; ++row) {
+      const Vec word = Isa::splat(Isa::template load<Real>(product.a + row * product.a_row));
+      for (int lane = 0; lane < product.lanes; lane += kWidth) {
+        write<kUpdate>(product.c.data + row * product.c.pitch,
+                       first_term(word, Isa::load(product.b.data + lane)), product.scale, product.rescale,
+                       lane);
+      }
+    }
+  }
 
   // The lanes from `lane` on. A column of B stays in the cache while the rows of A pass.
   template <int kVectors>
@@ -29,74 +72,84 @@ class Products {
 
   template <int kRows, int kVectors>
   static HEEDFUL_FORCE_INLINE void rows(const Product<Real>& product, int row, int lane) {
-    if (row + kRows <= product.rows) row = blocks<kRows, kVectors>(product, row, lane);
+    if (const int count = (product.rows - row) / kRows; count > 0) {
+      with_update(product.update,
+                  [&](auto update) { blocks<kRows, kVectors, update()>(product, row, count, lane); });
+      row += count * kRows;
+    }
     if constexpr (kRows > 1) rows<(kRows > 2 ? kRows - 2 : 1), kVectors>(product, row, lane);
   }
 
-  // As many whole blocks as there are from `row` on; returns the row after them.
-  template <int kRows, int kVectors>
-  static __attribute__((noinline)) int blocks(const Product<Real>& product, int row, int lane) {
-    for (; row + kRows <= product.rows; row += kRows) {
-      fetch(*product.wanted, kRows * kVectors * sizeof(Vec) * 2 / 3);
-      block<kRows, kVectors>(product, row, lane);
-    }
-    return row;
-  }
-
-  // At most 16 lines a block, so that none waits for room in the queue of misses.
+  // Rows that lie far apart each need a page walk. Going down a batch of them, rather than along each, lets
+  // the walks overlap.
   static HEEDFUL_FORCE_INLINE void fetch(Wanted& wanted, int bytes) {
+    constexpr int kBatch = 16;
     if (wanted.count == 0) return;
     for (wanted.credit += bytes; wanted.credit > 0 && wanted.count > 0;) {
       Stretch& top = wanted.stretches[wanted.count - 1];
-      for (int byte = 0; byte < top.bytes; byte += kCacheLine) __builtin_prefetch(top.row + byte, 0, 2);
-      wanted.credit -= top.bytes;
-      top.row += top.stride;
-      if (--top.rows == 0) --wanted.count;
+      const int rows = lesser(top.rows, kBatch);
+      for (int byte = 0; byte < top.bytes; byte += kCacheLine) {
+        for (int r = 0; r < rows; ++r) __builtin_prefetch(top.row + r * top.stride + byte, 0, 2);
+      }
+      wanted.credit -= rows * top.bytes;
+      top.row += rows * top.stride;
+      top.rows -= rows;
+      if (top.rows == 0) --wanted.count;
     }
     wanted.credit = lesser(wanted.credit, 0);
   }
 
-  // The sums start from zero and meet C at the end, so rounding errors grow with the number of tiles, not of
-  // keys.
-  template <int kRows, int kVectors>
-  static HEEDFUL_FORCE_INLINE void block(const Product<Real>& product, int row, int lane) {
-    Vec sums[kRows][kVectors] = {};
-    const Real* a = product.a + row * product.a_row;
-    const Real* b = product.b.data + lane;
-    int steps = product.depth;
-    do {
+  // The sums start afresh and meet C at the end, so rounding errors grow with the number of tiles, not of
+  // keys. A block's rows are stored during the next block's first step: all at once, the stores would leave
+  // the multipliers idle.
+  template <int kRows, int kVectors, Update kUpdate>
+  static __attribute__((noinline)) void blocks(const Product<Real>& product, int row, int count, int lane) {
+    const int64_t a_row = product.a_row;
+    const int64_t a_depth = product.a_depth;
+    const int64_t b_pitch = product.b.pitch;
+    const int64_t c_pitch = product.c.pitch;
+    const Real scale = product.scale;
+    const Real* const rescale = kUpdate == Update::kRescale ? product.rescale + lane : nullptr;
+    const Real* first_a = product.a + row * a_row;
+    const Real* const first_b = product.b.data + lane;
+    Real* c = product.c.data + row * c_pitch + lane;
+    Vec sums[kRows][kVectors];
+
+    const auto finish = [&](int r) __attribute__((always_inline)) {
+      asm volatile("" : "+r"(c));  // or GCC works out every address beforehand, and spills them
+      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        write<kUpdate>(c, sums[r][v], scale, rescale, v * kWidth);
+      }
+      c += c_pitch;
+    };
+    const auto step = [&](const Real* a, const Real* b, Step kind) __attribute__((always_inline)) {
       Vec line[kVectors];
+      asm("" : "+r"(b));  // or GCC keeps B's first line for every block, and runs out of registers
       HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) line[v] = Isa::load(b + v * kWidth);
       HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-        const Vec word = Isa::splat(Isa::template load<Real>(a + r * product.a_row));
-        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::dot(sums[r][v], word, line[v]);
-      }
-      a += product.a_depth;
-      b += product.b.pitch;
-    } while (--steps > 0);
-
-    const int64_t pitch = product.c.pitch;
-    const auto finish = [&](auto update) __attribute__((always_inline)) {
-      Real* c = product.c.data + row * pitch + lane;
-      HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r, c += pitch) {
-        asm volatile("" : "+r"(c));  // or GCC works out every address beforehand, and spills them
+        if (kind == Step::kHandOver) finish(r);
+        const Vec word = Isa::splat(Isa::template load<Real>(a + r * a_row));
         HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
-          Isa::store(c + v * kWidth, update(sums[r][v], c + v * kWidth, v));
+          sums[r][v] = kind == Step::kLater ? Isa::dot(sums[r][v], word, line[v]) : first_term(word, line[v]);
         }
       }
     };
-    if (product.update == Update::kAssign) {
-      const Real scale = product.scale;
-      finish([&](Vec sum, const Real*, int) { return sum * scale; });
-    } else if (product.update == Update::kAdd) {
-      finish([&](Vec sum, const Real* old, int) { return Isa::load(old) + sum; });
-    } else {
-      Vec rescale[kVectors];
-      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        rescale[v] = Isa::load(product.rescale + lane + v * kWidth);
-      }
-      finish([&](Vec sum, const Real* old, int v) { return Isa::load(old) * rescale[v] + sum; });
+
+    step(first_a, first_b, Step::kFirst);
+    while (true) {
+      fetch(*product.wanted, kRows * kVectors * sizeof(Vec) * 2 / 3);
+      const Real* a = first_a;
+      const Real* b = first_b;
+      int steps = product.depth - 1;
+      do {
+        step(a += a_depth, b += b_pitch, Step::kLater);
+      } while (--steps > 0);
+      if (--count == 0) break;
+      first_a += kRows * a_row;
+      asm volatile("" : "+r"(first_a));  // as for c
+      step(first_a, first_b, Step::kHandOver);
     }
+    HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) finish(r);
   }
 };
 
