@@ -7,8 +7,12 @@ namespace heedful::cpu {
 void Lookahead::begin(const Block& block, const Block* upcoming) {
   block_ = &block;
   upcoming_ = upcoming;
-  near_end_ = false;
+  near_end_ = at_end_ = false;
   lasting_ = 0;
+  upcoming_keys_ = {};
+  if (upcoming == nullptr || upcoming->strips == 0) return;
+  const Range seen = upcoming->sequence.keys_seen_by(upcoming->strip(0).queries);
+  if (!seen.empty()) upcoming_keys_ = run_in(seen, seen.begin, kKeyTile);
 }
 
 void Lookahead::step(Range keys, int32_t end) {
@@ -22,14 +26,20 @@ void Lookahead::step(Range keys, int32_t end) {
       if (upcoming_ != nullptr) add_queries(*upcoming_, input);
     }
   }
+  // A short last step would not have the time to fetch these.
+  if (!at_end_ && end - keys.end < kKeyTile / 2) {
+    at_end_ = true;
+    if (!upcoming_keys_.empty()) add_keys(*upcoming_, upcoming_keys_);
+  }
   lasting_ = wanted_.count;
 
-  next_block_ = nullptr;
   if (keys.end < end) {
-    add_keys(*block_, run_in({keys.end, end}, keys.end, kKeyTile));
-  } else if (upcoming_ != nullptr && upcoming_->strips > 0) {
-    const Range seen = upcoming_->sequence.keys_seen_by(upcoming_->strip(0).queries);
-    if (!seen.empty()) add_keys(*upcoming_, run_in(seen, seen.begin, kKeyTile));
+    next_block_ = block_;
+    next_keys_ = run_in({keys.end, end}, keys.end, kKeyTile);
+    add_keys(*block_, next_keys_);
+  } else {
+    next_block_ = upcoming_keys_.empty() ? nullptr : upcoming_;
+    next_keys_ = upcoming_keys_;
   }
 }
 
@@ -72,8 +82,6 @@ void Lookahead::add_bias(const Block& block, const Tile& tile) {
 }
 
 void Lookahead::add_keys(const Block& block, Range keys) {
-  next_block_ = &block;
-  next_keys_ = keys;
   for (const Tensor& cache :
        {Tensor{problem_.v, problem_.value_dim}, Tensor{problem_.k, problem_.head_dim}}) {
     if (!cache.view.given()) continue;

@@ -50,7 +50,9 @@ class Lookahead {
   const Block* upcoming_ = nullptr;
   const Block* next_block_ = nullptr;  // of the next step, if there is one
   Range next_keys_;
+  Range upcoming_keys_;  // its first tile
   bool near_end_ = false;
+  bool at_end_ = false;
   int lasting_ = 0;  // stretches that outlast a step
   Wanted wanted_{};
 };
