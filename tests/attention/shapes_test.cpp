@@ -31,8 +31,10 @@ TEST_F(Shapes, PackedSequencesMayBeEmpty) {
 
 TEST_F(Shapes, AWrongHintChangesNoResult) {
   for (const int hint : {-1, 0, 1, 64, 1 << 30}) {
-    expect_right(
-        text("B=3 T=300 causal=1 q_packed=300,1,140 kv_packed=same max_q_len=", hint, " max_kv_len=", hint));
+    for (const char* lengths :
+         {"", "q_lengths=300,1,140 kv_lengths=random", "q_packed=300,1,140 kv_packed=same"}) {
+      expect_right(text("B=3 T=300 causal=1 max_q_len=", hint, " max_kv_len=", hint, " ", lengths));
+    }
   }
 }
 

@@ -32,6 +32,7 @@ TEST_F(Schedules, DecodeBalancesUnequalSequences) {
 
 TEST_F(Schedules, DecodeServesMoreQueriesThanItsHintSays) {
   expect_right("D=128 H=4 Hk=1 B=4 T=50 S=400 page=16 causal=1 q_packed=1,50,0,7 max_q_len=1");
+  expect_right("D=128 H=4 Hk=1 B=2 T=10 S=300 causal=1 backward=0 max_q_len=1");
 }
 
 }  // namespace

@@ -60,16 +60,18 @@ bool deal(Params& params, const Tiling& t, const DeviceInfo& device) {
   const auto shares_with = [&](int64_t blocks_each) {
     return std::max<int64_t>(blocks_each * device.multiprocessors / problem.kv_heads, 1);
   };
-  const int64_t lines =
-      problem.sequences() * std::max<int64_t>(ceil_div<int64_t>(usual_rows(problem), t.rows()), 1);
   if (problem.ragged()) {
-    const int64_t most_steps = lines * (ceil_div(problem.keys.longest, t.step) + decoding::kLineOverhead);
+    const int64_t usual_lines =
+        problem.sequences() * std::max<int64_t>(ceil_div<int64_t>(usual_rows(problem), t.rows()), 1);
+    const int64_t most_steps =
+        usual_lines * (ceil_div(problem.keys.longest, t.step) + decoding::kLineOverhead);
     params.shares = static_cast<int32_t>(std::min(shares_with(resident), most_steps));
     return params.shares > 1;
   }
 
   params.each = decoding::lines_of(sequence_of(problem, {}), problem.group(), t.rows(), t.step, 0);
   params.sequence_cost = Divisor(params.each.total_cost());
+  const int64_t lines = problem.sequences() * params.each.count;
   const int64_t steps = params.each.cost;
   // With little arithmetic, one block on most multiprocessors fills the memory's bandwidth. Whole lines then
   // save the merge, and failing that, fewer shares shorten it.
@@ -148,7 +150,6 @@ void decode(Launcher& launcher, const Problem& problem, const Results& results) 
     spec.set("kTf32", false)
         .set("kPaged", problem.page_table.given())
         .set("kRagged", problem.ragged())
-
         .set("kHeadDim", t.head_dim)
         .set("kSlices", t.slices)
         .set("kRowWarps", t.row_warps)
