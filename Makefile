@@ -43,7 +43,7 @@ test-all: test test-slow test-neon
 test-slow: test-sanitizers test-julia
 	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
 	@$(FOR_TESTS) $(ctest) --label-regex slow
-	@$(call with,build test optional optional-slow) $(pytest) -m slow
+	@$(call with,build test optional optional-slow optional-alone) $(pytest) -m slow
 
 # The C ABI, the CPU kernels and the emulated GPU kernels, under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-sanitizers:

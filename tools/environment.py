@@ -46,11 +46,18 @@ def create_venv() -> None:
         sys.exit("Could not create .venv. On Debian and Ubuntu, install python3-venv and python3-dev.")
 
 
+def try_to_install(python: Path, group: str) -> None:
+    flags = ["--no-deps"] if group.endswith("-alone") else []
+    if (packages := missing(python, requirements([group]))) and not install(python, [*flags, *packages]):
+        if os.environ.get("CI"):
+            sys.exit(f"Could not install {', '.join(packages)}, and CI skips nothing for want of a package.")
+        print("Going on without", *packages, file=sys.stderr)
+
+
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("heedful needs Python 3.10 or later; name one with `make PYTHON=...`.")
     needed = requirements([group for group in sys.argv[1:] if not group.startswith("optional")])
-    optional = requirements([group for group in sys.argv[1:] if group.startswith("optional")])
     python = VENV / "bin/python"
     if not python.exists():
         if not missing(Path(sys.executable), needed):
@@ -61,10 +68,9 @@ def main() -> None:
         install(python, ["torch>=2.11"])
     if (packages := missing(python, needed)) and not install(python, packages):
         sys.exit(f"Could not install {', '.join(packages)}.")
-    if (packages := missing(python, optional)) and not install(python, packages):
-        if os.environ.get("CI"):
-            sys.exit(f"Could not install {', '.join(packages)}, and CI skips nothing for want of a package.")
-        print("Going on without", *packages, file=sys.stderr)
+    for group in sys.argv[1:]:
+        if group.startswith("optional"):
+            try_to_install(python, group)
     print(python)
 
 
