@@ -38,10 +38,12 @@ void prepare(const harness::Case& test) {
 }  // namespace
 
 int main(int count, char** arguments) try {
-  std::ifstream cases(count == 2 ? arguments[1] : "");
-  if (!cases) throw std::invalid_argument("usage: prepare_cases FILE");
+  std::ifstream cases(count == 3 ? arguments[1] : "");
+  if (!cases) throw std::invalid_argument("usage: prepare_cases FILE ARCH");
   for (std::string words; std::getline(cases, words);) {
-    if (words.empty() || words[0] == '#') continue;
+    const std::string this_arch = harness::text("sm_", arguments[2], ": ");
+    if (words.starts_with(this_arch)) words.erase(0, this_arch.size());
+    if (words.empty() || words[0] == '#' || words.starts_with("sm_")) continue;
     std::cerr << "case " << words << '\n';
     prepare(harness::parse_case(words));
   }

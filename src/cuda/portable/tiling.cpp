@@ -40,6 +40,8 @@ Tiling preferred_tiling(Pass pass, const Problem& problem) {
   t.step = std::clamp(scores / t.fragments * (pass == Pass::kForward ? 2 : 1), 16, 64);
   // With 64 keys beside 128 sums, the forward pass spills.
   if (pass == Pass::kForward && sums > 96 && t.fragments * t.step == 128) t.step = t.slices == 1 ? 48 : 32;
+  // So does the pass for d_q, with two fragments of 32 keys.
+  if (pass == Pass::kQueryGradients && sums > 96 && t.fragments == 2) t.step = 16;
   if (pass == Pass::kAllGradients && t.step == 16) t.row_warps = 4;
   return t;
 }
