@@ -3,10 +3,10 @@
 #include <pthread.h>
 
 #include <cmath>
+#include <exception>
 #include <fstream>
 #include <sstream>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -49,7 +49,7 @@ void run_on_new_threads(int count, void (*job)(void*, int32_t), void* state) {
   for (int worker = 1; worker < count; ++worker) {
     try {
       threads.emplace_back(job, state, worker);
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {  // no thread or no memory; unwinding past running threads would abort
       job(state, worker);
     }
   }

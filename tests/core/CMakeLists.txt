@@ -4,6 +4,11 @@ target_compile_definitions(core_tests PRIVATE HEEDFUL_PROJECT_VERSION="${PROJECT
 target_compile_options(core_tests PRIVATE -O0)
 add_test(NAME core COMMAND core_tests --gtest_brief=1)
 
+add_executable(out_of_memory_test out_of_memory_test.cpp)
+target_link_libraries(out_of_memory_test PRIVATE heedful GTest::gtest_main)
+target_compile_options(out_of_memory_test PRIVATE -O0)
+add_test(NAME core.out_of_memory COMMAND out_of_memory_test --gtest_brief=1)
+
 if(NOT CMAKE_CROSSCOMPILING)
   add_test(NAME core.installed
     COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/installed_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
