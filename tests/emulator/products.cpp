@@ -25,14 +25,21 @@ struct Factor {
 };
 
 // Every term is exact and the order of the sum is fixed, so swapping the factors transposes the same bits.
+// The sum is rounded towards zero, as the hardware's is, so its errors add up over a long chain of products.
 [[gnu::target_clones("avx512f", "avx2", "default")]] void add_product(std::span<Column> sums,
                                                                       std::span<const Column> a, Factor b) {
-  using Vector = float __attribute__((vector_size(sizeof(Column)), aligned(4), may_alias));
-  const auto* left = reinterpret_cast<const Vector*>(a.data());
+  using Floats = float __attribute__((vector_size(sizeof(Column)), aligned(4), may_alias));
+  using Doubles = double __attribute__((vector_size(2 * sizeof(Column))));
+  using Bits = uint64_t __attribute__((vector_size(sizeof(Doubles))));
+  constexpr uint64_t kBitsOfAFloat = ~uint64_t{0} << 29;
+  const auto* left = reinterpret_cast<const Floats*>(a.data());
   for (size_t n = 0; n < sums.size(); ++n) {
-    Vector sum{};
-    for (size_t k = 0; k < a.size(); ++k) sum += left[k] * b.data[k * b.depth_step + n * b.column_step];
-    *reinterpret_cast<Vector*>(sums[n].data()) += sum;
+    Floats terms{};
+    for (size_t k = 0; k < a.size(); ++k) terms += left[k] * b.data[k * b.depth_step + n * b.column_step];
+    Floats& sum = *reinterpret_cast<Floats*>(sums[n].data());
+    const Doubles exact = __builtin_convertvector(sum, Doubles) + __builtin_convertvector(terms, Doubles);
+    sum = __builtin_convertvector(reinterpret_cast<Doubles>(reinterpret_cast<Bits>(exact) & kBitsOfAFloat),
+                                  Floats);
   }
 }
 
