@@ -3,6 +3,7 @@
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/planner.h"
 #include "cuda/hopper/variants.h"
+#include "cuda/support/destination.h"
 #include "cuda/support/tile_map.h"
 
 namespace heedful::cuda::hopper {
@@ -96,11 +97,9 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   spec.set("kGradientType", type)
       .set("kKeyStages", tiles.key_stages)
       .set("kSumStages", tiles.sum_stages)
-
       .set("kValuePieces", tiles.value_pieces)
       .set("kSeedsScores", tiles.seeds_scores)
       .set("kStatisticsTile", tiles.statistics_tile)
-
       .set("kDeterministic", problem.deterministic);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
@@ -164,10 +163,7 @@ void run_wide_queries(Launcher& launcher, const BackwardParams& common, DType ty
   params.schedule = planned.schedule;
   KernelSpec spec =
       variant("cuda/kernels/hopper/backward_queries.cuh", "hopper::BackwardQueries", problem, tiles);
-  spec.set("kGradientType", type)
-      .set("kQueryStages", 1)
-
-      .set("kPageRows", 0);
+  spec.set("kGradientType", type).set("kQueryStages", 1).set("kPageRows", 0);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
 
@@ -183,9 +179,9 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
 
   Gradients gradients = given_gradients;
   const DType type = gradient_type(problem, gradients);
-  const Destination d_q(call, gradients.d_q, type, query_extents(problem, problem.head_dim));
-  const Destination d_k(call, gradients.d_k, type, key_extents(problem, problem.head_dim));
-  const Destination d_v(call, gradients.d_v, type, key_extents(problem, problem.value_dim));
+  const auto d_q = Destination::of_rows(call, gradients.d_q, type, query_extents(problem, problem.head_dim));
+  const auto d_k = Destination::of_rows(call, gradients.d_k, type, key_extents(problem, problem.head_dim));
+  const auto d_v = Destination::of_rows(call, gradients.d_v, type, key_extents(problem, problem.value_dim));
   gradients.d_out = readable(launcher, gradients.d_out, problem.dtype(), out_extents);
   gradients.d_q = d_q.view();
   gradients.d_k = d_k.view();

@@ -1,17 +1,10 @@
 // Cuts the bias's gradient into items, and sums what they cannot sum themselves.
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/variants.h"
+#include "cuda/support/destination.h"
 
 namespace heedful::cuda::hopper {
 namespace {
-
-// The gradient's own sizes: 1 where it is summed.
-Extents extents_of(const Problem& problem, const View& d_bias) {
-  const auto size = [](int64_t stride, int64_t full) { return stride != 0 ? full : 1; };
-  return {size(d_bias.outer, problem.outer_batch), size(d_bias.inner, problem.inner_batch),
-          size(d_bias.head, problem.heads), size(d_bias.row, problem.queries.longest),
-          size(d_bias.column, problem.keys.longest)};
-}
 
 uint32_t product(const BiasPlace& counts) {
   return static_cast<uint32_t>(counts.outer) * counts.inner * counts.head * counts.query_tile *
@@ -55,7 +48,7 @@ void bias_gradient(Launcher& launcher, const BackwardParams& common, const Probl
   Problem& problem = params.problem;
   problem.keys.longest = given.keys.longest;
   const View& d_bias = params.gradients.d_bias;
-  const Extents extents = extents_of(problem, d_bias);
+  const Extents extents = score_extents(problem, d_bias);
   const KeyStreamTiles tiles = choose_bias_gradient_tiles(problem);
   BiasGradientPlan& plan = params.plan =
       cut_into_items(problem, extents, tiles, launcher.device().multiprocessors);
@@ -67,19 +60,12 @@ void bias_gradient(Launcher& launcher, const BackwardParams& common, const Probl
   const int columns = plan.keeps_columns ? tiles.key_tile : 1;
   const int rows = plan.keeps_rows ? tiles.query_tile : 1;
   const int planes = static_cast<int>(plan.items / plan.tiles_of_bias) * rows * columns;
-  View first_plane;
-  int64_t plane_size = 0;
-  plan.destination = d_bias;
-  if (planes > 1) {
-    Extents all = extents;
-    all.outer *= planes;
-    first_plane = compact_view(launcher.call(), DType::kFloat32, all);
-    plane_size = first_plane.outer * extents.outer;
-    plan.destination = first_plane;
-    if (plan.keeps_columns) plan.destination.column = plane_size;
-    if (plan.keeps_rows) plan.destination.row = plane_size * columns;
-    plan.part_stride = plane_size * columns * rows;
-  }
+  const auto destination = Destination::of_elements(launcher.call(), d_bias, extents, planes);
+  const int64_t plane_size = destination.part_stride();
+  plan.destination = destination.view();
+  if (plan.keeps_columns) plan.destination.column = plane_size;
+  if (plan.keeps_rows) plan.destination.row = plane_size * columns;
+  plan.part_stride = plane_size * columns * rows;
 
   set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
   params.schedule.next_ticket = launcher.call().take<uint32_t>(1);
@@ -90,7 +76,7 @@ void bias_gradient(Launcher& launcher, const BackwardParams& common, const Probl
       .set("kAligned", extents.columns % 8 == 0 && rows_are_aligned(plan.destination, extents));
   launcher.launch(spec, persistent_grid(lesser<int64_t>(plan.items, launcher.device().multiprocessors), 2),
                   params);
-  if (planes > 1) sum_parts(launcher, first_plane, planes, plane_size, d_bias, extents);
+  destination.finish(launcher);
 }
 
 }  // namespace heedful::cuda::hopper

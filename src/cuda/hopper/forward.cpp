@@ -3,6 +3,7 @@
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/planner.h"
 #include "cuda/hopper/variants.h"
+#include "cuda/support/destination.h"
 #include "cuda/support/tile_map.h"
 
 namespace heedful::cuda::hopper {
@@ -18,8 +19,8 @@ int page_rows(const Problem& problem, int key_tile) {
 
 void forward(Launcher& launcher, const Problem& given, const Results& results) {
   const Problem problem = readable(launcher, given);
-  const Destination out(launcher.call(), results.out, results.out.dtype,
-                        query_extents(problem, problem.value_dim));
+  const auto out = Destination::of_rows(launcher.call(), results.out, results.out.dtype,
+                                        query_extents(problem, problem.value_dim));
   fill_query_padding(launcher, given, out.view(), problem.value_dim, results.lse, results.lse_residual);
 
   const KeyStreamTiles tiles = choose_forward_tiles(problem);
@@ -41,7 +42,6 @@ void forward(Launcher& launcher, const Problem& given, const Results& results) {
   KernelSpec spec = variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", problem, tiles);
   spec.set("kOutType", results.out.dtype)
       .set("kQueryStages", tiles.query_stages)
-
       .set("kPageRows", paged)
       .set("kEarlyWeights", tiles.early_weights);
   launcher.launch(spec, persistent_grid(planned.blocks, tiles.query_tile / 64), params);

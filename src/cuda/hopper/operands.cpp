@@ -44,18 +44,6 @@ Problem readable(Launcher& launcher, const Problem& problem) {
   return result;
 }
 
-Destination::Destination(Call& call, const View& result, DType dtype, const Extents& extents)
-    : result_(result),
-      view_(result),
-      extents_(extents),
-      staged_(result.given() && (result.dtype != dtype || !rows_are_aligned(result, extents))) {
-  if (staged_) view_ = compact_view(call, dtype, extents);
-}
-
-void Destination::finish(Launcher& launcher) const {
-  if (staged_) copy(launcher, view_, result_, extents_);
-}
-
 bool bias_is_tiled(const Problem& problem) {
   const View& bias = problem.bias;
   const Extents extents{problem.outer_batch, problem.inner_batch, problem.heads, problem.queries.longest,

@@ -1,4 +1,4 @@
-// Brings tensors into the form that the kernels read and write in place: rows of whole, aligned 16 bytes.
+// Brings tensors into the form that the kernels read in place: rows of whole, aligned 16 bytes.
 #pragma once
 
 #include "cuda/launcher.h"
@@ -11,21 +11,6 @@ View readable(Launcher& launcher, const View& view, DType dtype, const Extents& 
 
 // The problem with readable q, k and v, and without the tables that an empty side leaves with no entry.
 Problem readable(Launcher& launcher, const Problem& problem);
-
-// Where a kernel writes a result: in place, or to the workspace until finish().
-class Destination {
- public:
-  Destination(Call& call, const View& result, DType dtype, const Extents& extents);
-
-  const View& view() const { return view_; }
-  void finish(Launcher& launcher) const;
-
- private:
-  View result_;
-  View view_;
-  Extents extents_;
-  bool staged_;
-};
 
 // Whether TMA can bring the bias in tiles.
 bool bias_is_tiled(const Problem& problem);

@@ -5,46 +5,13 @@
 
 #include "cuda/kernels/portable/params.h"
 #include "cuda/portable/tiling.h"
+#include "cuda/support/destination.h"
 #include "cuda/support/score_options.h"
 #include "cuda/support/support.h"
 #include "cuda/support/tile_map.h"
 
 namespace heedful::cuda::portable {
 namespace {
-
-// A result as a kernel writes it: the caller's tensor if it can, else one or several parts in the workspace.
-class Staged {
- public:
-  Staged(Call& call, const View& target, const Extents& extents, int parts, bool writable)
-      : target_(target), view_(target), extents_(extents), parts_(parts) {
-    staged_ = target.given() && (parts > 1 || !writable);
-    if (!staged_) return;
-    Extents all = extents;
-    all.outer *= parts;
-    view_ = compact_view(call, parts > 1 ? DType::kFloat32 : target.dtype, all);
-    part_stride_ = view_.outer * extents.outer;
-    if (extents.outer == 1) view_.outer = 0;
-  }
-
-  // For kernels that write whole fragments.
-  static Staged rows(Call& call, const View& target, const Extents& extents, int parts = 1) {
-    return {call, target, extents, parts, extents.columns % 8 == 0 && rows_are_aligned(target, extents)};
-  }
-
-  const View& view() const { return view_; }
-  int64_t part_stride() const { return part_stride_; }
-
-  void deliver(Launcher& launcher) const {
-    if (staged_) sum_parts(launcher, view_, parts_, part_stride_, target_, extents_);
-  }
-
- private:
-  View target_, view_;
-  Extents extents_;
-  int parts_;
-  int64_t part_stride_ = 0;
-  bool staged_;
-};
 
 // Launches the kernels of one call, which share their parameters.
 class Kernels {
@@ -61,25 +28,25 @@ class Kernels {
 
   void forward() {
     const View out = params_.results.out;
-    const Staged staged = Staged::rows(call(), out, query_extents(problem_, problem_.value_dim));
-    params_.results.out = staged.view();
+    const Destination destination = rows_of(out, query_extents(problem_, problem_.value_dim));
+    params_.results.out = destination.view();
     const Tiling t = tiling(Pass::kForward);
     launch(spec("cuda/kernels/portable/forward.cuh", "portable::Forward", t), Pass::kForward, t,
            order_queries(t.own_rows()));
-    staged.deliver(launcher_);
+    destination.finish(launcher_);
     fill_query_padding(launcher_, problem_, out, problem_.value_dim, params_.results.lse,
                        params_.results.lse_residual);
   }
 
-  void weights(const View& weights) { sum_scores(kSumWeights, weights, extents_of(weights)); }
+  void weights(const View& weights) { sum_scores(kSumWeights, weights, score_extents(problem_, weights)); }
 
   void backward(const Gradients& gradients) {
     find_deltas(gradients);
     sinks_gradient_from_deltas(launcher_, problem_, params_.results, params_.deltas, gradients.d_sinks);
     if (gradients.d_bias.given())
-      sum_scores(kSumLogitGradients, gradients.d_bias, extents_of(gradients.d_bias));
+      sum_scores(kSumLogitGradients, gradients.d_bias, score_extents(problem_, gradients.d_bias));
 
-    const Staged d_q = Staged::rows(call(), gradients.d_q, query_extents(problem_, problem_.head_dim));
+    const Destination d_q = rows_of(gradients.d_q, query_extents(problem_, problem_.head_dim));
     params_.d_q = d_q.view();
     const bool of_keys = gradients.d_k.given() || gradients.d_v.given();
     const bool joined = of_keys && gradients.d_q.given() && can_join_gradients(problem_);
@@ -89,7 +56,7 @@ class Kernels {
       launch(spec("cuda/kernels/portable/query_gradients.cuh", "portable::QueryGradients", t),
              Pass::kQueryGradients, t, order_queries(t.own_rows()));
     }
-    d_q.deliver(launcher_);
+    d_q.finish(launcher_);
     fill_query_padding(launcher_, problem_, gradients.d_q, problem_.head_dim, {}, {});
   }
 
@@ -97,6 +64,11 @@ class Kernels {
   Call& call() const { return launcher_.call(); }
   Tiling tiling(Pass pass) const { return choose_tiling(pass, problem_, launcher_.device().shared_bytes); }
   bool has_vector_atomics() const { return launcher_.device().arch >= 90; }
+
+  // The kernels write rows in whichever dtype the result has.
+  Destination rows_of(const View& result, const Extents& extents, int parts = 1) const {
+    return Destination::of_rows(call(), result, result.dtype, extents, parts);
+  }
 
   KernelSpec spec(const char* header, const char* name, const Tiling& t) const {
     KernelSpec spec(header, name);
@@ -186,8 +158,8 @@ class Kernels {
                    problem_.group() * problem_.queries.typical * (joined ? 2 : 1));
     };
     const int parts = parts_for(order_keys(1), problem_.group() * ceil_div(problem_.queries.typical, t.step));
-    const Staged d_k = Staged::rows(call(), gradients.d_k, key_extents(problem_, problem_.head_dim), parts);
-    const Staged d_v = Staged::rows(call(), gradients.d_v, key_extents(problem_, problem_.value_dim), parts);
+    const Destination d_k = rows_of(gradients.d_k, key_extents(problem_, problem_.head_dim), parts);
+    const Destination d_v = rows_of(gradients.d_v, key_extents(problem_, problem_.value_dim), parts);
     params_.parts = parts;
     params_.d_k = d_k.view();
     params_.d_v = d_v.view();
@@ -207,8 +179,8 @@ class Kernels {
                  .set("kVectorAtomics", has_vector_atomics()),
              {.blocks = order_queries(t.step), .threads = 2 * t.step});
     }
-    d_k.deliver(launcher_);
-    d_v.deliver(launcher_);
+    d_k.finish(launcher_);
+    d_v.finish(launcher_);
     fill_key_padding(launcher_, problem_, gradients.d_k, gradients.d_v);
   }
 
@@ -220,14 +192,6 @@ class Kernels {
     params_.query_sums = {call().take<float>(floats), line_floats, tile_rows,
                           static_cast<int32_t>(extents.columns)};
     launcher_.zero(params_.query_sums.data, floats * sizeof(float));
-  }
-
-  // Of a tensor with a value for each score, or for each sum of them.
-  Extents extents_of(const View& view) const {
-    const auto size = [](int64_t stride, int64_t full) { return stride == 0 ? 1 : full; };
-    return {size(view.outer, problem_.outer_batch), size(view.inner, problem_.inner_batch),
-            size(view.head, problem_.heads), size(view.row, problem_.queries.longest),
-            size(view.column, problem_.keys.longest)};
   }
 
   void sum_scores(int what, const View& result, const Extents& extents) {
@@ -250,12 +214,12 @@ class Kernels {
     params_.sums_queries = own[1] != full[1];
     params_.parts = what == kSumLogitGradients ? parts_for(blocks, params_.terms) : 1;
 
-    const Staged staged(call(), result, extents, params_.parts, true);
-    params_.sums = staged.view();
-    params_.sums_part = staged.part_stride();
+    const auto destination = Destination::of_elements(call(), result, extents, params_.parts);
+    params_.sums = destination.view();
+    params_.sums_part = destination.part_stride();
     launch(spec("cuda/kernels/portable/score_sums.cuh", "portable::ScoreSums", t).set("kSum", what),
            Pass::kScoreSums, t, blocks * params_.parts);
-    staged.deliver(launcher_);
+    destination.finish(launcher_);
   }
 
   KernelParams params_;

@@ -1,1 +1,1 @@
-target_sources(heedful_objects PRIVATE support.cpp tile_map.cpp)
+target_sources(heedful_objects PRIVATE destination.cpp support.cpp tile_map.cpp)

@@ -83,6 +83,13 @@ Extents key_extents(const Problem& problem, int64_t columns) {
   return {problem.outer_batch, inner, problem.kv_heads, problem.keys.rows, columns};
 }
 
+Extents score_extents(const Problem& problem, const View& view) {
+  const auto size = [](int64_t stride, int64_t full) { return stride == 0 ? 1 : full; };
+  return {size(view.outer, problem.outer_batch), size(view.inner, problem.inner_batch),
+          size(view.head, problem.heads), size(view.row, problem.queries.longest),
+          size(view.column, problem.keys.longest)};
+}
+
 bool rows_are_aligned(const View& view, const Extents& extents) {
   const int64_t elements = kVectorBytes / size_of(view.dtype);
   const auto fits = [&](int64_t stride, int64_t size) {

@@ -16,6 +16,8 @@ struct Extents {
 // pool.
 Extents query_extents(const Problem& problem, int64_t columns);
 Extents key_extents(const Problem& problem, int64_t columns);
+// Of a tensor with a value for each score, or for each sum of them: 1 on the axes where its stride is 0.
+Extents score_extents(const Problem& problem, const View& view);
 
 // Whether columns are neighbours, and each row begins at a multiple of 16 bytes, with no negative stride.
 bool rows_are_aligned(const View& view, const Extents& extents);
