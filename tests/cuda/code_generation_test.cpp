@@ -137,7 +137,9 @@ TEST_F(CodeGeneration, TheKernelsAroundCudnnAreCleanToo) {
 }
 
 TEST_F(CodeGeneration, ANewLengthInAKnownClassCompilesNothing) {
-  for (const char* name : {"llama3-8k", "gpt2-1k", "decode-b64-4k"}) {
+  std::vector names = {"llama3-8k", "gpt2-1k", "decode-b64-4k"};
+  if (device_info(0).arch == 90) names.insert(names.end(), {"padded-bert", "doc-mask"});
+  for (const char* name : names) {
     Workload workload = workloads.at(name);
     prepare(workload);
     const size_t known = Variant::all().size();
