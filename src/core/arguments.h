@@ -50,8 +50,6 @@ struct Axis {
   int64_t View::* stride;
   int64_t size = kAny;
   bool may_be_one = false;
-
-  Axis or_one() const { return {name, stride, size, true}; }
 };
 
 class Shape {

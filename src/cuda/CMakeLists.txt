@@ -22,9 +22,7 @@ target_sources(heedful_objects PRIVATE
 target_link_libraries(heedful_objects PUBLIC ${CMAKE_DL_LIBS})
 
 foreach(folder support hopper portable decode)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 if(HEEDFUL_CUDNN)
   add_subdirectory(../cudnn ${PROJECT_BINARY_DIR}/src/cudnn)

@@ -178,11 +178,6 @@ Result cuCtxPopCurrent_v2(api::Context* context) {
   });
 }
 
-Result cuCtxSetCurrent(api::Context context) {
-  if (!contexts.empty()) contexts.pop_back();
-  return context == nullptr ? 0 : cuCtxPushCurrent_v2(context);
-}
-
 Result cuMemAlloc_v2(uint64_t* address, size_t bytes) {
   return serve(bytes == 0 ? kInvalidValue : api::kOutOfMemory, [&] {
     require_context();
