@@ -1,4 +1,7 @@
 // heedful._native: the C ABI for Python. It knows no framework, and sees arrays as addresses and strides.
+#include <initializer_list>
+#include <utility>
+
 #include "convert.h"
 #include "core_limits.h"
 
@@ -34,8 +37,20 @@ size_t perform(nb::handle where, const Call& call) {
   return context.workspace_bytes;
 }
 
-nb::tuple forward(const heedful_problem& problem, nb::handle layouts, bool for_backward, nb::handle where) {
+// Sees (B, H, T, D) as (B, T, H, D), for far less than a framework's view costs.
+void transpose(std::initializer_list<heedful_tensor*> tensors) {
+  for (heedful_tensor* tensor : tensors) {
+    if (tensor->rank < 3) continue;
+    const int rows = tensor->rank - 3;
+    std::swap(tensor->sizes[rows], tensor->sizes[rows + 1]);
+    std::swap(tensor->strides[rows], tensor->strides[rows + 1]);
+  }
+}
+
+nb::tuple forward(heedful_problem problem, nb::handle layouts, bool for_backward, nb::handle where,
+                  bool transposed) {
   heedful_results results = to_results(layouts);
+  if (transposed) transpose({&problem.q, &problem.k, &problem.v, &results.out});
   results.for_backward = static_cast<int32_t>(for_backward);
   const size_t bytes = perform(where, [&](heedful_context* context) {
     results.backend = HEEDFUL_BACKEND_AUTO;
@@ -44,11 +59,15 @@ nb::tuple forward(const heedful_problem& problem, nb::handle layouts, bool for_b
   return nb::make_tuple(results.backend, bytes);
 }
 
-size_t backward(const heedful_problem& problem, nb::handle result_layouts, nb::handle gradient_layouts,
-                heedful_backend backend, nb::handle where) {
+size_t backward(heedful_problem problem, nb::handle result_layouts, nb::handle gradient_layouts,
+                heedful_backend backend, nb::handle where, bool transposed) {
   heedful_results results = to_results(result_layouts);
   results.backend = backend;
-  const heedful_gradients gradients = to_gradients(gradient_layouts);
+  heedful_gradients gradients = to_gradients(gradient_layouts);
+  if (transposed) {
+    transpose({&problem.q, &problem.k, &problem.v, &results.out});
+    transpose({&gradients.d_q, &gradients.d_k, &gradients.d_v, &gradients.d_out});
+  }
   return perform(where, [&](heedful_context* context) {
     return heedful_backward(&problem, &results, &gradients, context);
   });
@@ -141,8 +160,8 @@ void define(nb::module_& module) {
           },
           given, given, optional)
       .def("validate", validate)
-      .def("forward", forward)
-      .def("backward", backward)
+      .def("forward", forward, given, given, given, nb::arg() = false)
+      .def("backward", backward, given, given, given, given, nb::arg() = false)
       .def("scores", scores)
       .def("scores_backward", scores_backward)
       .def("explain", explain, given, optional);

@@ -9,15 +9,24 @@ _Results: TypeAlias = tuple[_Array | None, ...]  # out, lse, lse_residual
 _Gradients: TypeAlias = tuple[_Array | None, ...]  # d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks
 
 # Every pass returns the size of its workspace; forward returns the back end that ran, too.
+# With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 class Problem:
     def __init__(
         self, arrays: Arrays, settings: Settings, describe: Callable[[str, Any], Layout] | None, /
     ) -> None:
         """Keeps addresses only: the caller keeps the arrays alive."""
     def validate(self) -> None: ...
-    def forward(self, results: _Results, for_backward: bool, context: Context, /) -> tuple[int, int]: ...
+    def forward(
+        self, results: _Results, for_backward: bool, context: Context, transposed: bool = False, /
+    ) -> tuple[int, int]: ...
     def backward(
-        self, results: _Results, gradients: _Gradients, backend: int, context: Context, /
+        self,
+        results: _Results,
+        gradients: _Gradients,
+        backend: int,
+        context: Context,
+        transposed: bool = False,
+        /,
     ) -> int: ...
     def scores(self, weights: _Array, context: Context, /) -> int: ...
     def scores_backward(self, gradients: _Gradients, context: Context, /) -> int: ...

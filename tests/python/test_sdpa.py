@@ -117,6 +117,34 @@ def test_the_output_lies_as_the_query_does(device):
     q = randn(2, 4, 48, 64, device=device)
     assert HEEDFUL(q, q, q).is_contiguous()
     assert HEEDFUL(*[q.transpose(1, 2)] * 3).transpose(1, 2).is_contiguous()
+    assert HEEDFUL(q, q, q[..., :32]).is_contiguous()
+    assert HEEDFUL(*(x.transpose(1, 2) for x in (q, q, q[..., :32]))).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)])
+@pytest.mark.parametrize("value_dim", [64, 32])
+def test_the_operator_gives_what_the_direct_call_does(device, order, value_dim):
+    """`order` is that of the axes in memory. All sizes are equal, so a missed transpose raises no error."""
+
+    def new(dim):
+        return torch.empty_permuted((4, 4, 4, dim), order, device=device).normal_().to(randn(device=device))
+
+    problem = {"q": new(64), "k": new(64), "v": new(value_dim)}
+
+    def call(q, k, v):
+        return HEEDFUL(q, k, v, is_causal=True)
+
+    direct = with_gradients(call, problem)
+    with torch.overrides.BaseTorchFunctionMode():
+        observed = with_gradients(call, problem)
+    assert_like_pytorch(problem, is_causal=True)
+    assert_same(observed, direct)
+    assert all(x.stride(-1) == 1 for x in direct.values())
+
+    # Only the backward pass of this one goes through the operator.
+    leaves = [x.requires_grad_() for x in problem.values()]
+    out, d_out = call(*leaves), new(value_dim)
+    assert_same(*(torch.autograd.grad(out, leaves, d_out, True, graph) for graph in (True, False)))
 
 
 def test_bad_heads_and_masks():

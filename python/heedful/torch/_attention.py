@@ -21,7 +21,7 @@ from heedful._options import (
     read_options,
     require_values,
 )
-from heedful.torch import _dispatch, _dtensor, _kernels, _operators
+from heedful.torch import _dtensor, _eager, _kernels, _operators
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -81,28 +81,28 @@ def attend(
     settings: Settings,
     out_dtype: torch.dtype | None = None,
     with_lse: bool = False,
-    heads_first: bool = False,
+    transposed: bool = False,
 ) -> tuple[Tensor, Any]:
-    """attention() on options already read. With `heads_first`, out lies in memory as (B, H, T, Dv)."""
-    q = arrays.q
-    ordinary = type(q) is Tensor and q.ndim <= 4 and out_dtype is None and arrays.alibi is None
-    if ordinary and not (settings.dropout or q.is_nested or _is_any_autocast_enabled()):
-        return _dispatch.attention(arrays, settings, False, heads_first, with_lse)
-    return _attend_in_general(seeded(checked(arrays), settings), settings, out_dtype, with_lse, heads_first)
+    """attention() on options already read; lse is None unless asked for.
 
-
-def _attend_in_general(
-    arrays: Arrays, settings: Settings, out_dtype: torch.dtype | None, with_lse: bool, heads_first: bool
-) -> tuple[Tensor, Any]:
-    if _dtensor.is_dtensor(arrays.q):
-        return _dtensor.attend_locally(lambda a, s: attend(a, s, out_dtype, with_lse), arrays, settings)
-    wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
+    With `transposed`, q, k, v and out are (B, H, T, D), and out lies in memory as q does.
+    """
+    arrays = seeded(checked(arrays), settings)
+    wide = out_dtype is not None and is_wide(out_dtype, arrays.q.dtype, torch.float32)
+    if _eager.serves(arrays):
+        return _eager.attention(arrays, settings, wide, with_lse, transposed)
 
     def run(arrays: Arrays, settings: Settings) -> tuple[Tensor, Any]:
-        return _dispatch.attention(arrays, settings, wide, heads_first, with_lse)
+        out, lse, _ = _operators.attention(*arrays, *settings, wide, transposed, False)
+        return out, lse if with_lse else None
 
-    out, lse = _batch.fold_batch(torch, run, arrays, settings)
-    return out, lse
+    if transposed:
+        arrays = _eager.transpose_inputs(arrays)
+    if _dtensor.is_dtensor(arrays.q):
+        out, lse = _dtensor.attend_locally(lambda a, s: attend(a, s, out_dtype, with_lse), arrays, settings)
+    else:
+        out, lse = _batch.fold_batch(torch, run, arrays, settings)
+    return _eager.transpose(out) if transposed else out, lse
 
 
 @overload

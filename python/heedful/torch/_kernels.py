@@ -2,6 +2,7 @@
 
 The functions that allocate also serve as the operators' fake kernels, so that both give the same strides.
 They pass `size` by name, which more than halves the time that PyTorch takes to read the arguments.
+With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 """
 
 import functools
@@ -49,7 +50,7 @@ def _problem(arrays: Arrays, settings: Settings) -> _native.Problem:
     return _native.Problem(arrays, with_global_settings(arrays.q, settings), None)
 
 
-def is_heads_first(tensor: Tensor) -> bool:
+def _is_heads_first(tensor: Tensor) -> bool:
     """Whether a (B, T, H, D) tensor lies in memory as (B, H, T, D)."""
     strides = tensor.stride()
     return len(strides) >= 3 and bool(strides[-2] > strides[-3])
@@ -64,22 +65,24 @@ def _new_rows(like: Tensor, shape: Sequence[int], wide: bool, heads_first: bool)
 
 
 def new_results(
-    arrays: Arrays, wide: bool, heads_first: bool, with_lse: bool = True, with_residual: bool = True
+    arrays: Arrays,
+    wide: bool,
+    like_q: bool,
+    with_lse: bool = True,
+    with_residual: bool = True,
+    transposed: bool = False,
 ) -> tuple[Tensor, Any, Any]:
-    """out, lse, and what lse loses in rounding."""
+    """out, lse, and what lse loses in rounding. out is compact, or with `like_q` lies in memory as q does."""
     q = arrays.q
     shape, v_shape = tuple(q.shape), tuple(arrays.v.shape)
-    if (
-        not wide
-        and shape[-1:] == v_shape[-1:]
-        and (q.stride()[-1] == 1 if heads_first else q.is_contiguous())
-    ):
+    if not wide and shape[-1:] == v_shape[-1:] and (q.stride()[-1] == 1 if like_q else q.is_contiguous()):
         out = empty_like(q)  # the cheapest way
     else:
-        out = _new_rows(q, _shapes.out_shape(shape, v_shape), wide, heads_first)
+        out = _new_rows(q, _shapes.out_shape(shape, v_shape), wide, like_q and _is_heads_first(q))
     if not with_lse:
         return out, None, None
-    lse = q.new_empty(size=_shapes.lse_shape(shape), dtype=float64 if q.dtype is float64 else float32)
+    lse_shape = shape[:-1] if transposed else _shapes.lse_shape(shape)
+    lse = q.new_empty(size=lse_shape, dtype=float64 if q.dtype is float64 else float32)
     return out, lse, empty_like(lse) if with_residual else None
 
 
@@ -87,7 +90,7 @@ def new_gradients(arrays: Arrays, wanted: Sequence[bool], wide: bool) -> tuple[A
     """Those of q, k, v, bias and sinks, or None. The first three lie as their inputs do, to spare copies."""
     return tuple(
         [
-            _new_rows(tensor, tensor.shape, wide, index < 3 and is_heads_first(tensor)) if want else None
+            _new_rows(tensor, tensor.shape, wide, index < 3 and _is_heads_first(tensor)) if want else None
             for index, (tensor, want) in enumerate(zip(arrays, wanted, strict=False))
         ]
     )
@@ -101,9 +104,11 @@ def new_compact(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors]
 
 
-def forward(arrays: Arrays, settings: Settings, results: _Tensors, for_backward: bool) -> int:
+def forward(
+    arrays: Arrays, settings: Settings, results: _Tensors, for_backward: bool, transposed: bool = False
+) -> int:
     """Fills new_results(), and returns the back end that ran."""
-    return _problem(arrays, settings).forward(results, for_backward, _context(arrays.q))[0]
+    return _problem(arrays, settings).forward(results, for_backward, _context(arrays.q), transposed)[0]
 
 
 def backward(
@@ -112,9 +117,10 @@ def backward(
     results: _Tensors,
     gradients: _Tensors,
     backend: int = _abi.ANY_BACKEND,
+    transposed: bool = False,
 ) -> None:
     """`gradients` is d_out, d_lse, and new_gradients() to fill."""
-    _problem(arrays, settings).backward(results, gradients, backend, _context(arrays.q))
+    _problem(arrays, settings).backward(results, gradients, backend, _context(arrays.q), transposed)
 
 
 def scores(arrays: Arrays, settings: Settings, weights: Tensor) -> None:

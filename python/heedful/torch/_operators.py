@@ -40,13 +40,13 @@ def _wanted(ctx: Any) -> list[bool]:
 
 
 def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    arrays, _, (wide, heads_first, for_backward) = split_arguments(arguments)
-    return _kernels.new_results(arrays, wide, heads_first, True, for_backward)
+    arrays, _, (wide, like_q, for_backward) = split_arguments(arguments)
+    return _kernels.new_results(arrays, wide, like_q, True, for_backward)
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    arrays, settings, (wide, heads_first, for_backward) = split_arguments(arguments)
-    results = _kernels.new_results(arrays, wide, heads_first, True, for_backward)
+    arrays, settings, (wide, like_q, for_backward) = split_arguments(arguments)
+    results = _kernels.new_results(arrays, wide, like_q, True, for_backward)
     _kernels.forward(arrays, settings, results, for_backward)
     return results
 
@@ -81,7 +81,7 @@ def _attention_backward(*arguments: Any) -> tuple[Any, ...]:
 
 # lse_residual is None unless for_backward, which autograd sets by itself.
 attention = define(
-    f"attention({PROBLEM}, bool wide, bool heads_first, bool for_backward)"
+    f"attention({PROBLEM}, bool wide, bool like_q, bool for_backward)"
     " -> (Tensor out, Tensor lse, Tensor lse_residual)",
     kernel=_attention,
     fake=_fake_attention,

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from heedful._options import read_options
 from heedful.torch._attention import attend
-from heedful.torch._kernels import is_heads_first
 
 
 def _head_counts(heads: list[int], enable_gqa: bool) -> tuple[int, int]:
@@ -97,10 +96,9 @@ def scaled_dot_product_attention(
         q, k, v = _broadcast([q, k, v], enable_gqa)
         if q.shape[-3] == 0:  # the native function needs a head
             return q @ k.mT @ v
-    q, k, v = q.transpose(-2, -3), k.transpose(-2, -3), v.transpose(-2, -3)
     options = _mask_options(attn_mask, is_causal, q.ndim)
     arrays, settings = read_options(
         Tensor, q, k, v, scale=_number(scale), dropout=_number(dropout_p), **options
     )
-    out = attend(arrays, settings, None, False, is_heads_first(q))[0].transpose(-2, -3)
+    out = attend(arrays, settings, None, False, True)[0]
     return out[0] if query.ndim == 2 and key.ndim == value.ndim == 2 else out

@@ -1,6 +1,7 @@
-"""Sends attention to the operator if anything in PyTorch is watching, and straight to the library if not.
+"""Attention straight on the library, for calls that nothing in PyTorch is watching.
 
 The dispatcher and a Python autograd kernel would cost the host more than the rest of the call together.
+With `transposed`, q, k, v and out are (B, H, T, D): a view of each, and its node in the graph, cost as much.
 """
 
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from heedful import _batch
 from heedful._options import DIFFERENTIABLE, Arrays, Settings
 from heedful.torch import _kernels, _operators
 
@@ -44,14 +46,41 @@ def _is_unobserved(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
+def serves(arrays: Arrays) -> bool:
+    return _is_unobserved(arrays) and (arrays.q.ndim <= 4 or _batch.batch_rank(arrays) <= 2)
+
+
+def transpose(tensor: Tensor) -> Tensor:
+    """Between (B, H, T, D) and (B, T, H, D)."""
+    return tensor.transpose(-2, -3)
+
+
+def transpose_inputs(arrays: Arrays) -> Arrays:
+    return arrays._replace(q=transpose(arrays.q), k=transpose(arrays.k), v=transpose(arrays.v))
+
+
+def _observed_backward(
+    arrays: Arrays, settings: Settings, given: Sequence[Any], wanted: Sequence[bool], transposed: bool
+) -> Sequence[Any]:
+    """`given` is out, lse, its residual, d_out and d_lse."""
+    out, lse, residual, d_out, d_lse = given
+    if transposed:
+        arrays, out, d_out = transpose_inputs(arrays), transpose(out), transpose(d_out)
+    rest = out, lse, residual, d_out, d_lse, False, list(wanted)
+    gradients = list(_operators.attention_backward(*arrays, *settings, *rest))
+    if transposed:
+        gradients[:3] = (None if gradient is None else transpose(gradient) for gradient in gradients[:3])
+    return gradients
+
+
 class HeedfulAttention(torch.autograd.Function):
     """The name shows in grad_fn and in profiles."""
 
     @staticmethod
     def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Any) -> Any:
-        arrays, settings, wide, heads_first, with_lse = call
-        results = _kernels.new_results(arrays, wide, heads_first)
-        ctx.call = settings, _kernels.forward(arrays, settings, results, True)
+        arrays, settings, wide, with_lse, transposed = call
+        results = _kernels.new_results(arrays, wide, transposed, True, True, transposed)
+        ctx.call = settings, _kernels.forward(arrays, settings, results, True, transposed), transposed
         ctx.save_for_backward(*arrays, *results)
         if not with_lse:
             return results[0]
@@ -61,15 +90,14 @@ class HeedfulAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> Any:
         *inputs, out, lse, residual = ctx.saved_tensors
-        settings, backend = ctx.call
+        settings, backend, transposed = ctx.call
         given = _operators.or_zeros(d_out, out), d_lse
         wanted = ctx.needs_input_grad[:_TRAINABLE]
+        arrays, results = Arrays._make(inputs), (out, lse, residual)
         if is_grad_enabled() or not _is_unobserved(given):
-            rest = out, lse, residual, *given, False, list(wanted)
-            return *_operators.attention_backward(*inputs, *settings, *rest), None
-        arrays = Arrays._make(inputs)
+            return *_observed_backward(arrays, settings, (*results, *given), wanted, transposed), None
         gradients = _kernels.new_gradients(arrays, wanted, False)
-        _kernels.backward(arrays, settings, (out, lse, residual), (*given, *gradients), backend)
+        _kernels.backward(arrays, settings, results, (*given, *gradients), backend, transposed)
         return *gradients, None
 
 
@@ -82,16 +110,13 @@ def _any_trained(*tensors: Tensor | None) -> bool:
 
 
 def attention(
-    arrays: Arrays, settings: Settings, wide: bool, heads_first: bool, with_lse: bool
+    arrays: Arrays, settings: Settings, wide: bool, with_lse: bool, transposed: bool
 ) -> tuple[Tensor, Any]:
-    """(out, lse) of a problem with at most two batch axes; lse is None unless asked for."""
-    if not _is_unobserved(arrays):
-        out, lse, _ = _operators.attention(*arrays, *settings, wide, heads_first, False)
-        return out, lse if with_lse else None
+    """(out, lse), where lse is None unless asked for."""
     q, k, v, bias, sinks = arrays[:_TRAINABLE]
     if is_grad_enabled() and (q.requires_grad or _any_trained(k, v, bias, sinks)):
-        results = _apply(q, k, v, bias, sinks, (arrays, settings, wide, heads_first, with_lse))
+        results = _apply(q, k, v, bias, sinks, (arrays, settings, wide, with_lse, transposed))
         return results if with_lse else (results, None)
-    results = _kernels.new_results(arrays, wide, heads_first, with_lse, False)
-    _kernels.forward(arrays, settings, results, False)
+    results = _kernels.new_results(arrays, wide, transposed, with_lse, False, transposed)
+    _kernels.forward(arrays, settings, results, False, transposed)
     return results[:2]
