@@ -173,12 +173,33 @@ inline heedful_problem to_problem(nb::handle arrays, nb::handle settings, nb::ha
   return problem;
 }
 
+// One of the two tensors that are stacked on the first axis.
+inline heedful_tensor unstacked(const heedful_tensor& stack, int64_t index) {
+  const bool is_pair = stack.rank > 0 && stack.sizes[0] == 2;
+  if (!is_pair || (stack.dtype != HEEDFUL_FLOAT32 && stack.dtype != HEEDFUL_FLOAT64)) {
+    throw std::invalid_argument("the statistics must be two stacked arrays of float32 or float64");
+  }
+  const int64_t offset = index * stack.strides[0] * (stack.dtype == HEEDFUL_FLOAT64 ? 8 : 4);
+  heedful_tensor part = stack;
+  part.data = stack.data == nullptr ? nullptr : static_cast<char*>(stack.data) + offset;
+  part.rank = stack.rank - 1;
+  std::copy_n(stack.sizes + 1, part.rank, part.sizes);
+  std::copy_n(stack.strides + 1, part.rank, part.strides);
+  return part;
+}
+
 inline heedful_results to_results(nb::handle layouts) {
   auto results = sized<heedful_results>();
   Items items(layouts);
   results.out = to_tensor("out", items.next());
-  results.lse = to_tensor("lse", items.next());
-  results.lse_residual = to_tensor("lse_residual", items.next());
+  if (nb::len(layouts) == 2) {
+    const heedful_tensor statistics = to_tensor("statistics", items.next());
+    results.lse = unstacked(statistics, 0);
+    results.lse_residual = unstacked(statistics, 1);
+  } else {
+    results.lse = to_tensor("lse", items.next());
+    results.lse_residual = to_tensor("lse_residual", items.next());
+  }
   return results;
 }
 

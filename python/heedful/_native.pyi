@@ -5,7 +5,7 @@ from heedful._abi import Context, Layout
 from heedful._options import Arrays, Settings
 
 _Array: TypeAlias = Any  # a Layout, or an array whose type has __dlpack_c_exchange_api__
-_Results: TypeAlias = tuple[_Array | None, ...]  # out, lse, lse_residual
+_Results: TypeAlias = tuple[_Array | None, ...]  # out, lse, lse_residual; or out, and those two stacked
 _Gradients: TypeAlias = tuple[_Array | None, ...]  # d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks
 
 # Every pass returns the size of its workspace; forward returns the back end that ran, too.

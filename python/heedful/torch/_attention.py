@@ -85,7 +85,7 @@ def attend(
 ) -> tuple[Tensor, Any]:
     """attention() on options already read; lse is None unless asked for.
 
-    With `transposed`, q, k, v and out are (B, H, T, D), and out lies in memory as q does.
+    With `transposed`, q, k, v and out are (B, H, T, D), out lies in memory as q does, and there is no lse.
     """
     arrays = seeded(checked(arrays), settings)
     wide = out_dtype is not None and is_wide(out_dtype, arrays.q.dtype, torch.float32)

@@ -60,17 +60,31 @@ def transpose_inputs(arrays: Arrays) -> Arrays:
 
 
 def _observed_backward(
-    arrays: Arrays, settings: Settings, given: Sequence[Any], wanted: Sequence[bool], transposed: bool
+    arrays: Arrays,
+    settings: Settings,
+    results: Sequence[Tensor],
+    given: tuple[Tensor, Tensor | None],
+    wanted: Sequence[bool],
+    transposed: bool,
 ) -> Sequence[Any]:
-    """`given` is out, lse, its residual, d_out and d_lse."""
-    out, lse, residual, d_out, d_lse = given
+    """`given` is d_out and d_lse."""
+    out, (d_out, d_lse) = results[0], given
+    statistics = results[1].unbind() if len(results) == 2 else results[1:]
     if transposed:
         arrays, out, d_out = transpose_inputs(arrays), transpose(out), transpose(d_out)
-    rest = out, lse, residual, d_out, d_lse, False, list(wanted)
+    rest = out, *statistics, d_out, d_lse, False, list(wanted)
     gradients = list(_operators.attention_backward(*arrays, *settings, *rest))
     if transposed:
         gradients[:3] = (None if gradient is None else transpose(gradient) for gradient in gradients[:3])
     return gradients
+
+
+def _to_save(arrays: Arrays) -> Sequence[Tensor | None]:
+    """Saving even a None takes time, so options are left out if there are none."""
+    for option in arrays[3:]:
+        if option is not None:
+            return arrays
+    return arrays[:3]
 
 
 class HeedfulAttention(torch.autograd.Function):
@@ -79,23 +93,26 @@ class HeedfulAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Any) -> Any:
         arrays, settings, wide, with_lse, transposed = call
-        results = _kernels.new_results(arrays, wide, transposed, True, True, transposed)
-        ctx.call = settings, _kernels.forward(arrays, settings, results, True, transposed), transposed
-        ctx.save_for_backward(*arrays, *results)
-        if not with_lse:
-            return results[0]
-        ctx.set_materialize_grads(False)
-        return results[:2]
+        results: tuple[Tensor, ...]
+        if with_lse:
+            results = _kernels.new_results(arrays, wide, False)
+            ctx.set_materialize_grads(False)
+        else:
+            results = _kernels.new_out(q, v, wide, transposed), _kernels.new_statistics(q, transposed)
+        backend = _kernels.forward(arrays, settings, results, True, transposed)
+        ctx.call = settings, backend, transposed, len(results)
+        ctx.save_for_backward(*results, *_to_save(arrays))
+        return results[:2] if with_lse else results[0]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> Any:
-        *inputs, out, lse, residual = ctx.saved_tensors
-        settings, backend, transposed = ctx.call
-        given = _operators.or_zeros(d_out, out), d_lse
+        settings, backend, transposed, count = ctx.call
+        saved = ctx.saved_tensors
+        results, arrays = saved[:count], Arrays(*saved[count:])
+        given = _operators.or_zeros(d_out, results[0]), d_lse
         wanted = ctx.needs_input_grad[:_TRAINABLE]
-        arrays, results = Arrays._make(inputs), (out, lse, residual)
         if is_grad_enabled() or not _is_unobserved(given):
-            return *_observed_backward(arrays, settings, (*results, *given), wanted, transposed), None
+            return *_observed_backward(arrays, settings, results, given, wanted, transposed), None
         gradients = _kernels.new_gradients(arrays, wanted, False)
         _kernels.backward(arrays, settings, results, (*given, *gradients), backend, transposed)
         return *gradients, None
@@ -112,11 +129,14 @@ def _any_trained(*tensors: Tensor | None) -> bool:
 def attention(
     arrays: Arrays, settings: Settings, wide: bool, with_lse: bool, transposed: bool
 ) -> tuple[Tensor, Any]:
-    """(out, lse), where lse is None unless asked for."""
+    """(out, lse), where lse is None unless asked for, which a transposed call cannot do."""
     q, k, v, bias, sinks = arrays[:_TRAINABLE]
     if is_grad_enabled() and (q.requires_grad or _any_trained(k, v, bias, sinks)):
         results = _apply(q, k, v, bias, sinks, (arrays, settings, wide, with_lse, transposed))
         return results if with_lse else (results, None)
-    results = _kernels.new_results(arrays, wide, transposed, with_lse, False, transposed)
+    if with_lse:
+        results = _kernels.new_results(arrays, wide, False, False)
+    else:
+        results = _kernels.new_out(q, v, wide, transposed), None, None
     _kernels.forward(arrays, settings, results, False, transposed)
     return results[:2]

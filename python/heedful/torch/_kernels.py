@@ -64,35 +64,48 @@ def _new_rows(like: Tensor, shape: Sequence[int], wide: bool, heads_first: bool)
     return torch.empty_permuted(shape, (*batch, heads, rows, features), dtype=dtype, device=like.device)
 
 
+def new_out(q: Tensor, v: Tensor, wide: bool, like_q: bool) -> Tensor:
+    """It is compact, or with `like_q` lies in memory as q does."""
+    shape, v_shape = q.shape, v.shape
+    alike = not wide and shape and v_shape and shape[-1] == v_shape[-1]
+    if alike and (q.stride()[-1] == 1 if like_q else q.is_contiguous()):
+        return empty_like(q)  # the cheapest way
+    return _new_rows(q, _shapes.out_shape(shape, v_shape), wide, like_q and _is_heads_first(q))
+
+
+def _new_row_values(q: Tensor, shape: Sequence[int]) -> Tensor:
+    return q.new_empty(size=shape, dtype=float64 if q.dtype is float64 else float32)
+
+
 def new_results(
-    arrays: Arrays,
-    wide: bool,
-    like_q: bool,
-    with_lse: bool = True,
-    with_residual: bool = True,
-    transposed: bool = False,
-) -> tuple[Tensor, Any, Any]:
-    """out, lse, and what lse loses in rounding. out is compact, or with `like_q` lies in memory as q does."""
+    arrays: Arrays, wide: bool, like_q: bool, with_residual: bool = True
+) -> tuple[Tensor, Tensor, Any]:
+    """out, lse, and what lse loses in rounding."""
     q = arrays.q
-    shape, v_shape = tuple(q.shape), tuple(arrays.v.shape)
-    if not wide and shape[-1:] == v_shape[-1:] and (q.stride()[-1] == 1 if like_q else q.is_contiguous()):
-        out = empty_like(q)  # the cheapest way
-    else:
-        out = _new_rows(q, _shapes.out_shape(shape, v_shape), wide, like_q and _is_heads_first(q))
-    if not with_lse:
-        return out, None, None
-    lse_shape = shape[:-1] if transposed else _shapes.lse_shape(shape)
-    lse = q.new_empty(size=lse_shape, dtype=float64 if q.dtype is float64 else float32)
-    return out, lse, empty_like(lse) if with_residual else None
+    lse = _new_row_values(q, _shapes.lse_shape(tuple(q.shape)))
+    return new_out(q, arrays.v, wide, like_q), lse, empty_like(lse) if with_residual else None
+
+
+def new_statistics(q: Tensor, transposed: bool) -> Tensor:
+    """lse and its residual, stacked: one allocation, where only the backward pass reads them."""
+    shape = tuple(q.shape)
+    return _new_row_values(q, (2, *(shape[:-1] if transposed else _shapes.lse_shape(shape))))
+
+
+def _new_like(rows: Tensor, wide: bool) -> Tensor:
+    if not wide and rows.stride()[-1] == 1:
+        return empty_like(rows)
+    return _new_rows(rows, rows.shape, wide, _is_heads_first(rows))
 
 
 def new_gradients(arrays: Arrays, wanted: Sequence[bool], wide: bool) -> tuple[Any, ...]:
     """Those of q, k, v, bias and sinks, or None. The first three lie as their inputs do, to spare copies."""
-    return tuple(
-        [
-            _new_rows(tensor, tensor.shape, wide, index < 3 and _is_heads_first(tensor)) if want else None
-            for index, (tensor, want) in enumerate(zip(arrays, wanted, strict=False))
-        ]
+    return (
+        _new_like(arrays.q, wide) if wanted[0] else None,
+        _new_like(arrays.k, wide) if wanted[1] else None,
+        _new_like(arrays.v, wide) if wanted[2] else None,
+        _new_rows(arrays.bias, arrays.bias.shape, wide, False) if wanted[3] else None,
+        _new_rows(arrays.sinks, arrays.sinks.shape, wide, False) if wanted[4] else None,
     )
 
 

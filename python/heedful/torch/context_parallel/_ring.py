@@ -74,7 +74,7 @@ class Ring:
         if whole.q.is_cpu and any(x is not None for x in indices.values()):
             # The core checks their values only in a call that runs; this one is linear in the length.
             cheap = Arrays(*(stand_in(x, rows, 1, 1) for x, rows in sides), **indices)
-            results = _kernels.new_results(cheap, False, False, False, False)
+            results = _kernels.new_out(cheap.q, cheap.v, False, False), None, None
             _kernels.forward(cheap, Settings(window_left=0, window_right=0, diagonal=0), results, False)
 
     def _own(self, k: Tensor, v: Tensor, spans: Sequence[Span]) -> list[Tensor]:
