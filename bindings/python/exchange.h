@@ -1,10 +1,11 @@
-// Reads an array through DLPack's C exchange API, at a fifth of the cost of asking it in Python.
+// A framework's arrays, streams and memory through DLPack's C exchange API, which costs far less than Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
+#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -14,13 +15,26 @@ namespace heedful::python {
 
 namespace nb = nanobind;
 
-// The start of DLPackExchangeAPI, version 1.
+// DLManagedTensorVersioned.
+struct ManagedTensor {
+  uint32_t major_version;
+  uint32_t minor_version;
+  void* manager;
+  void (*release)(ManagedTensor* self);
+  uint64_t flags;
+  nb::dlpack::dltensor view;
+};
+
+// DLPackExchangeAPI, version 1.
 struct ExchangeApi {
   uint32_t major_version;
   uint32_t minor_version;
   const void* earlier_version;
-  const void* owning_conversions[3];  // NOLINT(modernize-avoid-c-arrays): a C struct
+  int (*allocate)(nb::dlpack::dltensor* prototype, ManagedTensor** result, void* error_state,
+                  void (*set_error)(void* error_state, const char* kind, const char* message));
+  const void* owning_conversions[2];  // NOLINT(modernize-avoid-c-arrays): a C struct
   int (*view)(void* array, nb::dlpack::dltensor* view);
+  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
 };
 
 inline const ExchangeApi& exchange_api(nb::handle type) {
@@ -33,6 +47,52 @@ inline const ExchangeApi& exchange_api(nb::handle type) {
   }
   return *api;
 }
+
+inline void* address_of(const nb::dlpack::dltensor& view) {
+  return view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
+}
+
+// The framework's stream and allocator on an array's device.
+class ExchangedDevice {
+ public:
+  explicit ExchangedDevice(nb::handle array) : api_(exchange_api(array.type())) {
+    nb::dlpack::dltensor view;
+    if (api_.view(array.ptr(), &view) != 0) throw nb::python_error();
+    device_ = view.device;
+  }
+
+  [[nodiscard]] void* stream() const {
+    void* stream = nullptr;
+    if (device_.device_type == nb::device::cuda::value &&
+        api_.current_stream(device_.device_type, device_.device_id, &stream) != 0) {
+      throw nb::python_error();
+    }
+    return stream;
+  }
+
+  // Null if the framework fails. The memory lasts as long as this object.
+  void* allocate(size_t bytes) {
+    auto size = static_cast<int64_t>(bytes);
+    nb::dlpack::dltensor prototype{
+        .device = device_, .ndim = 1, .dtype = nb::dtype<uint8_t>(), .shape = &size};
+    ManagedTensor* tensor = nullptr;
+    const auto ignore = [](void* /*state*/, const char* /*kind*/, const char* /*message*/) {};
+    if (api_.allocate(&prototype, &tensor, nullptr, ignore) != 0) return nullptr;
+    memory_.reset(tensor);
+    return address_of(tensor->view);
+  }
+
+ private:
+  struct Release {
+    void operator()(ManagedTensor* tensor) const {
+      if (tensor->release != nullptr) tensor->release(tensor);
+    }
+  };
+
+  const ExchangeApi& api_;
+  nb::dlpack::device device_;
+  std::unique_ptr<ManagedTensor, Release> memory_;
+};
 
 inline heedful_dtype dtype_of(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
@@ -76,7 +136,7 @@ inline heedful_tensor exchanged_tensor(const char* name, nb::handle array) {
   if (tensor.dtype == HEEDFUL_ABSENT)
     refuse("dtype", "must be bool, int32, int64 or a float of 16 to 64 bits");
   check_rank(name, view.ndim, HEEDFUL_MAX_RANK);
-  tensor.data = view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
+  tensor.data = address_of(view);
   tensor.rank = view.ndim;
   tensor.device_type = on_gpu ? HEEDFUL_DEVICE_CUDA : HEEDFUL_DEVICE_CPU;
   tensor.device_index = on_gpu ? view.device.device_id : 0;

@@ -1,5 +1,6 @@
 // heedful._native: the C ABI for Python. It knows no framework, and sees arrays as addresses and strides.
 #include <initializer_list>
+#include <optional>
 #include <utility>
 
 #include "convert.h"
@@ -8,26 +9,15 @@
 namespace heedful::python {
 namespace {
 
-// Runs call(context) as a Python Context asks, and returns the size of the workspace.
-template <class Call>
-size_t perform(nb::handle where, const Call& call) {
-  Items items(where);
-  const auto action = items.next_as<heedful_action>();
-  const nb::handle allocate = items.next();
-  auto context = sized<heedful_context>();
-  context.stream = to_address(items.next());
-  context.threads = items.next_as<int32_t>();
-
-  nb::object workspace;
-  if (action == HEEDFUL_RUN) {
+// allocate(bytes) gives the workspace, which the caller keeps until this returns. Returns its size.
+template <class Call, class Allocate>
+size_t perform(heedful_context context, const Call& call, const Allocate& allocate) {
+  if (context.action == HEEDFUL_RUN) {
     context.action = HEEDFUL_MEASURE;
     check(call(&context));
-    if (context.workspace_bytes > 0) {
-      workspace = allocate(context.workspace_bytes);
-      context.workspace = to_address(Items(workspace).next());
-    }
+    if (context.workspace_bytes > 0) context.workspace = allocate(context.workspace_bytes);
+    context.action = HEEDFUL_RUN;
   }
-  context.action = action;
   heedful_status status = HEEDFUL_OK;
   {
     const nb::gil_scoped_release release;
@@ -35,6 +25,27 @@ size_t perform(nb::handle where, const Call& call) {
   }
   check(status);
   return context.workspace_bytes;
+}
+
+// Runs call(context) as a Python Context asks, and returns the size of the workspace.
+template <class Call>
+size_t perform(nb::handle where, const Call& call) {
+  Items items(where);
+  auto context = sized<heedful_context>();
+  context.action = items.next_as<heedful_action>();
+  const nb::handle allocate = items.next();
+  const nb::handle like = items.next();
+  context.threads = items.next_as<int32_t>();
+
+  std::optional<ExchangedDevice> device;
+  if (!like.is_none()) context.stream = device.emplace(like).stream();
+  nb::object workspace;
+  return perform(context, call, [&](size_t bytes) {
+    if (void* memory = device ? device->allocate(bytes) : nullptr) return memory;
+    // DLPack reports a failure as text. Asked again in Python, the framework raises its own kind of error.
+    workspace = allocate(bytes, like);
+    return to_address(Items(workspace).next());
+  });
 }
 
 // Sees (B, H, T, D) as (B, T, H, D), for far less than a framework's view costs.

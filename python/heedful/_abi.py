@@ -12,8 +12,12 @@ from heedful._shapes import lse_shape, out_shape
 # Plain tuples, since a call builds several and the host's time counts.
 Layout: TypeAlias = tuple[int, int, Sequence[int], Sequence[int], int]
 """An array: address, dtype, sizes, strides in elements, and the CUDA device's index or CPU."""
-Context: TypeAlias = tuple[int, Callable[[int], tuple[int, Any]] | None, int, int]
-"""Action, allocator, stream and threads. The allocator turns a size into an address and its owner."""
+Context: TypeAlias = tuple[int, Callable[[int, Any], tuple[int, Any]] | None, Any, int]
+"""Action, allocator, an array or None, and threads.
+
+Through DLPack, the array's framework gives the stream and the workspace on that array's device. Otherwise the
+allocator turns a size and that array into an address and its owner.
+"""
 Describe: TypeAlias = Callable[[str, Any], Layout]
 """Gives the layout of a framework's array, or raises a ValueError that names it."""
 
@@ -71,7 +75,7 @@ def prepare(arrays: Arrays, settings: Settings, describe: Describe, trained: Col
     problem = _native.Problem(arrays, settings, describe)
     problem.validate()
     results, gradients = _plan(arrays, describe, False, trained)
-    context = (PREPARE, None, 0, 0)
+    context = (PREPARE, None, None, 0)
     backend, _ = problem.forward(results, gradients is not None, context)
     if gradients is not None:
         problem.backward(results, gradients, backend, context)

@@ -53,12 +53,12 @@ def _readable(array: Any) -> Any:
     return array.astype(array.dtype.newbyteorder("="))
 
 
-def _allocate(size: int) -> tuple[int, _Array]:
+def _allocate(size: int, like: None) -> tuple[int, _Array]:
     workspace = np.empty(size, np.uint8)
     return workspace.ctypes.data, workspace
 
 
-_CONTEXT: _abi.Context = (_abi.RUN, _allocate, 0, 0)
+_CONTEXT: _abi.Context = (_abi.RUN, _allocate, None, 0)
 
 
 def _read(

@@ -98,3 +98,12 @@ def test_a_call_works_after_memory_ran_out(device):
     with pytest.raises(RuntimeError, match="allocate"):
         heedful.torch.attention(**{name: x[:1].expand(2**36, -1, -1, -1) for name, x in problem.items()})
     assert torch.equal(heedful.torch.attention(**problem), expected)
+
+
+def test_no_memory_for_the_workspace_is_pytorchs_own_error():
+    """The output is small, but every tile of these keys would need the range of its segments."""
+    batch, keys = 2**20, 2**31 - 1
+    q, ids = torch.zeros(batch, 1, 1, 1), torch.zeros(batch, 1, dtype=torch.int32)
+    k = q.expand(-1, keys, -1, -1)
+    with pytest.raises(RuntimeError, match=r"DefaultCPUAllocator: can't allocate memory: .* \d{16} bytes"):
+        heedful.torch.attention(q, k, k, q_segments=ids, kv_segments=ids.expand(-1, keys))

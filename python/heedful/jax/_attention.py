@@ -108,7 +108,7 @@ def merge_operands(outs: list[jax.Array], lses: list[jax.Array]) -> Named:
 @jax.jit
 def _merge(outs: list[jax.Array], lses: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     layouts = [[_arguments.describe(name, x) for x in xs] for name, xs in (("outs", outs), ("lses", lses))]
-    _native.merge(layouts[0], layouts[1], (layouts[0][0], layouts[1][0], None), (_abi.MEASURE, None, 0, 0))
+    _native.merge(layouts[0], layouts[1], (layouts[0][0], layouts[1][0], None), (_abi.MEASURE, None, None, 0))
     parts = merge_operands(outs, lses)
     backward = Call("merge_backward", tuple(f"d_{name}" for name in parts))
     results = differentiable(

@@ -5,12 +5,11 @@ They pass `size` by name, which more than halves the time that PyTorch takes to 
 With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, empty_like, float32, float64, uint8
+from torch import Tensor, empty_like, float32, float64, get_num_threads, uint8
 from torch._C import _get_deterministic_algorithms
 
 from heedful import _abi, _native, _shapes
@@ -25,16 +24,13 @@ def describe(name: str, tensor: Tensor) -> _abi.Layout:
     return tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor.get_device()
 
 
-def _allocate(like: Tensor, size: int) -> tuple[int, Tensor]:
+def _allocate(size: int, like: Tensor) -> tuple[int, Tensor]:
     workspace = like.new_empty(size=(size,), dtype=uint8)
     return workspace.data_ptr(), workspace
 
 
 def _context(like: Tensor) -> _abi.Context:
-    allocate = functools.partial(_allocate, like)
-    if like.is_cuda:
-        return _abi.RUN, allocate, torch._C._cuda_getCurrentRawStream(like.get_device()), 0
-    return _abi.RUN, allocate, 0, torch.get_num_threads()
+    return _abi.RUN, _allocate, like, get_num_threads()
 
 
 def with_global_settings(q: Tensor, settings: Settings) -> Settings:
