@@ -15,6 +15,11 @@ namespace heedful::python {
 
 namespace nb = nanobind;
 
+// An array whose memory, device or dtype the library cannot use, such as one of PyTorch's meta tensors.
+struct Unreadable : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
 // DLManagedTensorVersioned.
 struct ManagedTensor {
   uint32_t major_version;
@@ -118,14 +123,14 @@ inline std::string text_of(nb::handle value) { return nb::str(value).c_str(); }
 
 inline heedful_tensor exchanged_tensor(const char* name, nb::handle array) {
   const auto refuse = [&](const char* attribute, const char* rule) {
-    throw std::invalid_argument(std::string(name) + " has " + attribute + " " +
-                                text_of(nb::getattr(array, attribute)) + ", but " + rule);
+    throw Unreadable(std::string(name) + " has " + attribute + " " + text_of(nb::getattr(array, attribute)) +
+                     ", but " + rule);
   };
   nb::dlpack::dltensor view;
   if (exchange_api(array.type()).view(array.ptr(), &view) != 0) {
     const nb::python_error error;
-    throw std::invalid_argument(std::string(name) + " on " + text_of(nb::getattr(array, "device")) +
-                                " cannot be read: " + text_of(error.value()));
+    throw Unreadable(std::string(name) + " on " + text_of(nb::getattr(array, "device")) +
+                     " cannot be read: " + text_of(error.value()));
   }
   const bool on_gpu = view.device.device_type == nb::device::cuda::value;
   if (!on_gpu && view.device.device_type != nb::device::cpu::value) {

@@ -163,6 +163,7 @@ const char* info() {
 void define(nb::module_& module) {
   const auto given = nb::arg();
   const auto optional = nb::arg().none();
+  const nb::exception<Unreadable> unreadable(module, "Unreadable", PyExc_ValueError);
   nb::class_<heedful_problem>(module, "Problem")
       .def(
           "__init__",

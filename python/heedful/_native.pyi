@@ -8,6 +8,9 @@ _Array: TypeAlias = Any  # a Layout, or an array whose type has __dlpack_c_excha
 _Results: TypeAlias = tuple[_Array | None, ...]  # out, lse, lse_residual; or out, and those two stacked
 _Gradients: TypeAlias = tuple[_Array | None, ...]  # d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks
 
+class Unreadable(ValueError):
+    """The library cannot use an array's memory, device or dtype."""
+
 # Every pass returns the size of its workspace; forward returns the back end that ran, too.
 # With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 class Problem:

@@ -9,26 +9,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from recording import recorded_passes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import heedful.torch
-from heedful.torch import _kernels
 
 PYTORCH = torch._C._nn.scaled_dot_product_attention
 HEEDFUL = heedful.torch.scaled_dot_product_attention
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """The names of heedful's passes, as they run."""
-    names = []
-    for name in ("forward", "backward"):
-        run = getattr(_kernels, name)
-        monkeypatch.setattr(
-            _kernels, name, lambda *args, name=name, run=run: names.append(name) or run(*args)
-        )
-    return names
+def passes():
+    """Gives the names of heedful's passes so far."""
+    with recorded_passes() as recorded:
+        yield lambda: [one.name for one in recorded]
 
 
 def assert_like_pytorch(problem, **options):
@@ -169,7 +164,7 @@ def test_install_routes_and_restores(passes):
         taken = F.scaled_dot_product_attention
         assert_same(with_gradients(model, {"q": x}), expected)
     taken(x, x, x)
-    assert passes == ["forward", "forward", "backward", "backward"]
+    assert passes() == ["forward", "forward", "backward", "backward"]
     assert F.scaled_dot_product_attention is sys.modules[__name__].scaled_dot_product_attention is PYTORCH
 
 
@@ -182,14 +177,14 @@ def test_compiled_code_follows_install(passes):
     with heedful.torch.install():
         assert_same(compiled(x), expected)
     compiled(x)
-    assert passes == ["forward"]
+    assert passes() == ["forward"]
 
 
 def test_install_leaves_what_it_cannot_serve(passes):
     x = randn(2, 3, 600)
     with heedful.torch.install(), pytest.warns(UserWarning, match="head size"):
         assert torch.equal(F.scaled_dot_product_attention(x, x, x), PYTORCH(x, x, x))
-    assert not passes
+    assert not passes()
 
 
 def test_a_causal_bias_keeps_its_meaning_for_old_references():
@@ -227,7 +222,7 @@ def test_varlen_attn_runs_on_heedful(device, passes):
     segments = (torch.arange(48, device=device) >= 20).long()
     expected = functools.partial(formula.attention, window=(9, 0), q_segments=segments, kv_segments=segments)
     assert_accurate(got, expected, problem)
-    assert passes == ["forward", "backward"]
+    assert passes() == ["forward", "backward"]
 
 
 def test_the_flash_operator_runs_on_heedful(device, passes):
@@ -245,7 +240,7 @@ def test_the_flash_operator_runs_on_heedful(device, passes):
         v = problem["v"].clone().requires_grad_()
         out = flash(problem["q"], problem["k"], v, 0.5)[0]
         (d_v,) = torch.autograd.grad(out, v, out)
-    assert passes == ["forward", "backward", "forward", "forward", "backward"]
+    assert passes() == ["forward", "backward", "forward", "forward", "backward"]
     assert_accurate(got, functools.partial(formula.attention, causal=True), problem)
     torch.testing.assert_close(lse, heedful.torch.attention(**problem, causal=True, return_lse=True)[1])
     assert not torch.equal(out, got["result 0"])
@@ -258,4 +253,4 @@ def test_flash_sdpa_runs_on_heedful_until_restored(cuda, passes):
         with activated():
             got = PYTORCH(q, q, q)
         assert_same(got, PYTORCH(q, q, q))
-    assert passes == ["forward"]
+    assert passes() == ["forward"]

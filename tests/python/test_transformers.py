@@ -1,15 +1,14 @@
 """attn_implementation="heedful" against transformers' own attention."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
+from recording import recorded_passes
 
 transformers = pytest.importorskip("transformers")
 
 import heedful.transformers  # noqa: E402, F401
-from heedful.torch import _kernels  # noqa: E402
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4, "pad_token_id": 0, "initializer_range": 0.2}
@@ -57,11 +56,9 @@ def packed_batch(device="cpu"):
 def kernel_calls():
     """Lists the arrays and the settings of each forward pass that reaches the library."""
     calls = []
-    with mock.patch.object(_kernels, "forward", wraps=_kernels.forward) as forward:
+    with recorded_passes() as passes:
         yield calls
-    for call in forward.call_args_list:
-        fields = call.args[0]._asdict() | call.args[1]._asdict()
-        calls.append({name: value for name, value in fields.items() if value is not None})
+    calls += [one.fields for one in passes if one.name == "forward"]
 
 
 def logits_and_gradients(model, inputs, real=None):

@@ -6,11 +6,12 @@ import formula
 import pytest
 import torch
 from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from recording import recorded_passes
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import heedful.torch
-from heedful.torch import _kernels, attention, merge, scores
+from heedful.torch import attention, merge, scores
 
 
 @pytest.fixture(autouse=True)
@@ -166,6 +167,15 @@ def test_lazily_negated_tensors():
     assert_same(attention(q, k, torch.complex(v, v).conj().imag), -attention(q, k, v))
 
 
+def test_tensors_without_memory():
+    q, k, v = qkv().values()
+    out = attention(q.to("meta")[1:], k.to("meta")[1:], v.to("meta")[1:, ..., :8])
+    assert (out.shape, out.device.type) == ((1, 48, 4, 8), "meta")
+    escaped = []
+    torch.func.grad(lambda k: escaped.append(k * 2) or k.sum())(k)
+    assert_same(attention(q, escaped[0], v), attention(q, k * 2, v))
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -266,7 +276,7 @@ def test_export(strict, tmp_path):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("selective", "forward_passes"), [(True, 1), (False, 2)])
-def test_checkpointing(device, monkeypatch, compiled, selective, forward_passes):
+def test_checkpointing(device, compiled, selective, forward_passes):
     def block(q, k, v):
         return attention(q.sin(), k, v, dropout=0.25).sin()
 
@@ -278,12 +288,11 @@ def test_checkpointing(device, monkeypatch, compiled, selective, forward_passes)
     problem = qkv(device)
     torch.manual_seed(1)
     expected = with_gradients(block, problem)
-    calls, forward = [], _kernels.forward
-    monkeypatch.setattr(_kernels, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
     function = torch.compile(checkpointed, fullgraph=True, backend="aot_eager") if compiled else checkpointed
     torch.manual_seed(1)
-    assert_same(with_gradients(function, problem), expected)
-    assert len(calls) == forward_passes
+    with recorded_passes() as passes:
+        assert_same(with_gradients(function, problem), expected)
+    assert [one.name for one in passes] == ["forward"] * forward_passes + ["backward"]
 
 
 def test_saving_on_the_cpu_with_an_unaligned_bias(device):

@@ -89,9 +89,13 @@ def attend(
     """
     arrays = seeded(checked(arrays), settings)
     wide = out_dtype is not None and is_wide(out_dtype, arrays.q.dtype, torch.float32)
-    if _eager.serves(arrays):
-        return _eager.attention(arrays, settings, wide, with_lse, transposed)
+    results = _eager.attention(arrays, settings, wide, with_lse, transposed)
+    return results or _attend_by_operator(arrays, settings, wide, with_lse, transposed)
 
+
+def _attend_by_operator(
+    arrays: Arrays, settings: Settings, wide: bool, with_lse: bool, transposed: bool
+) -> tuple[Tensor, Any]:
     def run(arrays: Arrays, settings: Settings) -> tuple[Tensor, Any]:
         out, lse, _ = _operators.attention(*arrays, *settings, wide, transposed, False)
         return out, lse if with_lse else None
@@ -99,6 +103,7 @@ def attend(
     if transposed:
         arrays = _eager.transpose_inputs(arrays)
     if _dtensor.is_dtensor(arrays.q):
+        out_dtype = torch.float32 if wide else None
         out, lse = _dtensor.attend_locally(lambda a, s: attend(a, s, out_dtype, with_lse), arrays, settings)
     else:
         out, lse = _batch.fold_batch(torch, run, arrays, settings)

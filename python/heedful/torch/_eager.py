@@ -1,7 +1,7 @@
 """Attention straight on the library, for calls that nothing in PyTorch is watching.
 
-The dispatcher and a Python autograd kernel would cost the host more than the rest of the call together.
-With `transposed`, q, k, v and out are (B, H, T, D): a view of each, and its node in the graph, cost as much.
+The dispatcher and a Python autograd kernel would cost the host more than the rest of the call together, and
+each line here shows in bench/host_cost.py. With `transposed`, q, k, v and out are (B, H, T, D).
 """
 
 from collections.abc import Sequence
@@ -18,36 +18,12 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
-from heedful import _batch
-from heedful._options import DIFFERENTIABLE, Arrays, Settings
-from heedful.torch import _kernels, _operators
-
-_TRAINABLE = len(DIFFERENTIABLE)
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def _is_unobserved(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether the dispatcher would do nothing but autograd."""
-    if (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    ):
-        return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor) or tensor.is_neg() or tensor.is_meta
-        ):
-            return False
-    return True
-
-
-def serves(arrays: Arrays) -> bool:
-    return _is_unobserved(arrays) and (arrays.q.ndim <= 4 or _batch.batch_rank(arrays) <= 2)
+from heedful import _batch, _native
+from heedful._options import Arrays, Settings
+from heedful.torch import _operators
+from heedful.torch._kernels import context, new_gradients, new_out, new_results, new_statistics, problem_of
 
 
 def transpose(tensor: Tensor) -> Tensor:
@@ -57,6 +33,24 @@ def transpose(tensor: Tensor) -> Tensor:
 
 def transpose_inputs(arrays: Arrays) -> Arrays:
     return arrays._replace(q=transpose(arrays.q), k=transpose(arrays.k), v=transpose(arrays.v))
+
+
+def _unobserved(tensors: Sequence[Tensor | None]) -> list[Tensor] | None:
+    """Those that are given, if the dispatcher would do nothing but autograd."""
+    if (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return None
+    given = [tensor for tensor in tensors if tensor is not None]
+    for tensor in given:
+        if (type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_neg():
+            return None
+    return given
 
 
 def _observed_backward(
@@ -79,29 +73,21 @@ def _observed_backward(
     return gradients
 
 
-def _to_save(arrays: Arrays) -> Sequence[Tensor | None]:
-    """Saving even a None takes time, so options are left out if there are none."""
-    for option in arrays[3:]:
-        if option is not None:
-            return arrays
-    return arrays[:3]
-
-
 class HeedfulAttention(torch.autograd.Function):
     """The name shows in grad_fn and in profiles."""
 
     @staticmethod
     def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Any) -> Any:
-        arrays, settings, wide, with_lse, transposed = call
+        problem, inputs, settings, wide, with_lse, transposed = call
         results: tuple[Tensor, ...]
         if with_lse:
-            results = _kernels.new_results(arrays, wide, False)
+            results = new_results(q, v, wide, False)
             ctx.set_materialize_grads(False)
         else:
-            results = _kernels.new_out(q, v, wide, transposed), _kernels.new_statistics(q, transposed)
-        backend = _kernels.forward(arrays, settings, results, True, transposed)
+            results = new_out(q, v, wide, transposed), new_statistics(q, transposed)
+        backend, _ = problem.forward(results, True, context(q), transposed)
         ctx.call = settings, backend, transposed, len(results)
-        ctx.save_for_backward(*results, *_to_save(arrays))
+        ctx.save_for_backward(*results, *inputs)
         return results[:2] if with_lse else results[0]
 
     @staticmethod
@@ -110,11 +96,15 @@ class HeedfulAttention(torch.autograd.Function):
         saved = ctx.saved_tensors
         results, arrays = saved[:count], Arrays(*saved[count:])
         given = _operators.or_zeros(d_out, results[0]), d_lse
-        wanted = ctx.needs_input_grad[:_TRAINABLE]
-        if is_grad_enabled() or not _is_unobserved(given):
+        wanted = ctx.needs_input_grad[:-1]
+        plain = None if is_grad_enabled() else _unobserved(given)
+        # Gradients that is_grads_batched has mapped have no storage.
+        if plain is None or not all(map(_has_storage, plain)):
             return *_observed_backward(arrays, settings, results, given, wanted, transposed), None
-        gradients = _kernels.new_gradients(arrays, wanted, False)
-        _kernels.backward(arrays, settings, results, (*given, *gradients), backend, transposed)
+        gradients = new_gradients(arrays, wanted, False)
+        problem_of(arrays, settings).backward(
+            results, given + gradients, backend, context(arrays.q), transposed
+        )
         return *gradients, None
 
 
@@ -122,21 +112,29 @@ class HeedfulAttention(torch.autograd.Function):
 _apply = super(torch.autograd.Function, HeedfulAttention).apply  # type: ignore[misc]
 
 
-def _any_trained(*tensors: Tensor | None) -> bool:
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
 def attention(
     arrays: Arrays, settings: Settings, wide: bool, with_lse: bool, transposed: bool
-) -> tuple[Tensor, Any]:
-    """(out, lse), where lse is None unless asked for, which a transposed call cannot do."""
-    q, k, v, bias, sinks = arrays[:_TRAINABLE]
-    if is_grad_enabled() and (q.requires_grad or _any_trained(k, v, bias, sinks)):
-        results = _apply(q, k, v, bias, sinks, (arrays, settings, wide, with_lse, transposed))
-        return results if with_lse else (results, None)
-    if with_lse:
-        results = _kernels.new_results(arrays, wide, False, False)
-    else:
-        results = _kernels.new_out(q, v, wide, transposed), None, None
-    _kernels.forward(arrays, settings, results, False, transposed)
+) -> tuple[Tensor, Any] | None:
+    """(out, lse), or None if the operator must serve. lse is None unless asked for, and if `transposed`."""
+    given = _unobserved(arrays)
+    q, k, v, bias, sinks = arrays[:5]
+    if given is None or (q.ndim > 4 and _batch.batch_rank(arrays) > 2):
+        return None
+    try:
+        problem = problem_of(arrays, settings)
+    except _native.Unreadable:  # a meta tensor, or one that torch.func has wrapped
+        return None
+    if is_grad_enabled():
+        for tensor in given:
+            if tensor.requires_grad:
+                # Saving even a None takes time.
+                inputs = given if len(given) == 3 else arrays
+                results = _apply(
+                    q, k, v, bias, sinks, (problem, inputs, settings, wide, with_lse, transposed)
+                )
+                return results if with_lse else (results, None)
+    results = (
+        new_results(q, v, wide, False, False) if with_lse else (new_out(q, v, wide, transposed), None, None)
+    )
+    problem.forward(results, False, context(q), transposed)
     return results[:2]

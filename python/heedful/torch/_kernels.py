@@ -2,7 +2,6 @@
 
 The functions that allocate also serve as the operators' fake kernels, so that both give the same strides.
 They pass `size` by name, which more than halves the time that PyTorch takes to read the arguments.
-With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 """
 
 from collections.abc import Sequence
@@ -29,7 +28,7 @@ def _allocate(size: int, like: Tensor) -> tuple[int, Tensor]:
     return workspace.data_ptr(), workspace
 
 
-def _context(like: Tensor) -> _abi.Context:
+def context(like: Tensor) -> _abi.Context:
     return _abi.RUN, _allocate, like, get_num_threads()
 
 
@@ -42,7 +41,7 @@ def with_global_settings(q: Tensor, settings: Settings) -> Settings:
     return settings
 
 
-def _problem(arrays: Arrays, settings: Settings) -> _native.Problem:
+def problem_of(arrays: Arrays, settings: Settings) -> _native.Problem:
     return _native.Problem(arrays, with_global_settings(arrays.q, settings), None)
 
 
@@ -74,16 +73,18 @@ def _new_row_values(q: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def new_results(
-    arrays: Arrays, wide: bool, like_q: bool, with_residual: bool = True
+    q: Tensor, v: Tensor, wide: bool, like_q: bool, with_residual: bool = True
 ) -> tuple[Tensor, Tensor, Any]:
     """out, lse, and what lse loses in rounding."""
-    q = arrays.q
     lse = _new_row_values(q, _shapes.lse_shape(tuple(q.shape)))
-    return new_out(q, arrays.v, wide, like_q), lse, empty_like(lse) if with_residual else None
+    return new_out(q, v, wide, like_q), lse, empty_like(lse) if with_residual else None
 
 
 def new_statistics(q: Tensor, transposed: bool) -> Tensor:
-    """lse and its residual, stacked: one allocation, where only the backward pass reads them."""
+    """lse and its residual, stacked: one allocation, where only the backward pass reads them.
+
+    With `transposed`, q is (B, H, T, D).
+    """
     shape = tuple(q.shape)
     return _new_row_values(q, (2, *(shape[:-1] if transposed else _shapes.lse_shape(shape))))
 
@@ -113,35 +114,26 @@ def new_compact(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors]
 
 
-def forward(
-    arrays: Arrays, settings: Settings, results: _Tensors, for_backward: bool, transposed: bool = False
-) -> int:
-    """Fills new_results(), and returns the back end that ran."""
-    return _problem(arrays, settings).forward(results, for_backward, _context(arrays.q), transposed)[0]
+def forward(arrays: Arrays, settings: Settings, results: _Tensors, for_backward: bool) -> None:
+    """Fills new_results()."""
+    problem_of(arrays, settings).forward(results, for_backward, context(arrays.q))
 
 
-def backward(
-    arrays: Arrays,
-    settings: Settings,
-    results: _Tensors,
-    gradients: _Tensors,
-    backend: int = _abi.ANY_BACKEND,
-    transposed: bool = False,
-) -> None:
+def backward(arrays: Arrays, settings: Settings, results: _Tensors, gradients: _Tensors) -> None:
     """`gradients` is d_out, d_lse, and new_gradients() to fill."""
-    _problem(arrays, settings).backward(results, gradients, backend, _context(arrays.q), transposed)
+    problem_of(arrays, settings).backward(results, gradients, _abi.ANY_BACKEND, context(arrays.q))
 
 
 def scores(arrays: Arrays, settings: Settings, weights: Tensor) -> None:
-    _problem(arrays, settings).scores(weights, _context(arrays.q))
+    problem_of(arrays, settings).scores(weights, context(arrays.q))
 
 
 def scores_backward(arrays: Arrays, settings: Settings, d_weights: Tensor, gradients: Sequence[Any]) -> None:
-    _problem(arrays, settings).scores_backward((d_weights, None, *gradients), _context(arrays.q))
+    problem_of(arrays, settings).scores_backward((d_weights, None, *gradients), context(arrays.q))
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
-    _native.merge(outs, lses, (out, lse, None), _context(out))
+    _native.merge(outs, lses, (out, lse, None), context(out))
 
 
 def merge_backward(
@@ -151,4 +143,4 @@ def merge_backward(
     d_parts: Sequence[Sequence[Tensor]],
 ) -> None:
     """`parts` is outs and lses; `d_parts` is their gradients, to fill."""
-    _native.merge_backward(parts[0], parts[1], d_out, d_lse, d_parts[0], d_parts[1], _context(d_out))
+    _native.merge_backward(parts[0], parts[1], d_out, d_lse, d_parts[0], d_parts[1], context(d_out))

@@ -41,12 +41,12 @@ def _wanted(ctx: Any) -> list[bool]:
 
 def _fake_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     arrays, _, (wide, like_q, for_backward) = split_arguments(arguments)
-    return _kernels.new_results(arrays, wide, like_q, for_backward)
+    return _kernels.new_results(arrays.q, arrays.v, wide, like_q, for_backward)
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     arrays, settings, (wide, like_q, for_backward) = split_arguments(arguments)
-    results = _kernels.new_results(arrays, wide, like_q, for_backward)
+    results = _kernels.new_results(arrays.q, arrays.v, wide, like_q, for_backward)
     _kernels.forward(arrays, settings, results, for_backward)
     return results
 

@@ -20,7 +20,7 @@ def _refuse_vmap(*arguments: Any) -> None:
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     arrays, _, (*_, wide) = split_arguments(arguments)
-    return _kernels.new_results(arrays, wide, False)
+    return _kernels.new_results(arrays.q, arrays.v, wide, False)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

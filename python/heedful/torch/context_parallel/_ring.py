@@ -105,7 +105,7 @@ class Ring:
     def _attend(self, block: Block) -> list[Results]:
         parts = []
         for arrays, settings in self._restrictor.problems(*block):
-            parts.append(_kernels.new_results(arrays, True, False))
+            parts.append(_kernels.new_results(arrays.q, arrays.v, True, False))
             _kernels.forward(arrays, settings, parts[-1], True)
         return parts
 
