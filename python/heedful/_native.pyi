@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from heedful._abi import Context, Layout
-from heedful._options import Arrays, Settings
+from heedful._options import Settings
 
 _Array: TypeAlias = Any  # a Layout, or an array whose type has __dlpack_c_exchange_api__
 _Results: TypeAlias = tuple[_Array | None, ...]  # out, lse, lse_residual; or out, and those two stacked
@@ -15,9 +15,9 @@ class Unreadable(ValueError):
 # With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 class Problem:
     def __init__(
-        self, arrays: Arrays, settings: Settings, describe: Callable[[str, Any], Layout] | None, /
+        self, arrays: tuple[Any, ...], settings: Settings, describe: Callable[[str, Any], Layout] | None, /
     ) -> None:
-        """Keeps addresses only: the caller keeps the arrays alive."""
+        """`arrays` is like an Arrays. Only addresses are kept: the caller keeps the arrays alive."""
     def validate(self) -> None: ...
     def forward(
         self, results: _Results, for_backward: bool, context: Context, transposed: bool = False, /

@@ -250,8 +250,9 @@ def is_wide(out_dtype: object, q_dtype: object, float32: object) -> bool:
 def lists_options(function: Function) -> Function:
     """Spells out a function's **options for help() and inspect.signature."""
     signature = inspect.signature(function)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     options = [p for p in inspect.signature(read_options).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    names = {p.name for p in options}
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD and p.name not in names]
     parameters = [p.replace(annotation=p.empty) for p in (*own, *options)]
     function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return function

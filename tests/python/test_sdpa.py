@@ -122,7 +122,7 @@ def test_the_operator_gives_what_the_direct_call_does(device, order, value_dim):
     """`order` is that of the axes in memory. All sizes are equal, so a missed transpose raises no error."""
 
     def new(dim):
-        return torch.empty_permuted((4, 4, 4, dim), order, device=device).normal_().to(randn(device=device))
+        return torch.empty_permuted((4, 4, 4, dim), order, device=device, dtype=torch.bfloat16).normal_()
 
     problem = {"q": new(64), "k": new(64), "v": new(value_dim)}
 
@@ -142,10 +142,33 @@ def test_the_operator_gives_what_the_direct_call_does(device, order, value_dim):
     assert_same(*(torch.autograd.grad(out, leaves, d_out, True, graph) for graph in (True, False)))
 
 
+@pytest.mark.parametrize(
+    ("q", "k", "v", "enable_gqa"),
+    [
+        ((2, 4, 5), (2, 2, 7), (2, 2, 7), True),
+        ((2, 4, 4), (2, 4, 4), (2, 4, 4), False),
+        ((2, 4, 5), (2, 1, 7), (2, 1, 7), False),
+        ((2, 4, 5), (1, 4, 7), (1, 4, 7), False),
+        ((2, 6, 5), (2, 2, 7), (2, 3, 7), True),
+        ((2, 4, 5), (4, 7), (7,), False),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"is_causal": True, "scale": 0.3}])
+def test_the_short_cut_serves_or_passes_on(device, q, k, v, enable_gqa, options):
+    shapes = {"q": q, "k": k, "v": v}
+    problem = {name: randn(*shape, 64, device=device, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    assert_like_pytorch(problem, enable_gqa=enable_gqa, **options)
+    inferred = HEEDFUL(*problem.values(), enable_gqa=enable_gqa, **options)
+    trained = HEEDFUL(*(x.requires_grad_() for x in problem.values()), enable_gqa=enable_gqa, **options)
+    assert_same(inferred, trained.detach())
+
+
 def test_bad_heads_and_masks():
     q, k = randn(4, 5, 8), randn(2, 5, 8)
     with pytest.raises(ValueError, match="enable_gqa"):
         HEEDFUL(q, k, k)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        HEEDFUL(*(x[None].bfloat16() for x in (q, k, k)))
     with pytest.raises(ValueError, match="must divide"):
         HEEDFUL(k, q, q, enable_gqa=True)
     with pytest.raises(ValueError, match="int64"):

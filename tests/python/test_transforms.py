@@ -167,6 +167,33 @@ def test_lazily_negated_tensors():
     assert_same(attention(q, k, torch.complex(v, v).conj().imag), -attention(q, k, v))
 
 
+@pytest.mark.parametrize("trained", ["q", "k", "v"])
+def test_the_short_cut_for_plain_calls(device, trained):
+    problem = qkv(device, queries=20, keys=31, dtype=torch.bfloat16)
+    options = {"causal": True, "scale": 0.2}
+    expected = with_gradients(functools.partial(attention, dropout=0.0, **options), problem)
+    assert_accurate(expected, functools.partial(formula.attention, **options), problem)
+    others = {name: x for name, x in problem.items() if name != trained}
+    got = with_gradients(functools.partial(attention, **others, **options), {trained: problem[trained]})
+    assert_same(got, {name: expected[name] for name in got})
+
+
+def test_the_short_cut_misses_nothing_that_changes_a_call():
+    q, k, v = qkv(dtype=torch.float16).values()
+    assert_same(attention(q, k, torch._neg_view(v)), -attention(q, k, v))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert attention(q, k, v).dtype == attention(q.bfloat16(), k, v.float()).dtype == torch.bfloat16
+    with torch.no_grad():
+        assert not attention(q.requires_grad_(), k, v).requires_grad
+    for wrong in ({"causal": "no"}, {"scale": "1"}, {"scale": float("nan")}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            attention(q, k, v, **wrong)
+    out = attention(q, k, v)
+    k += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_tensors_without_memory():
     q, k, v = qkv().values()
     out = attention(q.to("meta")[1:], k.to("meta")[1:], v.to("meta")[1:, ..., :8])
@@ -293,6 +320,17 @@ def test_checkpointing(device, compiled, selective, forward_passes):
     with recorded_passes() as passes:
         assert_same(with_gradients(function, problem), expected)
     assert [one.name for one in passes] == ["forward"] * forward_passes + ["backward"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("function", [attention, heedful.torch.scaled_dot_product_attention])
+def test_a_checkpoint_that_is_watched_only_the_first_time(function, dtype):
+    def watched(q, k, v):
+        with Recorder():
+            return checkpoint(function, q, k, v, use_reentrant=False)
+
+    problem = qkv(queries=4, kv_heads=4, dtype=dtype)
+    assert_same(with_gradients(watched, problem), with_gradients(lambda q, k, v: function(q, k, v), problem))
 
 
 def test_saving_on_the_cpu_with_an_unaligned_bias(device):

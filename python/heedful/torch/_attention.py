@@ -132,15 +132,27 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 @lists_options
 def attention(
-    q: Any, k: Any, v: Any, *, out_dtype: Any = None, return_lse: bool = False, **options: Any
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    out_dtype: Any = None,
+    return_lse: bool = False,
+    scale: Any = None,
+    causal: Any = False,
+    **options: Any,
 ) -> Any:
     """Attention of q (B, T, H, D) over k (B, S, Hk, D) and v (B, S, Hk, Dv).
 
     Returns out (B, T, H, Dv), or with `return_lse` (out, lse), where lse is (B, H, T). Both have gradients,
     which reach q, k, v, bias and sinks. docs/contract.md explains the options.
     """
+    if not options and out_dtype is None and not return_lse:
+        out = _eager.plain_attention(q, k, v, scale, causal, False, True)
+        if out is not None:
+            return out
     require_values(v)
-    arrays, settings = read_options(Tensor, q, k, v, **options)
+    arrays, settings = read_options(Tensor, q, k, v, scale=scale, causal=causal, **options)
     results = attend(arrays, settings, out_dtype, return_lse)
     return results if return_lse else results[0]
 

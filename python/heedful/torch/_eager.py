@@ -4,18 +4,23 @@ The dispatcher and a Python autograd kernel would cost the host more than the re
 each line here shows in bench/host_cost.py. With `transposed`, q, k, v and out are (B, H, T, D).
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, bfloat16, empty_like, float16, float32, is_grad_enabled
 from torch._C import (
+    _any_requires_grad,
     _are_functorch_transforms_active,
+    _get_deterministic_algorithms,
     _has_storage,
+    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
@@ -23,7 +28,16 @@ from torch.nn import Parameter
 from heedful import _batch, _native
 from heedful._options import Arrays, Settings
 from heedful.torch import _operators
-from heedful.torch._kernels import context, new_gradients, new_out, new_results, new_statistics, problem_of
+from heedful.torch._kernels import (
+    context,
+    new_gradients,
+    new_out,
+    new_results,
+    new_statistics,
+    problem_of,
+)
+
+_NO_OPTIONS = Arrays(None, None)[3:]
 
 
 def transpose(tensor: Tensor) -> Tensor:
@@ -35,22 +49,27 @@ def transpose_inputs(arrays: Arrays) -> Arrays:
     return arrays._replace(q=transpose(arrays.q), k=transpose(arrays.k), v=transpose(arrays.v))
 
 
-def _unobserved(tensors: Sequence[Tensor | None]) -> list[Tensor] | None:
-    """Those that are given, if the dispatcher would do nothing but autograd."""
-    if (
+def _is_observed() -> bool:
+    """Whether a compiler, a mode, a transform or a hook on saved tensors is watching.
+
+    A checkpoint is such a hook. Both its runs must save the same tensors, even if a mode watches only one.
+    """
+    return bool(
         is_compiling()
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or forward_ad._current_level >= 0
-    ):
-        return None
-    given = [tensor for tensor in tensors if tensor is not None]
-    for tensor in given:
+        or _top_saved_tensors_default_hooks(False)
+    )
+
+
+def _are_ordinary(tensors: Sequence[Tensor]) -> bool:
+    for tensor in tensors:
         if (type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_neg():
-            return None
-    return given
+            return False
+    return True
 
 
 def _observed_backward(
@@ -74,38 +93,38 @@ def _observed_backward(
 
 
 class HeedfulAttention(torch.autograd.Function):
-    """The name shows in grad_fn and in profiles."""
+    """Joins a forward pass that has already run to the graph. The name shows in grad_fn."""
 
     @staticmethod
-    def forward(ctx: Any, q: Any, k: Any, v: Any, bias: Any, sinks: Any, call: Any) -> Any:
-        problem, inputs, settings, wide, with_lse, transposed = call
-        results: tuple[Tensor, ...]
-        if with_lse:
-            results = new_results(q, v, wide, False)
-            ctx.set_materialize_grads(False)
-        else:
-            results = new_out(q, v, wide, transposed), new_statistics(q, transposed)
-        backend, _ = problem.forward(results, True, context(q), transposed)
-        ctx.call = settings, backend, transposed, len(results)
-        ctx.save_for_backward(*results, *inputs)
-        return results[:2] if with_lse else results[0]
+    def forward(ctx: Any, done: Any, *trainable: Tensor | None) -> Any:
+        """`done` is what backward() needs: the results and then the arrays to save, and the rest."""
+        saved, ctx.call = done
+        ctx.save_for_backward(*saved)
+        if not ctx.call[3]:
+            return saved[0]
+        ctx.set_materialize_grads(False)
+        return saved[:2]
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> Any:
-        settings, backend, transposed, count = ctx.call
-        saved = ctx.saved_tensors
+        settings, backend, transposed, with_lse = ctx.call
+        saved, count = ctx.saved_tensors, 3 if with_lse else 2
         results, arrays = saved[:count], Arrays(*saved[count:])
         given = _operators.or_zeros(d_out, results[0]), d_lse
-        wanted = ctx.needs_input_grad[:-1]
-        plain = None if is_grad_enabled() else _unobserved(given)
+        present: Any = given[:1] if d_lse is None else given
+        wanted = (*ctx.needs_input_grad, False, False)[1:6]
         # Gradients that is_grads_batched has mapped have no storage.
-        if plain is None or not all(map(_has_storage, plain)):
-            return *_observed_backward(arrays, settings, results, given, wanted, transposed), None
+        if (
+            is_grad_enabled()
+            or _is_observed()
+            or not (_are_ordinary(present) and all(map(_has_storage, present)))
+        ):
+            return None, *_observed_backward(arrays, settings, results, given, wanted, transposed)
         gradients = new_gradients(arrays, wanted, False)
         problem_of(arrays, settings).backward(
             results, given + gradients, backend, context(arrays.q), transposed
         )
-        return *gradients, None
+        return None, *gradients
 
 
 # Function.apply's Python wrapper only serves torch.func.
@@ -116,25 +135,75 @@ def attention(
     arrays: Arrays, settings: Settings, wide: bool, with_lse: bool, transposed: bool
 ) -> tuple[Tensor, Any] | None:
     """(out, lse), or None if the operator must serve. lse is None unless asked for, and if `transposed`."""
-    given = _unobserved(arrays)
+    if _is_observed():
+        return None
+    given = [tensor for tensor in arrays if tensor is not None]
     q, k, v, bias, sinks = arrays[:5]
-    if given is None or (q.ndim > 4 and _batch.batch_rank(arrays) > 2):
+    if not _are_ordinary(given) or (q.ndim > 4 and _batch.batch_rank(arrays) > 2):
         return None
     try:
         problem = problem_of(arrays, settings)
     except _native.Unreadable:  # a meta tensor, or one that torch.func has wrapped
         return None
-    if is_grad_enabled():
-        for tensor in given:
-            if tensor.requires_grad:
-                # Saving even a None takes time.
-                inputs = given if len(given) == 3 else arrays
-                results = _apply(
-                    q, k, v, bias, sinks, (problem, inputs, settings, wide, with_lse, transposed)
-                )
-                return results if with_lse else (results, None)
-    results = (
-        new_results(q, v, wide, False, False) if with_lse else (new_out(q, v, wide, transposed), None, None)
-    )
-    problem.forward(results, False, context(q), transposed)
-    return results[:2]
+    trains = is_grad_enabled() and _any_requires_grad(q, k, v, bias, sinks)
+    results: tuple[Any, ...]
+    if with_lse:
+        results = new_results(q, v, wide, False, trains)
+    elif trains:
+        results = new_out(q, v, wide, transposed), new_statistics(q, transposed)
+    else:
+        results = new_out(q, v, wide, transposed), None, None
+    backend, _ = problem.forward(results, trains, context(q), transposed)
+    if not trains:
+        return results[:2]
+    inputs = given if len(given) == 3 else arrays  # saving even a None takes time
+    joined = _apply(((*results, *inputs), (settings, backend, transposed, with_lse)), q, k, v, bias, sinks)
+    return joined if with_lse else (joined, None)
+
+
+@functools.lru_cache(maxsize=256)
+def _plain_settings(scale: float | None, causal: bool, top_left: bool) -> Settings:
+    return Settings(scale=scale, causal=causal, diagonal=0 if causal and top_left else None)
+
+
+def plain_attention(
+    q: Any, k: Any, v: Any, scale: Any, causal: Any, sdpa: bool, enable_gqa: Any
+) -> Tensor | None:
+    """A short cut for the commonest call: 16 bits, four axes, one head size, and no other option.
+
+    With `sdpa`, the tensors are transposed and the causal mask is top-left. The arguments are unchecked, and
+    whatever is in doubt gets None: the general way then serves it, or says what is wrong.
+    """
+    if _is_observed() or not (type(q) is type(k) is type(v) is Tensor and type(causal) is bool):
+        return None
+    dtype = q.dtype
+    if (
+        (dtype is not bfloat16 and dtype is not float16)
+        or (scale is not None and type(scale) is not float)
+        or (q.is_neg() or k.is_neg() or v.is_neg())
+        or _get_deterministic_algorithms()
+    ):
+        return None
+    settings = _plain_settings(scale, causal, sdpa)
+    try:
+        problem = _native.Problem((q, k, v, *_NO_OPTIONS), settings, None)
+        batch, first, second, size = q.shape
+        if (
+            size != v.shape[3]
+            or not (q.stride()[3] == 1 if sdpa else q.is_contiguous())
+            or not (enable_gqa or first == k.shape[1])
+            or (_is_any_autocast_enabled() and dtype is not torch.get_autocast_dtype(q.device.type))
+        ):
+            return None
+        out = empty_like(q)
+        if not ((q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled()):
+            problem.forward((out, None, None), False, context(q), sdpa)
+            return out
+        statistics = q.new_empty(
+            size=(2, batch, first, second) if sdpa else (2, batch, second, first), dtype=float32
+        )
+        backend, _ = problem.forward((out, statistics), True, context(q), sdpa)
+    except (ValueError, IndexError):
+        return None
+    joined: Tensor = _apply(((out, statistics, q, k, v), (settings, backend, sdpa, False)), q, k, v)
+    return joined

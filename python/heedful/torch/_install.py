@@ -22,7 +22,7 @@ _LARGEST_HEAD = 576
 
 def _reason_to_leave(query: Any, key: Any, value: Any) -> str | None:
     """Why a call that PyTorch can serve is not for us."""
-    if not all(isinstance(tensor, Tensor) for tensor in (query, key, value)):
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         return "its arguments are not tensors"
     if query.is_nested or key.is_nested or value.is_nested:
         return "it has nested tensors"
@@ -30,9 +30,12 @@ def _reason_to_leave(query: Any, key: Any, value: Any) -> str | None:
         return "it is neither on the CPU nor on a CUDA device"
     if query.is_cuda and query.dtype == torch.float64:
         return "it is in float64 on a GPU"
-    if not all(0 < size <= _LARGEST_HEAD for size in (*query.shape[-1:], *value.shape[-1:])):
+    if not (query.ndim and value.ndim):
+        return "it has a tensor of no axes"
+    if not (0 < query.shape[-1] <= _LARGEST_HEAD and 0 < value.shape[-1] <= _LARGEST_HEAD):
         return f"its head size is not from 1 to {_LARGEST_HEAD}"
-    if is_dtensor(query) and any(place.is_shard(query.ndim - 2) for place in query.placements):
+    placements = query.placements if is_dtensor(query) else ()  # type: ignore[attr-defined]
+    if placements and any(place.is_shard(query.ndim - 2) for place in placements):
         return (
             "its sequence is sharded; torch.nn.attention.activate_flash_attention_impl('heedful') serves that"
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from heedful._options import read_options
 from heedful.torch._attention import attend
+from heedful.torch._eager import plain_attention
 
 
 def _head_counts(heads: list[int], enable_gqa: bool) -> tuple[int, int]:
@@ -91,6 +92,10 @@ def scaled_dot_product_attention(
 
     Tensors are (..., H, T, D), and `is_causal` is aligned top-left. A mask may come with `is_causal`.
     """
+    if attn_mask is None and type(dropout_p) in (float, int) and dropout_p == 0:
+        out = plain_attention(query, key, value, scale, is_causal, True, enable_gqa)
+        if out is not None:
+            return out
     q, k, v = query, key, value
     if not _is_ready(q, k, v, enable_gqa):
         q, k, v = _broadcast([q, k, v], enable_gqa)
