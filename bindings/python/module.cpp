@@ -9,27 +9,38 @@
 namespace heedful::python {
 namespace {
 
+template <class Call>
+heedful_status without_gil(const Call& call, heedful_context& context) {
+  const nb::gil_scoped_release release;
+  return call(&context);
+}
+
 // allocate(bytes) gives the workspace, which the caller keeps until this returns. Returns its size.
+// A `guess` at that size spares measuring. If it is too small the call is refused, and starts again.
 template <class Call, class Allocate>
-size_t perform(heedful_context context, const Call& call, const Allocate& allocate) {
+size_t perform(heedful_context context, const Call& call, const Allocate& allocate,
+               std::optional<size_t> guess) {
   if (context.action == HEEDFUL_RUN) {
+    if (guess) {
+      context.workspace_bytes = *guess;
+      context.workspace = *guess > 0 ? allocate(*guess) : nullptr;
+      if (const heedful_status status = without_gil(call, context); status != HEEDFUL_INVALID_ARGUMENT) {
+        check(status);
+        return *guess;
+      }
+    }
     context.action = HEEDFUL_MEASURE;
     check(call(&context));
     if (context.workspace_bytes > 0) context.workspace = allocate(context.workspace_bytes);
     context.action = HEEDFUL_RUN;
   }
-  heedful_status status = HEEDFUL_OK;
-  {
-    const nb::gil_scoped_release release;
-    status = call(&context);
-  }
-  check(status);
+  check(without_gil(call, context));
   return context.workspace_bytes;
 }
 
 // Runs call(context) as a Python Context asks, and returns the size of the workspace.
 template <class Call>
-size_t perform(nb::handle where, const Call& call) {
+size_t perform(nb::handle where, const Call& call, std::optional<size_t> guess = {}) {
   Items items(where);
   auto context = sized<heedful_context>();
   context.action = items.next_as<heedful_action>();
@@ -40,13 +51,40 @@ size_t perform(nb::handle where, const Call& call) {
   std::optional<ExchangedDevice> device;
   if (!like.is_none()) context.stream = device.emplace(like).stream();
   nb::object workspace;
-  return perform(context, call, [&](size_t bytes) {
-    if (void* memory = device ? device->allocate(bytes) : nullptr) return memory;
-    // DLPack reports a failure as text. Asked again in Python, the framework raises its own kind of error.
-    workspace = allocate(bytes, like);
-    return to_address(Items(workspace).next());
-  });
+  return perform(
+      context, call,
+      [&](size_t bytes) {
+        if (void* memory = device ? device->allocate(bytes) : nullptr) return memory;
+        // DLPack reports a failure as text. Asked again in Python, the framework raises its own kind of
+        // error.
+        workspace = allocate(bytes, like);
+        return to_address(Items(workspace).next());
+      },
+      guess);
 }
+
+// A model repeats its shapes layer after layer, so one call's workspace is a good guess at the next one's.
+class LastWorkspace {
+ public:
+  [[nodiscard]] std::optional<size_t> guess(const heedful_problem& problem) const {
+    const bool alike =
+        std::ranges::equal(problem.q.sizes, q_sizes_) && std::ranges::equal(problem.k.sizes, k_sizes_);
+    return alike && bytes_ <= kMostBytes ? std::optional(bytes_) : std::nullopt;
+  }
+
+  void remember(const heedful_problem& problem, size_t bytes) {
+    q_sizes_ = std::to_array(problem.q.sizes);
+    k_sizes_ = std::to_array(problem.k.sizes);
+    bytes_ = bytes;
+  }
+
+ private:
+  // A guess may be far too large, and then wastes no more than this.
+  static constexpr size_t kMostBytes = size_t{1} << 20;
+
+  std::array<int64_t, HEEDFUL_MAX_RANK> q_sizes_{}, k_sizes_{};
+  size_t bytes_ = 0;
+};
 
 // Sees (B, H, T, D) as (B, T, H, D), for far less than a framework's view costs.
 void transpose(std::initializer_list<heedful_tensor*> tensors) {
@@ -63,10 +101,13 @@ nb::tuple forward(heedful_problem problem, nb::handle layouts, bool for_backward
   heedful_results results = to_results(layouts);
   if (transposed) transpose({&problem.q, &problem.k, &problem.v, &results.out});
   results.for_backward = static_cast<int32_t>(for_backward);
-  const size_t bytes = perform(where, [&](heedful_context* context) {
+  const auto call = [&](heedful_context* context) {
     results.backend = HEEDFUL_BACKEND_AUTO;
     return heedful_forward(&problem, &results, context);
-  });
+  };
+  thread_local LastWorkspace last;
+  const size_t bytes = perform(where, call, last.guess(problem));
+  last.remember(problem, bytes);
   return nb::make_tuple(results.backend, bytes);
 }
 

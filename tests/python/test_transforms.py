@@ -194,6 +194,14 @@ def test_the_short_cut_misses_nothing_that_changes_a_call():
         out.sum().backward()
 
 
+def test_the_same_shapes_may_need_more_workspace(device):
+    problem = qkv(device, queries=37)
+    segments = (torch.arange(37, device=device) // 10).expand(2, -1)
+    for options in ({}, {"q_segments": segments, "kv_segments": segments}):
+        got = with_gradients(functools.partial(attention, **options), problem)
+        assert_accurate(got, functools.partial(formula.attention, **options), problem)
+
+
 def test_tensors_without_memory():
     q, k, v = qkv().values()
     out = attention(q.to("meta")[1:], k.to("meta")[1:], v.to("meta")[1:, ..., :8])
