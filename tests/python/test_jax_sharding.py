@@ -177,6 +177,17 @@ def test_ring_with_bias_sinks_mask_and_slopes():
     CPU.assert_close(on_ring(29, 29, True, **options)(*off_device(arrays)), unsplit(**options)(*arrays))
 
 
+def test_ring_with_huge_logits():
+    """Beside a logit of finfo.min, or even of a million, fp32 has no room in lse for a row's sum."""
+    bias = np.zeros((1, 1, 29, 1), np.float32)
+    bias[..., ::2, :], bias[..., 1::4, :] = np.finfo(np.float32).min, 1e6
+    q, k, v = CPU.qkv((2,), 29, 29, size=8)
+    arrays = 0 * q, k, v, bias
+    (out, _), gradients = on_ring(29, 29, True, causal=True)(*off_device(arrays))
+    (expected, _), expected_gradients = unsplit(causal=True)(*arrays)
+    CPU.assert_close((out, gradients), (expected, expected_gradients))
+
+
 def test_ring_with_offsets():
     options = {
         "q_offsets": np.array([0, 3, 3, 20, 27], np.int32),

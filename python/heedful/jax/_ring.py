@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
     from heedful._options import Options
 
+_QUERY_AXIS = {"q": -3, "out": -3, "d_out": -3, "lse": -1, "lse_residual": -1, "d_lse": -1}
+_RESULTS = ("out", "lse", "lse_residual")
+
 
 def _pass_on(ring: Ring, tree: Any) -> Any:
     count = ring.keys.devices
@@ -54,7 +57,7 @@ def _pairs(ring: Ring, operands: Named, held: Named, owner: Any, last: bool) -> 
         starts = ring.queries.start(rank, i), ring.keys.start(owner, j)
         local = ring.in_chunks(operands, starts, _batch.batch_rank(to_arrays(operands)))
         local |= {name: ring.keys.cut(array)[j] for name, array in held.items()}
-        for name, axis in (("q", -3), ("out", -3), ("d_out", -3), ("lse", -1), ("d_lse", -1)):
+        for name, axis in _QUERY_AXIS.items():
             if name in operands:
                 local[name] = ring.queries.cut(operands[name], axis)[i]
         if "sinks" in operands and last and j == 0:
@@ -70,24 +73,34 @@ def _accumulator(shape: tuple[int, ...], like: jax.Array, value: float = 0) -> j
     return jnp.full(shape, value, jnp.float64 if like.dtype == jnp.float64 else jnp.float32)
 
 
-def _forward(ring: Ring, out_dtype: Any, operands: Named, _: bool) -> Named:
+def _merge(parts: list[Named]) -> Named:
+    """Merges relative to the largest lse, since beside a huge logit fp32 has no room for a row's sum."""
+    top = functools.reduce(jnp.maximum, (part["lse"] for part in parts))
+    top = jnp.where(jnp.isneginf(top), 0, top)
+    lses = [(part["lse"] - top) + part["lse_residual"] for part in parts]
+    merged = run(Call("merge", ("out", "lse")), merge_operands([part["out"] for part in parts], lses))
+    lse = top + merged["lse"]
+    residual = jnp.where(jnp.isfinite(lse), (top - lse) + merged["lse"], 0)
+    return {"out": merged["out"], "lse": lse, "lse_residual": residual}
+
+
+def _forward(ring: Ring, out_dtype: Any, operands: Named, for_backward: bool) -> Named:
     def visit(merged: list[Named], held: Named, owner: Any, last: bool) -> list[Named]:
         parts = [[part] for part in merged]
         for i, _, _, local in _pairs(ring, operands, held, owner, last):
-            parts[i].append(run(_call(ring, "forward", ("out", "lse")), local))
-        joined = (merge_operands([p["out"] for p in own], [p["lse"] for p in own]) for own in parts)
-        return [run(Call("merge", ("out", "lse")), own) for own in joined]
+            parts[i].append(run(_call(ring, "forward", _RESULTS), local))
+        return [_merge(own) for own in parts]
 
     q = ring.queries.cut(operands["q"])[0]
     nothing = {
         "out": _accumulator(_shapes.out_shape(q.shape, operands["v"].shape), q),
         "lse": _accumulator(_shapes.lse_shape(q.shape), q, -jnp.inf),
+        "lse_residual": _accumulator(_shapes.lse_shape(q.shape), q),
     }
     merged = _circulate(ring, operands, visit, [nothing] * ring.queries.pieces)
-    return {
-        "out": jnp.concatenate([piece["out"] for piece in merged], -3).astype(out_dtype),
-        "lse": jnp.concatenate([piece["lse"] for piece in merged], -1),
-    }
+    names = _RESULTS if for_backward else ("out", "lse")
+    results = {name: jnp.concatenate([piece[name] for piece in merged], _QUERY_AXIS[name]) for name in names}
+    return results | {"out": results["out"].astype(out_dtype)}
 
 
 def _backward(ring: Ring, operands: Named, wanted: tuple[str, ...]) -> Named:
