@@ -260,11 +260,25 @@ def test_explain(place):
             ),
             "pages serve the forward pass only",
         ),
+        (
+            jax.grad(lambda q, k, v: hj.attention(q, k, v, alibi=q[0, 0, :, 0]).sum()),
+            "alibi is being differentiated",
+        ),
     ],
 )
 def test_errors_arise_while_tracing(call, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(call, *CPU.qkv())
+
+
+def test_constant_slopes_may_pass_through_a_differentiated_scan():
+    q, k, v = CPU.qkv()
+
+    @jax.checkpoint
+    def layer(q, slopes):
+        return hj.attention(q, k, v, alibi=slopes), None
+
+    assert jax.grad(lambda q: jax.lax.scan(layer, q, jnp.ones((2, 4)))[0].sum())(q).any()
 
 
 def test_a_bad_length_is_reported_when_the_call_runs():

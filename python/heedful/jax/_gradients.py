@@ -28,6 +28,10 @@ def differentiable(forward: Forward, backward: Backward, operands: Named) -> Nam
         operands = custom_vjp_primal_tree_values(primals)
         if "page_table" in operands:
             raise ValueError("page_table is given, but pages serve the forward pass only")
+        if "alibi" in primals and primals["alibi"].perturbed:
+            raise ValueError(
+                "alibi is being differentiated, but has no gradient; use stop_gradient, or train a bias"
+            )
         # What the backward pass reads must itself be tagged, or a policy that saves the name recomputes.
         results = forward(operands, True)
         if "v" in operands:
