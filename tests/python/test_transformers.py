@@ -138,6 +138,12 @@ def test_packed_documents_equal_separate_ones(kind, with_offsets):
         assert ("q_offsets" if with_offsets else "q_segments") in call and "mask" not in call
 
 
+def test_offsets_keep_the_chunks_of_the_mask():
+    inputs, offsets = packed_batch(), torch.tensor([0, *DOCUMENTS]).cumsum(0).int()
+    got = tiny("llama4_text", "heedful")(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    torch.testing.assert_close(got.logits, tiny("llama4_text", "eager")(**inputs).logits)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
 def test_a_callers_own_dense_mask(dtype):
     visible = (torch.rand(2, 1, LENGTH, LENGTH) > 0.5) | torch.eye(LENGTH, dtype=torch.bool)

@@ -38,9 +38,11 @@ def _mask_options(
     return {"mask": mask} if mask.dtype == torch.bool else {"bias": mask}
 
 
-def _segments(offsets: Tensor, x: Tensor) -> Tensor:
+def _segments(offsets: Tensor, x: Tensor, chunks: Tensor | None) -> Tensor:
+    """An id for each document, or for each of its chunks."""
     rows = torch.arange(x.shape[0] * x.shape[1], dtype=offsets.dtype, device=x.device)
-    return torch.searchsorted(offsets, rows, right=True).view(x.shape[:2])
+    documents = torch.searchsorted(offsets, rows, right=True).view(x.shape[:2])
+    return documents if chunks is None else documents + (offsets.numel() + 1) * chunks
 
 
 def attention_forward(
@@ -83,9 +85,11 @@ def attention_forward(
 
     rows = q.shape[:2]
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
-        if output_attentions or any(name not in _POSITIONAL for name in options):
-            # Padding, masks, biases and weights are indexed by row, so the rows must stay as they are.
-            options.update(q_segments=_segments(cu_seq_lens_q, q), kv_segments=_segments(cu_seq_lens_k, k))
+        chunked = isinstance(attention_mask, Visibility) and attention_mask.chunked
+        if output_attentions or chunked or any(name not in _POSITIONAL for name in options):
+            # Padding, chunks, masks, biases and weights are indexed by row, so the rows must stay.
+            for name, offsets, x in (("q_segments", cu_seq_lens_q, q), ("kv_segments", cu_seq_lens_k, k)):
+                options[name] = _segments(offsets, x, options.get(name) if chunked else None)
         else:
             q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
             options = {"causal": options["causal"], "window": options["window"]}

@@ -22,6 +22,7 @@ class Visibility(Tensor):
 
     options: dict[str, Any]
     extent: tuple[int, int]  # T and S, without the cost of __torch_function__
+    chunked: bool  # as in Pattern
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,14 +38,16 @@ class Visibility(Tensor):
                 like = func(args[0].new_empty(0), *args[1:], **kwargs)
                 if like.is_floating_point():
                     options = tree_map_only(Tensor, lambda x: x.to(like.device), args[0].options)
-                    return _visibility(options, args[0].shape, like.dtype, like.device)
+                    return _visibility(options, args[0].shape, like.dtype, like.device, args[0].chunked)
             return func(*_real(args), **{key: _real(value) for key, value in kwargs.items()})
 
 
-def _visibility(options: dict[str, Any], shape: Any, dtype: torch.dtype, device: Any) -> Visibility:
+def _visibility(
+    options: dict[str, Any], shape: Any, dtype: torch.dtype, device: Any, chunked: bool = False
+) -> Visibility:
     # NaN, so that code which reads the memory behind PyTorch's back cannot pass for right.
     mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(Visibility)
-    mask.options, mask.extent = options, (shape[2], shape[3])
+    mask.options, mask.extent, mask.chunked = options, (shape[2], shape[3]), chunked
     return mask
 
 
@@ -135,6 +138,6 @@ def make_mask(
     if used is not None:
         options.update(_padding_options(used[:, keys].bool(), keep_form))
     hides_nothing = len(options) == 3 and not pattern.causal and pattern.left is None
-    return (
-        None if hides_nothing and allow_is_bidirectional_skip else _visibility(options, shape, dtype, device)
-    )
+    if hides_nothing and allow_is_bidirectional_skip:
+        return None
+    return _visibility(options, shape, dtype, device, pattern.chunked)

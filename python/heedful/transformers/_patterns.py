@@ -59,6 +59,7 @@ class Pattern:
         self.left: int | None = None
         self.right: int | None = None
         self.segments: Tensor | None = None  # (B, length), none negative
+        self.chunked = False  # whether the segments say more than where the documents are
 
     def add(self, function: MaskFunction, position_ids: Tensor | None = None) -> bool:
         """Whether the function is known. With `position_ids`, it sees those in place of the indices."""
@@ -82,6 +83,7 @@ class Pattern:
             self.left = _nearer(self.left, arguments["sliding_window"])
             self.right = _nearer(self.right, arguments["sliding_window"])
         elif factory == "chunked_overlay":
+            self.chunked = True
             positions = (
                 torch.arange(self.length, device=self.device) if position_ids is None else position_ids
             )
