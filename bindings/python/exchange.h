@@ -129,8 +129,9 @@ inline heedful_tensor exchanged_tensor(const char* name, nb::handle array) {
   nb::dlpack::dltensor view;
   if (exchange_api(array.type()).view(array.ptr(), &view) != 0) {
     const nb::python_error error;
+    const std::string reason = text_of(error.value());  // a stack trace may follow its first line
     throw Unreadable(std::string(name) + " on " + text_of(nb::getattr(array, "device")) +
-                     " cannot be read: " + text_of(error.value()));
+                     " cannot be read: " + reason.substr(0, reason.find('\n')));
   }
   const bool on_gpu = view.device.device_type == nb::device::cuda::value;
   if (!on_gpu && view.device.device_type != nb::device::cpu::value) {

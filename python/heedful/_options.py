@@ -244,7 +244,8 @@ def is_wide(out_dtype: object, q_dtype: object, float32: object) -> bool:
         return False
     if out_dtype == float32:
         return True
-    raise ValueError(f"out_dtype is {out_dtype}, but must be q's dtype, {q_dtype}, or {float32}")
+    shown = repr(out_dtype) if isinstance(out_dtype, str) else out_dtype
+    raise ValueError(f"out_dtype is {shown}, but must be q's dtype, {q_dtype}, or {float32}")
 
 
 def lists_options(function: Function) -> Function:

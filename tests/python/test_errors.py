@@ -62,6 +62,16 @@ def test_unknown_option():
 def test_out_dtype():
     with pytest.raises(ValueError, match=r"out_dtype is torch\.float16"):
         heedful.torch.attention(**qkv(), out_dtype=torch.float16)
+    with pytest.raises(ValueError, match="out_dtype is 'float32'"):
+        heedful.torch.attention(**qkv(), out_dtype="float32")
+
+
+def test_tensors_that_are_not_strided():
+    q, k, v = qkv().values()
+    with pytest.raises(ValueError, match=r"k is a nested tensor.* kv_offsets"):
+        heedful.torch.attention(q, torch.nested.as_nested_tensor(k, layout=torch.jagged), v)
+    with pytest.raises(ValueError, match=r"^v on cpu cannot be read: [^\n]*\Z"):
+        heedful.torch.attention(q, k, v.to_sparse())
 
 
 def test_slopes_that_want_a_gradient():

@@ -292,6 +292,9 @@ FP8, COS = Q.to(torch.float8_e4m3fn), torch.ones(4, 4)
     [
         (lambda: flash_attn.flash_attn_func(Q, Q, Q, 0.1, return_attn_probs=True), "dropout mask"),
         (lambda: flash_attn.flash_attn_func(Q, Q, Q, window_size=4), "window_size is 4"),
+        (lambda: flash_attn.flash_attn_func(Q, Q, Q, window_size=(None, 0)), "with -1 for no bound"),
+        (lambda: flash_attn.flash_attn_func(Q, Q, Q, softcap=None), "softcap is None"),
+        (lambda: flash_attn.flash_attn_with_kvcache(Q, Q, Q, cache_seqlens=[1, 2]), "an integer or a Tensor"),
         (lambda: flash_attn.flash_attn_qkvpacked_func(Q), r"qkv has shape .* \(batch, length, 3"),
         (lambda: v3.flash_attn_func(FP8, FP8, FP8), "q is .* fp8"),
         (lambda: v3.flash_attn_func(Q, Q, Q, k_descale=Q), "k_descale .* fp8"),

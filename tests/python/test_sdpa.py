@@ -171,6 +171,8 @@ def test_bad_heads_and_masks():
         HEEDFUL(*(x[None].bfloat16() for x in (q, k, k)))
     with pytest.raises(ValueError, match="must divide"):
         HEEDFUL(k, q, q, enable_gqa=True)
+    with pytest.raises(ValueError, match="causal is 'no'"):
+        HEEDFUL(q, q, q, is_causal="no")
     with pytest.raises(ValueError, match="int64"):
         HEEDFUL(q, q, q, torch.ones(5, 5, dtype=torch.int64))
 

@@ -153,6 +153,8 @@ def flash_attn_with_kvcache(
         lengths = cache_seqlens
     else:
         length = capacity if cache_seqlens is None else cache_seqlens
+        if isinstance(length, (list, tuple, float)):
+            raise ValueError(f"cache_seqlens is {length}, but must be an integer or a Tensor")
         if not 0 <= length <= most:
             raise ValueError(f"cache_seqlens is {length}, but must be from 0 to {most}, {because}")
         lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)

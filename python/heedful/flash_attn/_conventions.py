@@ -15,8 +15,14 @@ def shared_options(
     softcap: float,
     deterministic: bool = False,
 ) -> dict[str, Any]:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+    if (
+        not isinstance(window_size, (tuple, list))
+        or len(window_size) != 2
+        or any(side is None for side in window_size)
+    ):
         raise ValueError(f"window_size is {window_size!r}, but must be (left, right), with -1 for no bound")
+    if softcap is None:
+        raise ValueError("softcap is None, but must be a number, with 0 for no cap")
     left, right = window_size
     return {
         "scale": softmax_scale,

@@ -56,8 +56,11 @@ def _without_repeats(arrays: Arrays) -> Arrays:
 
 
 def checked(arrays: Arrays) -> Arrays:
-    if arrays.q.is_nested:
-        raise ValueError("q is a nested tensor; give its values(), with its offsets() as q_offsets")
+    if arrays.q.is_nested or arrays.k.is_nested:
+        name, side = ("q", "q") if arrays.q.is_nested else ("k", "kv")
+        raise ValueError(
+            f"{name} is a nested tensor; give its values(), with its offsets() as {side}_offsets"
+        )
     if arrays.alibi is not None and arrays.alibi.requires_grad and torch.is_grad_enabled():
         raise ValueError("alibi requires a gradient, but its slopes have none; detach them, or train a bias")
     if arrays.q.ndim > 4:

@@ -57,7 +57,7 @@ def _is_ready(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
 
 
 def _mask_options(attn_mask: Any, is_causal: bool, rank: int) -> dict[str, Any]:
-    options: dict[str, Any] = {"causal": True, "diagonal": 0} if is_causal else {}
+    options: dict[str, Any] = {"causal": is_causal, "diagonal": 0} if is_causal else {}
     if attn_mask is None:
         return options
     if type(attn_mask).__name__ == "CausalBias":  # by name, since its module takes seconds to import
