@@ -139,11 +139,11 @@ def attention(
         return None
     given = [tensor for tensor in arrays if tensor is not None]
     q, k, v, bias, sinks = arrays[:5]
-    if not _are_ordinary(given) or (q.ndim > 4 and _batch.batch_rank(arrays) > 2):
+    if not _are_ordinary(given) or q.is_meta or (q.ndim > 4 and _batch.batch_rank(arrays) > 2):
         return None
     try:
         problem = problem_of(arrays, settings)
-    except _native.Unreadable:  # a meta tensor, or one that torch.func has wrapped
+    except _native.Unreadable:  # such as a tensor that has outlived torch.func in its wrapper
         return None
     trains = is_grad_enabled() and _any_requires_grad(q, k, v, bias, sinks)
     results: tuple[Any, ...]
@@ -180,7 +180,7 @@ def plain_attention(
     if (
         (dtype is not bfloat16 and dtype is not float16)
         or (scale is not None and type(scale) is not float)
-        or (q.is_neg() or k.is_neg() or v.is_neg())
+        or (q.is_meta or q.is_neg() or k.is_neg() or v.is_neg())
         or _get_deterministic_algorithms()
     ):
         return None
