@@ -23,6 +23,7 @@ Describe: TypeAlias = Callable[[str, Any], Layout]
 
 DTYPES = {"bool": 1, "int32": 2, "int64": 3, "float16": 4, "bfloat16": 5, "float32": 6, "float64": 7}
 CPU = -1
+LARGEST_HEAD = 576
 RUN, MEASURE, PREPARE = 0, 1, 2
 ANY_BACKEND = 0
 

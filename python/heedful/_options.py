@@ -233,6 +233,17 @@ def needs_seed(arrays: Arrays, settings: Settings) -> bool:
     return settings.dropout > 0 and settings.seed is None and arrays.seeds is None
 
 
+def known_diagonal(arrays: Arrays, settings: Settings, queries: int, keys: int) -> int | None:
+    """How far each query's key position lies beyond its own row, if the host can tell without waiting."""
+    if arrays.diagonals is not None or arrays.q_offsets is not arrays.kv_offsets:
+        return None
+    if settings.diagonal is not None:
+        return settings.diagonal
+    if arrays.q_lengths is not arrays.kv_lengths:
+        return None
+    return keys - queries if arrays.q_lengths is None and arrays.q_offsets is None else 0
+
+
 def require_values(v: object) -> None:
     if v is None:
         raise ValueError("v is None, but must be an array; scores() gives the weights alone")

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from heedful import _batch, _shapes
-from heedful._options import Arrays, Settings, lists_options, require_values
+from heedful._options import Arrays, Settings, known_diagonal, lists_options, require_values
 from heedful.jax import _arguments
 from heedful.jax._attention import merge_operands
 from heedful.jax._call import Call, Named, to_arrays, vary, varying_axes
@@ -139,20 +139,9 @@ def _visible_pairs(queries: Side, keys: Side, arrays: Arrays, settings: Settings
     """Leaves out the early queries with the late keys, where no device's could see any device's."""
     pairs = tuple(itertools.product(range(queries.pieces), range(keys.pieces)))
     right = 0 if settings.causal else settings.window_right
-    if (
-        len(pairs) < 4
-        or right is None
-        or arrays.diagonals is not None
-        or arrays.q_offsets is not arrays.kv_offsets
-    ):
+    diagonal = known_diagonal(arrays, settings, queries.length, keys.length)
+    if len(pairs) < 4 or right is None or diagonal is None:
         return pairs
-    diagonal = settings.diagonal
-    if diagonal is None:
-        if arrays.q_lengths is not arrays.kv_lengths:
-            return pairs
-        diagonal = (
-            keys.length - queries.length if arrays.q_lengths is None and arrays.q_offsets is None else 0
-        )
     hidden = queries.padded_length // 2 + diagonal + right <= keys.padded_length // 2
     return tuple(pair for pair in pairs if not (hidden and pair == (0, 1)))
 

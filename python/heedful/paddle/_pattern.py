@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from heedful._abi import LARGEST_HEAD
 from heedful.paddle._attention import dtype_name
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_LARGEST_HEAD = 576
 
 
 class Operand(NamedTuple):
@@ -151,7 +151,7 @@ def _is_servable(match: Match) -> bool:
         q[:-3] == k[:-3] == v[:-3]
         and k[-3] == v[-3] in (1, q[-3])
         and q[-3] != 0
-        and all(1 <= size <= _LARGEST_HEAD for size in (q[-1], v[-1]))
+        and all(1 <= size <= LARGEST_HEAD for size in (q[-1], v[-1]))
         and dtype in _FLOATS
         and all(dtype_name(value.dtype) == dtype for value in (*sources, match.ops[-1].result(0)))
         and all(dtype_name(op.result(0).dtype) in at_least_as_fine for op in match.ops)

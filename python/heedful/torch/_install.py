@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._abi import LARGEST_HEAD
 from heedful.torch._dtensor import is_dtensor
 from heedful.torch._sdpa import scaled_dot_product_attention
 
 _NAME = "scaled_dot_product_attention"
-_LARGEST_HEAD = 576
 
 
 def _reason_to_leave(query: Any, key: Any, value: Any) -> str | None:
@@ -32,8 +32,8 @@ def _reason_to_leave(query: Any, key: Any, value: Any) -> str | None:
         return "it is in float64 on a GPU"
     if not (query.ndim and value.ndim):
         return "it has a tensor of no axes"
-    if not (0 < query.shape[-1] <= _LARGEST_HEAD and 0 < value.shape[-1] <= _LARGEST_HEAD):
-        return f"its head size is not from 1 to {_LARGEST_HEAD}"
+    if not (0 < query.shape[-1] <= LARGEST_HEAD and 0 < value.shape[-1] <= LARGEST_HEAD):
+        return f"its head size is not from 1 to {LARGEST_HEAD}"
     placements = query.placements if is_dtensor(query) else ()  # type: ignore[attr-defined]
     if placements and any(place.is_shard(query.ndim - 2) for place in placements):
         return (

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from heedful._options import Arrays, Settings, is_wide, lists_options, read_options, require_values
+from heedful._options import Arrays, is_wide, known_diagonal, lists_options, read_options, require_values
 from heedful.torch._attention import checked, seeded
 from heedful.torch.context_parallel._layout import Layout
 from heedful.torch.context_parallel._operators import ring_attention
@@ -44,17 +44,6 @@ def _check_shards(arrays: Arrays, layout: Layout, kv_layout: Layout) -> None:
         raise ValueError(
             "context parallelism does not offer a bias or mask with offsets; give the documents as segments"
         )
-
-
-def _known_diagonal(arrays: Arrays, settings: Settings, queries: int, keys: int) -> int | None:
-    """How far each query's key position lies beyond its own row, if the host can tell without waiting."""
-    if arrays.diagonals is not None or arrays.q_offsets is not arrays.kv_offsets:
-        return None
-    if settings.diagonal is not None:
-        return settings.diagonal
-    if arrays.q_lengths is not arrays.kv_lengths:
-        return None
-    return keys - queries if arrays.q_lengths is None and arrays.q_offsets is None else 0
 
 
 @overload
@@ -104,6 +93,6 @@ def attention(
     _check_shards(arrays, layout, kv_layout)
     arrays = seeded(checked(arrays), settings)
     lengths = layout.length, kv_layout.length
-    ring = layout._group_name, *lengths, _known_diagonal(arrays, settings, *lengths)
+    ring = layout._group_name, *lengths, known_diagonal(arrays, settings, *lengths)
     out, lse, _ = ring_attention(*arrays, *settings, *ring, is_wide(out_dtype, arrays.q.dtype, torch.float32))
     return (out, lse) if return_lse else out
