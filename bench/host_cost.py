@@ -40,6 +40,8 @@ def compare(title: str, train: bool, backward: bool) -> None:
         heads_first,
     )
     add("attention", lambda: heedful.torch.attention(q, k, v, causal=True), list(rows_first))
+    # Any other option, even one that changes nothing, turns a call away from the short cut.
+    add("with options", lambda: heedful.torch.attention(q, k, v, causal=True, dropout=0.0), list(rows_first))
     add("drop-in", lambda: drop_in(qt, kt, vt, is_causal=True, enable_gqa=True), heads_first)
     rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(7)]
     medians = {name: statistics.median(times[name] for times in rounds) for name in calls}
