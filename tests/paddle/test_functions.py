@@ -191,6 +191,10 @@ def test_explain():
             lambda q, k, v: hp.attention(q, k, v, kv_lengths=paddle.to_tensor([1, 10])),
             r"kv_lengths\[1\] is 10",
         ),
+        (
+            lambda q, k, v: hp.attention(q, k, v, alibi=paddle.to_tensor(normal(4), stop_gradient=False)),
+            "alibi requires a gradient",
+        ),
         (lambda q, k, v: hp.merge([q, k], [q[..., 0]] * 2), r"lses\[0\] has shape"),
         (
             lambda q, k, v: hp.scaled_dot_product_attention(q, k, v, q, is_causal=True),
