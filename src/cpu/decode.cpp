@@ -4,7 +4,9 @@
 // thread count. A task takes one piece for some key heads, and all the queries of a group meet each key
 // together. A second step merges the pieces in order.
 #include <algorithm>
+#include <bitset>
 
+#include "cpu/cache_tile.h"
 #include "cpu/passes.h"
 #include "cpu/softmax_ends.h"
 
@@ -51,46 +53,6 @@ struct DecodeTask {
   int kv_heads = 0;
 };
 
-// One tile of K or V for one head.
-class CacheTile {
- public:
-  void locate(const Problem& problem, const View& cache, const Sequence& sequence, int64_t kv_head,
-              Range keys) {
-    keys_ = keys;
-    const int64_t step = cache.row * size_of(cache.dtype);
-    for_each_stretch(problem, cache, sequence, kv_head, keys,
-                     [&](int32_t key, int count, const Matrix& stretch) {
-                       const char** const rows = rows_.data() + (key - keys.begin);
-                       const char* row = static_cast<const char*>(stretch.data);
-                       for (int j = 0; j < count; ++j, row += step) rows[j] = row;
-                     });
-    std::fill(rows_.begin() + keys.size(), rows_.end(), rows_[keys.size() - 1]);
-  }
-
-  Ahead ahead(const View& cache, int columns) const {
-    return {rows_.data(), cache.column == 1 ? columns * size_of(cache.dtype) : 0};
-  }
-
-  // In place if the rows are whole strips of words, or else through `staging`.
-  template <class Real>
-  CacheRows read(const Kernels<Real>& kernels, const View& cache, int columns, Rows<Real> staging) {
-    const int whole = round_up(columns, kStrip * kernels.per_word);
-    if (cache.column == 1 && columns == whole) return {rows_.data(), cache.dtype, keys_.size(), columns};
-    for (int j = 0; j < kDecodeTile; ++j) {
-      const Rows<Real> row = from_row(staging, lesser(j, keys_.size() - 1));
-      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read
-      if (j < keys_.size())
-        kernels.load_words({const_cast<char*>(rows_[j]), cache.dtype, 0, cache.column}, 1, columns, row);
-      rows_[j] = reinterpret_cast<const char*>(row.data);
-    }
-    return {rows_.data(), kDType<Real>, keys_.size(), whole};
-  }
-
- private:
-  Range keys_;
-  std::array<const char*, kDecodeTile> rows_{};
-};
-
 template <class Real>
 class alignas(kCacheLine) DecodeWorker {
  public:
@@ -100,11 +62,13 @@ class alignas(kCacheLine) DecodeWorker {
         kernels_(shared.kernels),
         partials_(partials),
         group_(problem_.group()),
+        part_keys_(greater(kDecodeTile / kv_heads / kDecodePart, 1) * kDecodePart),
         strips_(call.take<Strip>(kv_heads * group_)),
         queries_(take_rows<Real>(call, kv_heads * group_ * partials.queries,
                                  pitch_for(ceil_div(problem_.head_dim, kernels_.per_word)))),
-        logits_(take_rows<Real>(call, group_ * partials.queries, kDecodeTile)),
-        rescale_(call.take<Real>(group_ * partials.queries)),
+        // Packing the last part's weights reads into one more row.
+        logits_(take_rows<Real>(call, kv_heads * group_ * partials.queries + 1, kDecodeTile)),
+        rescale_(call.take<Real>(kv_heads * group_ * partials.queries)),
         staging_(
             take_rows<Real>(call, kDecodeTile, pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
 
@@ -113,16 +77,15 @@ class alignas(kCacheLine) DecodeWorker {
     // Each step fetches what the next will read, so it runs only once the next is known.
     Step* step = nullptr;
     for_each_key_tile(task.keys, kDecodeTile, [&](Range keys) {
-      for (int index = 0; index < task.kv_heads; ++index) {
-        if (!sees_any(task, index, keys)) continue;
-        Step& next = steps_[step == steps_.data() ? 1 : 0];
-        next.index = index;
-        next.keys = keys;
-        next.k.locate(problem_, problem_.k, task.sequence, task.first_kv_head + index, keys);
-        next.v.locate(problem_, problem_.v, task.sequence, task.first_kv_head + index, keys);
-        if (step != nullptr) attend(task, *step, next);
-        step = &next;
-      }
+      Step& next = steps_[step == steps_.data() ? 1 : 0];
+      next.is_seen.reset();
+      for (int index = 0; index < task.kv_heads; ++index) next.is_seen[index] = sees_any(task, index, keys);
+      if (next.is_seen.none()) return;
+      next.keys = keys;
+      next.k.locate(problem_, task.sequence, task.first_kv_head, task.kv_heads, keys);
+      next.v.locate(problem_, task.sequence, task.first_kv_head, task.kv_heads, keys);
+      if (step != nullptr) attend(task, *step, next);
+      step = &next;
     });
     if (step != nullptr) attend(task, *step, *step);
   }
@@ -155,9 +118,11 @@ class alignas(kCacheLine) DecodeWorker {
 
  private:
   struct Step {
-    int index = 0;  // of the key head, within the task
-    Range keys;
+    explicit Step(const Problem& problem) : k(problem.k, problem.head_dim), v(problem.v, problem.value_dim) {}
+
     CacheTile k, v;
+    Range keys;
+    std::bitset<kMostHeads> is_seen;  // by key head, within the task
   };
 
   std::span<const Strip> group_of(int index) const {
@@ -185,30 +150,53 @@ class alignas(kCacheLine) DecodeWorker {
     });
   }
 
+  // Calls visit(key head, first key, rows, ahead) for a few keys of each head in turn. One head's rows alone
+  // would be far apart, and evict one another from the caches and the TLB.
+  template <class Visit>
+  void for_each_part(const DecodeTask& task, const Step& step, CacheTile& tile, const CacheTile& next,
+                     Visit visit) {
+    for_each_key_tile({0, step.keys.size()}, part_keys_, [&](Range part) {
+      const bool last = part.end == step.keys.size();
+      fetcher_.start(last ? next : tile, last ? 0 : part.end);
+      for (int index = 0; index < task.kv_heads; ++index) {
+        if (!step.is_seen[index]) continue;
+        visit(index, part.begin, tile.read(kernels_, index, part, staging_), fetcher_.take(part_keys_));
+      }
+    });
+  }
+
   void attend(const DecodeTask& task, Step& step, const Step& next) {
-    const Sequence& sequence = task.sequence;
-    const int64_t kv_head = task.first_kv_head + step.index;
-    const auto rows = static_cast<int>(group_ * sequence.q_length);
-    const int64_t first = partials_.row(task.piece, kv_head * group_, sequence);
+    const int64_t rows = group_ * task.sequence.q_length;
+    const int64_t first = partials_.row(task.piece, task.first_kv_head * group_, task.sequence);
+    for_each_part(task, step, step.k, step.v, [&](int index, int key, const CacheRows& keys, Ahead ahead) {
+      kernels_.decode_logits(from_row(queries_, index * rows), static_cast<int>(rows), keys,
+                             static_cast<Real>(problem_.scale), from_row(logits_, index * rows).data + key,
+                             ahead);
+    });
+    for (int index = 0; index < task.kv_heads; ++index) {
+      if (step.is_seen[index]) weigh(task.sequence, index, step.keys, first + index * rows);
+    }
+    for_each_part(task, step, step.v, next.k, [&](int index, int key, const CacheRows& values, Ahead ahead) {
+      kernels_.decode_values(from_row(logits_, index * rows).data + key, static_cast<int>(rows), values,
+                             key == 0 ? rescale_ + index * rows : nullptr,
+                             from_row(partials_.out, first + index * rows), ahead);
+    });
+  }
+
+  // Turns one key head's logits into weights.
+  void weigh(const Sequence& sequence, int index, Range keys, int64_t first_partial) {
+    const int64_t rows = group_ * sequence.q_length;
     const auto for_each_head = [&](auto visit) {
-      int64_t row = 0;
-      for (const Strip& strip : group_of(step.index))
+      int64_t row = index * rows;
+      for (const Strip& strip : group_of(index))
         visit(strip, from_row(logits_, std::exchange(row, row + sequence.q_length)));
     };
-
-    kernels_.decode_logits(from_row(queries_, int64_t{step.index} * rows), rows,
-                           step.k.read(kernels_, problem_.k, problem_.head_dim, staging_),
-                           static_cast<Real>(problem_.scale), logits_.data,
-                           next.k.ahead(problem_.k, problem_.head_dim));
-    for_each_head([&](const Strip& strip, Rows<Real> logits) { modify(sequence, strip, step.keys, logits); });
-    kernels_.decode_softmax(logits_.data, rows, {partials_.maximum + first, partials_.sum + first, rescale_});
-    if (problem_.dropout.threshold > 0) {
-      for_each_head(
-          [&](const Strip& strip, Rows<Real> weights) { drop(sequence, strip, step.keys, weights); });
-    }
-    kernels_.decode_values(logits_.data, rows,
-                           step.v.read(kernels_, problem_.v, problem_.value_dim, staging_), rescale_,
-                           from_row(partials_.out, first), next.v.ahead(problem_.v, problem_.value_dim));
+    for_each_head([&](const Strip& strip, Rows<Real> logits) { modify(sequence, strip, keys, logits); });
+    kernels_.decode_softmax(
+        from_row(logits_, index * rows).data, static_cast<int>(rows),
+        {partials_.maximum + first_partial, partials_.sum + first_partial, rescale_ + index * rows});
+    if (problem_.dropout.threshold > 0)
+      for_each_head([&](const Strip& strip, Rows<Real> weights) { drop(sequence, strip, keys, weights); });
   }
 
   void modify(const Sequence& sequence, const Strip& strip, Range keys, Rows<Real> logits) const {
@@ -251,12 +239,14 @@ class alignas(kCacheLine) DecodeWorker {
   const Kernels<Real>& kernels_;
   const Partials<Real>& partials_;
   int64_t group_;
+  int part_keys_;  // the same for every task, since it orders the sums
   Strip* strips_;  // one for each head of the task
   Rows<Real> queries_;
   Rows<Real> logits_;
   Real* rescale_;
   Rows<Real> staging_;
-  std::array<Step, 2> steps_;
+  std::array<Step, 2> steps_{Step(problem_), Step(problem_)};
+  CacheTile::Fetcher fetcher_;
 };
 
 template <class Real>

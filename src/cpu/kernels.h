@@ -18,6 +18,7 @@ constexpr int kPanelStrips = 4;
 constexpr int kPanel = kPanelStrips * kStrip;  // lanes of one product
 constexpr int kKeyTile = 96;
 constexpr int kDecodeTile = 64;
+constexpr int kDecodePart = 16;  // the fewest keys of a tile that its products take at once
 
 // Rows of a floating tensor; strides are in elements.
 struct Matrix {
@@ -107,7 +108,7 @@ struct Saved {
 
 // Keys or values of a cache, read in place. Columns are adjacent.
 struct CacheRows {
-  const char* const* rows;  // kDecodeTile of them; the last real one is repeated
+  const char* const* rows;  // the last real one is repeated, up to a multiple of kDecodePart
   DType dtype;
   int count;
   int columns;  // a multiple of kStrip words
@@ -115,7 +116,7 @@ struct CacheRows {
 
 // Memory that a decode step fetches for a later one.
 struct Ahead {
-  const char* const* rows;  // kDecodeTile of them
+  const char* const* rows;  // as many as that step reads
   int bytes;
 };
 
@@ -152,8 +153,8 @@ struct Kernels {
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
   void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
 
-  // In these three, a row of logits or weights is one query and has kDecodeTile keys. The last overwrites the
-  // weights.
+  // In these three, a row of logits or weights is one query and has kDecodeTile keys. The products take a
+  // part of them. The last overwrites the weights, and rescales nothing if `rescale` is null.
   void (*decode_logits)(Rows<Real> queries, int rows, const CacheRows& keys, Real scale, Real* logits,
                         Ahead ahead);
   void (*decode_softmax)(Real* logits, int rows, Running<Real> running);

@@ -50,7 +50,7 @@ class Decoding {
     constexpr int kNarrow = Isa::kPerWord * kWidth;
     if constexpr (Isa::kPerWord == 2) {
       for (Real* row = weights; row < weights + int64_t{rows} * kDecodeTile; row += kDecodeTile) {
-        for (int j = 0; j < kDecodeTile; j += 2 * kWidth) {
+        for (int j = 0; j < values.count; j += 2 * kWidth) {
           Isa::store(row + j / 2, Isa::side_by_side(Isa::load(row + j), Isa::load(row + j + kWidth)));
         }
       }
@@ -60,12 +60,13 @@ class Decoding {
       in_groups(rows, [&]<int kRows>(int64_t row, Count<kRows>) {
         const Real* const from = weights + row * kDecodeTile;
         const Rows<Real> to{out.data + row * out.pitch, out.pitch};
+        const Real* const factors = rescale == nullptr ? nullptr : rescale + row;
         int c = 0;
         for (; c + kWide <= values.columns; c += kWide) {
-          value_block<T, kRows, kWide / kWidth>(from, values, c, rescale + row, to, pacer);
+          value_block<T, kRows, kWide / kWidth>(from, values, c, factors, to, pacer);
         }
         for (; c < values.columns; c += kNarrow)
-          value_block<T, kRows, kNarrow / kWidth>(from, values, c, rescale + row, to, pacer);
+          value_block<T, kRows, kNarrow / kWidth>(from, values, c, factors, to, pacer);
       });
     });
   }
@@ -79,14 +80,16 @@ class Decoding {
   struct Pacer {
     Ahead ahead;
     int passes;
-    int wait = 1;
+    int owed = 0;
 
-    // For each key of each pass.
-    HEEDFUL_FORCE_INLINE void tick() {
-      if (--wait > 0) return;
-      wait = passes;
-      const char* const row = *ahead.rows++;
-      for (int byte = 0; byte < ahead.bytes; byte += kCacheLine) __builtin_prefetch(row + byte, 0, 2);
+    // Each pass calls it as it goes through the keys.
+    HEEDFUL_FORCE_INLINE void advance(int keys) {
+      for (owed += keys; owed >= passes; owed -= passes) {
+        const char* const row = *ahead.rows++;
+        _Pragma("GCC unroll 4") for (int byte = 0; byte < ahead.bytes; byte += kCacheLine) {
+          __builtin_prefetch(row + byte, 0, 2);
+        }
+      }
     }
   };
 
@@ -118,12 +121,12 @@ class Decoding {
     constexpr int kKeys = kSums / kRows;
     const int words = keys.columns / Isa::kPerWord;
     for (int first = 0; first < keys.count; first += kKeys) {
-      for (int j = 0; j < kKeys; ++j) pacer.tick();
+      pacer.advance(kKeys);
       Vec sums[kSums] = {};
-      for (int c = 0; c < words; c += kWidth) {
+      _Pragma("GCC unroll 2") for (int c = 0; c < words; c += kWidth) {
         Vec query[kRows];
         HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-          query[r] = Isa::load(queries.data + r * queries.pitch + c);
+          query[r] = Isa::in_register(Isa::load(queries.data + r * queries.pitch + c));
         }
         HEEDFUL_UNROLLED for (int j = 0; j < kKeys; ++j) {
           const Vec key = Isa::read(reinterpret_cast<const T*>(keys.rows[first + j]) + c);
@@ -143,38 +146,48 @@ class Decoding {
     shared_pacer = pacer;
   }
 
+  // For one word of weights in each row.
+  template <class T, int kRows, int kVectors>
+  static HEEDFUL_FORCE_INLINE void add_values(Vec (&sums)[kRows][kVectors], const Real* weights,
+                                              const char* const* rows, int column) {
+    Vec value[kVectors];
+    HEEDFUL_UNROLLED for (int key = 0; key < Isa::kPerWord; ++key) {
+      const T* const row = reinterpret_cast<const T*>(rows[key]) + column / Isa::kPerWord;
+      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += Isa::kPerWord) {
+        value[v + key] = Isa::read(row + v / Isa::kPerWord * kWidth);
+      }
+    }
+    if constexpr (Isa::kPerWord == 2) {
+      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::stack_unordered(value[v], value[v + 1]);
+    }
+    HEEDFUL_UNROLLED for (int64_t r = 0; r < kRows; ++r) {
+      const Vec weight = Isa::splat(Isa::template load<Real>(weights + r * kDecodeTile));
+      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::dot(sums[r][v], weight, value[v]);
+    }
+  }
+
   template <class T, int kRows, int kVectors>
   static __attribute__((noinline)) void value_block(const Real* weights, CacheRows values, int column,
                                                     const Real* rescale, Rows<Real> out,
                                                     Pacer& shared_pacer) {
     Pacer pacer = shared_pacer;
+    constexpr int kRun = 4;
     Vec sums[kRows][kVectors] = {};
-    for (int j = 0; j < values.count; j += Isa::kPerWord) {
-      Vec value[kVectors];
-      HEEDFUL_UNROLLED for (int key = 0; key < Isa::kPerWord; ++key) {
-        pacer.tick();
-        const T* const row = reinterpret_cast<const T*>(values.rows[j + key]) + column / Isa::kPerWord;
-        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += Isa::kPerWord) {
-          value[v + key] = Isa::read(row + v / Isa::kPerWord * kWidth);
-        }
-      }
-      if constexpr (Isa::kPerWord == 2) {
-        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::stack_unordered(value[v], value[v + 1]);
-      }
-      HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-        const Vec weight =
-            Isa::splat(Isa::template load<Real>(weights + r * kDecodeTile + j / Isa::kPerWord));
-        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) sums[r][v] =
-            Isa::dot(sums[r][v], weight, value[v]);
+    // Keys past the count have no weight.
+    for (int64_t first = 0; first < values.count; first += kRun) {
+      pacer.advance(kRun);
+      HEEDFUL_UNROLLED for (int j = 0; j < kRun; j += Isa::kPerWord) {
+        add_values<T>(sums, weights + (first + j) / Isa::kPerWord, values.rows + first + j, column);
       }
     }
     HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
       if constexpr (Isa::kPerWord == 2) {
         HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::restore_order(sums[r][v], sums[r][v + 1]);
       }
+      const Vec factor = Isa::splat(rescale == nullptr ? 1 : rescale[r]);
       HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
         Real* const to = out.data + r * out.pitch + column + v * kWidth;
-        Isa::store(to, Isa::load(to) * rescale[r] + sums[r][v]);
+        Isa::store(to, Isa::load(to) * factor + sums[r][v]);
       }
     }
     shared_pacer = pacer;

@@ -54,6 +54,14 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
 
   static HEEDFUL_FORCE_INLINE Vec splat(Real x) { return x - Vec{}; }
 
+  // Keeps the compiler from loading x again for each use.
+  static HEEDFUL_FORCE_INLINE Vec in_register(Vec x) {
+#ifdef __x86_64__
+    asm("" : "+v"(x));
+#endif
+    return x;
+  }
+
   // 0, 1, 2, ...
   template <class T>
   static HEEDFUL_FORCE_INLINE T lane_numbers() {
