@@ -44,14 +44,6 @@ Tiling choose_tiling(const Problem& problem, int shared_bytes) {
   return t;
 }
 
-// K and V that are read once can leave the L2 cache first, which spares writing back what it holds. On an
-// H200 that gained 2 us on 128 MiB, but lost 4% from 512 MiB on.
-bool spares_cache(const Problem& problem, const Tiling& t, const DeviceInfo& device) {
-  const int64_t key_bytes = problem.kv_heads * (t.head_dim + t.value_dim) * size_of(t.dtype);
-  const int64_t keys = problem.sequences() * usual_length(problem, problem.keys);
-  return usual_rows(problem) <= t.rows() && keys <= 4 * device.l2_bytes / key_bytes;
-}
-
 // Sets the shares, and says whether a line may lie in several.
 bool deal(Params& params, const Tiling& t, const DeviceInfo& device) {
   const Problem& problem = params.problem;
@@ -134,7 +126,8 @@ void decode(Launcher& launcher, const Problem& problem, const Results& results) 
     params.kv_heads = Divisor(problem.kv_heads);
     params.mask_block_keys = Divisor(problem.mask_block_keys);
     params.inner_batch = Divisor(problem.inner_batch);
-    params.keys_leave_first = spares_cache(problem, t, device);
+    // That spares writing back what the L2 cache holds, if K and V are read only once.
+    params.keys_leave_first = usual_rows(problem) <= t.rows();
     params.idle_rounds = device.arch >= 90 ? 1 : 0;
     const bool splits = deal(params, t, device);
     const int64_t merge_threads = splits ? plan_merge(launcher.call(), params, t) : 0;
