@@ -68,6 +68,13 @@ struct Request {
   bool is_passed_over = false;  // only the reason is wanted, so nothing should be compiled to find it
 };
 
+// A bias that is the same for all of a row's keys changes no weight. Summing its gradient would give only
+// rounding errors.
+inline bool bias_gradient_vanishes(const Problem& problem, const Gradients& gradients) {
+  return gradients.d_bias.given() && gradients.d_bias.column == 0 && !problem.sinks.given() &&
+         !gradients.d_lse.given();
+}
+
 // Any size of the problem may be 0, except that heads, kv_heads and the head sizes are at least 1.
 class Backend {
  public:

@@ -173,7 +173,7 @@ class alignas(kCacheLine) BackwardWorker {
       if (sums_.d_bias.given() && sums_.d_bias.has_keys()) {
         sums_.d_bias.add(link.copy, logits_.sequence().batch, logits_.strips()[s], tile.keys,
                          logits_.rows_of(d_scores));
-      } else if (sums_.d_bias.given()) {
+      } else if (sums_.d_bias.given() && !bias_gradient_vanishes(problem_, gradients_)) {
         add_lines(kernels_, d_scores, row_sums_.data() + s * kStrip);
       }
       if (problem_.softcap > 0) kernels_.scale_by(d_scores, logits_.lines(slopes_, tile, s).data);

@@ -80,6 +80,16 @@ TEST_F(Values, NanInAnUnusedCacheChangesNoBit) {
 
 TEST_F(Values, AnFp32OutputGradientCancelsOnASingleKey) { expect_right("T=200 S=1 fp32=d_out,out"); }
 
+TEST_F(Values, ABiasThatAllKeysShareHasNoGradient) {
+  for (const char* bias : {"1,1,1,1", "B,H,T,1 layout=odd"}) {
+    const Arrays results = expect_right(text("B=2 H=2 T=150 bias=", bias));
+    if (results.empty()) continue;
+    const std::vector<double>& d_bias = results.at("d_bias").values;
+    EXPECT_EQ(std::ranges::count(d_bias, 0.0), std::ssize(d_bias)) << bias;
+  }
+  for (const char* rival : {"sinks=H", "d_lse=1"}) expect_right(text("H=2 T=150 bias=1,H,T,1 ", rival));
+}
+
 TEST_F(Values, DropoutOfOneGivesZeros) {
   for (const auto& [name, array] : expect_right("T=70 dropout=1")) {
     if (name.starts_with("lse")) continue;

@@ -177,7 +177,7 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   Results results = given_results;
   results.out = readable(launcher, results.out, results.out.dtype, out_extents);
 
-  Gradients gradients = given_gradients;
+  Gradients gradients = without_vanishing_bias(launcher, given, given_gradients);
   const DType type = gradient_type(problem, gradients);
   const auto d_q = Destination::of_rows(call, gradients.d_q, type, query_extents(problem, problem.head_dim));
   const auto d_k = Destination::of_rows(call, gradients.d_k, type, key_extents(problem, problem.head_dim));

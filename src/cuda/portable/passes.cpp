@@ -235,7 +235,7 @@ void forward(Launcher& launcher, const Problem& problem, const Results& results)
 
 void backward(Launcher& launcher, const Problem& problem, const Results& results,
               const Gradients& gradients) {
-  Kernels(launcher, problem, results).backward(gradients);
+  Kernels(launcher, problem, results).backward(without_vanishing_bias(launcher, problem, gradients));
 }
 
 void weights(Launcher& launcher, const Problem& problem, const Results& results, const View& weights) {

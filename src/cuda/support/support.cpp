@@ -242,6 +242,16 @@ void sinks_gradient_from_deltas(Launcher& launcher, const Problem& problem, cons
                   params);
 }
 
+Gradients without_vanishing_bias(Launcher& launcher, const Problem& problem, Gradients gradients) {
+  if (!bias_gradient_vanishes(problem, gradients)) return gradients;
+  View zero{.dtype = DType::kFloat32};
+  zero.data = launcher.call().take<float>(kPiece);
+  launcher.zero(zero.data, kPiece * sizeof(float));
+  copy(launcher, zero, gradients.d_bias, score_extents(problem, gradients.d_bias));
+  gradients.d_bias = {};
+  return gradients;
+}
+
 void merge(Launcher& launcher, const MergeProblem& problem, const Results& merged) {
   launch_merge(launcher, "support::Merge", problem, merged.out, merged.lse);
 }

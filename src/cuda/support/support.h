@@ -52,6 +52,9 @@ void sinks_gradient(Launcher& launcher, const Problem& problem, const Results& r
 void sinks_gradient_from_deltas(Launcher& launcher, const Problem& problem, const Results& results,
                                 const View& deltas, const View& d_sinks);
 
+// Writes zeros to a d_bias that vanishes, and returns the gradients that are left to compute.
+Gradients without_vanishing_bias(Launcher& launcher, const Problem& problem, Gradients gradients);
+
 // Takes workspace for an fp32 tensor shaped like lse.
 View compact_row_values(Call& call, const Problem& problem);
 
