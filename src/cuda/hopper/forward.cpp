@@ -40,10 +40,7 @@ void forward(Launcher& launcher, const Problem& given, const Results& results) {
       .schedule = planned.schedule,
   };
   KernelSpec spec = variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", problem, tiles);
-  spec.set("kOutType", results.out.dtype)
-      .set("kQueryStages", tiles.query_stages)
-      .set("kPageRows", paged)
-      .set("kEarlyWeights", tiles.early_weights);
+  spec.set("kOutType", results.out.dtype).set("kQueryStages", tiles.query_stages).set("kPageRows", paged);
   launcher.launch(spec, persistent_grid(planned.blocks, tiles.query_tile / 64), params);
   out.finish(launcher);
 }

@@ -81,7 +81,6 @@ KeyStreamTiles choose_forward_tiles(const Problem& problem) {
     if (!bias_is_tiled(problem) && typical.kv_length <= 80) tiles.key_tile = 80;
     if (!bias_is_tiled(problem) && typical.kv_length > 128 && typical.kv_length <= 224) tiles.key_tile = 112;
   }
-  let_sweep_change("forward.early_weights", tiles.early_weights);
   let_sweep_change("forward.query_tile", tiles.query_tile);
   let_sweep_change("forward.key_tile", tiles.key_tile);
   if (tiles.query_tile == 192) tiles.helper_registers = 32;

@@ -12,7 +12,6 @@ struct KeyStreamTiles {
   int key_tile = 128;
   int stages = 2;
   int query_stages = 1;
-  int early_weights = 0;
   int helper_registers = 40;
 };
 

@@ -68,7 +68,7 @@ struct Forward {
       issue_scores();
       Softmax::Exponent exponent;
       prepare_softmax<0>(exponent);
-      take_weights(exponent, 0);
+      take_weights(exponent);
 
       Cursor<Config::kStages> value_use;
       bool accumulate = false;
@@ -91,11 +91,6 @@ struct Forward {
         issue_output(value_use, accumulate);
         turns.pass();
         const Softmax::Rescale rescale = prepare_softmax<1>(exponent);
-        if constexpr (Config::kEarlyWeights > 0) {
-          softmax_.exponentiate(scores_, exponent, 0, Config::kEarlyWeights);
-          pin(scores_);
-          control_.values.end_basic_block(value_use);
-        }
         finish<0>(out_, weights_);
         control_.values.release(value_use);
         if (first) {
@@ -104,7 +99,7 @@ struct Forward {
           rescale.apply(out_);
         }
         accumulate = !first;
-        take_weights(exponent, Config::kEarlyWeights);
+        take_weights(exponent);
       }
 
       issue_output(value_use, accumulate);
@@ -165,8 +160,8 @@ struct Forward {
     }
 
     // The exponentials bound this, and leave room for the sums and the rounding between them.
-    HEEDFUL_DEVICE void take_weights(const Softmax::Exponent& exponent, int done) {
-      softmax_.exponentiate(scores_, exponent, done);
+    HEEDFUL_DEVICE void take_weights(const Softmax::Exponent& exponent) {
+      softmax_.exponentiate(scores_, exponent);
       if constexpr (Config::kDropout) drop(scores_, place(), dropout_, params_.constants);
       pack_operands<kType>(weights_, scores_);
     }

@@ -74,10 +74,9 @@ class Softmax {
   }
 
   template <int kCount>
-  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], const Exponent& exponent, int begin = 0,
-                                   int end = kCount) {
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], const Exponent& exponent) {
     HEEDFUL_UNROLL
-    for (int i = begin; i < end; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       scores[i] = fast_exp2(multiply_add(scores[i], exponent.factor, exponent.offsets[half_of(i)]));
       sum_[half_of(i)] += scores[i];
     }
