@@ -72,8 +72,9 @@ def test_peak_memory_is_linear(device, option):
 
 
 def test_a_shared_bias_gradient_needs_no_copy_for_each_sequence(device):
-    problem = qkv(device, batch=(16,), queries=512, heads=1, kv_heads=1, dim=16)
-    bias = randn(1, 1, 512, 512, device=device).requires_grad_()
+    length = 512 if device.type == "cpu" else 2048  # so that the bias outweighs the workspace
+    problem = qkv(device, batch=(16,), queries=length, heads=1, kv_heads=1, dim=16)
+    bias = randn(1, 1, length, length, device=device).requires_grad_()
     assert peak_bytes(lambda: attention(**problem, bias=bias).sum().backward(), device) < 8 * bias.nbytes
 
 

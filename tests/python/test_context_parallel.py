@@ -187,16 +187,13 @@ def scaled_dot_product_attention(q, k, v, is_causal):
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal)[0]
 
 
-def check_pytorchs_own(device, ranks):
-    """PyTorch's ring, with heedful as its flash implementation."""
+def check_pytorchs_own(ranks):
+    """PyTorch's ring, with heedful as its flash implementation. On a GPU, gloo crashes in its all-gather."""
     from torch.distributed.tensor import experimental, init_device_mesh
 
-    mesh, layout = init_device_mesh(device, (ranks,)), Layout(32 * ranks)
-    rows = torch.arange(layout.length, device=device)  # which it shards in place
-    whole = qkv(device, queries=layout.length, kv_heads=4)
-    function = torch.nn.functional.scaled_dot_product_attention
-    if device == "cpu":  # where SDPA would choose an operator that PyTorch's ring does not know
-        function = scaled_dot_product_attention
+    mesh, layout = init_device_mesh("cpu", (ranks,)), Layout(32 * ranks)
+    rows = torch.arange(layout.length)  # which it shards in place
+    whole = qkv(queries=layout.length, kv_heads=4)
 
     def theirs(q, k, v):
         shards = [layout.shard(x).transpose(1, 2).contiguous() for x in (q, k, v)]
@@ -205,13 +202,14 @@ def check_pytorchs_own(device, ranks):
 
     torch.nn.attention.activate_flash_attention_impl("heedful")
     with (
-        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", function),
+        # On the CPU, SDPA would choose an operator that PyTorch's ring does not know.
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", scaled_dot_product_attention),
         mock.patch.object(_kernels, "forward", wraps=_kernels.forward) as forward,
         mock.patch.object(_kernels, "backward", wraps=_kernels.backward) as backward,
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION),
         experimental.context_parallel(mesh, buffers=[rows], buffer_seq_dims=[0]),
     ):
-        assert torch.equal(rows, layout.shard(torch.arange(layout.length, device=device), 0))
+        assert torch.equal(rows, layout.shard(torch.arange(layout.length), 0))
         got = with_gradients(theirs, whole)
     assert forward.call_count == backward.call_count == ranks
     assert_accurate(summed(got), functools.partial(formula.attention, causal=True), whole)
@@ -239,7 +237,7 @@ def check_rank(rank, device, ranks, store):
         check_traffic(ranks)
         check_precision()
         check_refusals()
-    check_pytorchs_own(device, ranks)
+        check_pytorchs_own(ranks)
     dist.barrier()
     dist.destroy_process_group()
     print("checked")

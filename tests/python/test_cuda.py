@@ -7,11 +7,12 @@ import formula
 import pytest
 import torch
 from formula import assert_same, qkv, randn, with_gradients
+from torch.utils.checkpoint import checkpoint
 
 from heedful._bench import check, peers
 from heedful._bench.inputs import Inputs
 from heedful._bench.workloads import Workload
-from heedful.torch import attention
+from heedful.torch import attention, checkpoint_contexts
 
 
 def captured(step):
@@ -90,6 +91,20 @@ def test_compiled_cuda_graphs_draw_new_masks(cuda):
     )
     q = randn(2, 48, 4, 64, device=cuda)
     assert len({compiled(q).float().sum().item() for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize("policy", [{}, {"context_fn": checkpoint_contexts}])
+def test_a_compiled_checkpoint_has_one_mask_for_both_passes(cuda, policy):
+    def block(q, k, v):
+        return attention(q.sin(), k, v, dropout=0.25)
+
+    def checkpointed(q, k, v):
+        return checkpoint(block, q, k, v, use_reentrant=False, **policy)
+
+    q, k, v = qkv(cuda).values()
+    out = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")(q, k, v.requires_grad_())
+    (d_v,) = torch.autograd.grad(out, v, out.detach())
+    torch.testing.assert_close((d_v.float() * v).sum(), out.float().square().sum(), rtol=2e-3, atol=0)
 
 
 def test_work_is_queued_on_the_current_stream(cuda):

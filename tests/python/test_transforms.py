@@ -312,8 +312,11 @@ def test_export(strict, tmp_path):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("selective", "forward_passes"), [(True, 1), (False, 2)])
 def test_checkpointing(device, compiled, selective, forward_passes):
+    # A compiled checkpoint on a GPU draws from a generator of its own, which torch.manual_seed does not reset.
+    seed = 7 if compiled and device.type == "cuda" else None
+
     def block(q, k, v):
-        return attention(q.sin(), k, v, dropout=0.25).sin()
+        return attention(q.sin(), k, v, dropout=0.25, seed=seed).sin()
 
     policy = {"context_fn": heedful.torch.checkpoint_contexts} if selective else {}
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """The most that `step` holds at once of PyTorch's allocator, which gives heedful its workspace too."""
+    gc.collect()  # or older garbage, freed during the step, would hide what the step takes
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
