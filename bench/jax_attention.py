@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument(
         "--shape", default="2,8192,32,8,128" if on_gpu else "1,2048,8,8,64", help="B,T,H,Hk,D"
     )
-    parser.add_argument("--samples", type=int, default=7)
+    parser.add_argument("--samples", type=int, default=8)
     flags = parser.parse_args()
     batch, length, heads, kv_heads, size = map(int, flags.shape.split(","))
     dtype, calls, peer = (jnp.bfloat16, 10, "cudnn") if on_gpu else (jnp.float32, 1, "xla")
@@ -76,6 +76,7 @@ def main() -> None:
         best = dict.fromkeys(runs, float("inf"))
         for _ in range(1 + flags.samples):
             for name, run in runs.items():
+                time.sleep(0.1)  # so that each starts at full clocks, whatever ran before
                 start = clock()
                 run(calls)
                 best[name] = min(best[name], (clock() - start) / calls)
