@@ -38,9 +38,9 @@ test:
 	@$(FOR_TESTS) $(ctest) --label-exclude slow --no-tests=error
 	@$(FOR_TESTS) $(pytest)
 
-test-all: test test-slow test-neon
+test-all: test test-slow test-sanitizers test-neon
 
-test-slow: test-sanitizers test-julia
+test-slow: test-julia
 	@$(FOR_TESTS) $(call configure,-DHEEDFUL_TESTS=ON) && cmake --build $(BUILD) -j $(JOBS)
 	@$(FOR_TESTS) $(ctest) --label-regex slow
 	@$(call with,build test optional optional-slow optional-alone) $(pytest) -m slow

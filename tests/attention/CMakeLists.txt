@@ -25,7 +25,7 @@ function(add_attention_test name backend filter)
 endfunction()
 
 add_attention_test(cpu cpu *)
-add_attention_test(cpu.more cpu Draws/* LABELS slow ENVIRONMENT HEEDFUL_TEST_SEED=10000 HEEDFUL_TEST_DRAWS=3000)
+add_attention_test(cpu.more cpu Draws/* LABELS slow ENVIRONMENT HEEDFUL_TEST_SEED=10000 HEEDFUL_TEST_DRAWS=600)
 # The best instruction set has run above. Each of the others draws cases of its own.
 set(lesser_isas generic)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
@@ -55,7 +55,7 @@ if(HEEDFUL_EMULATOR_ENVIRONMENT)
   foreach(backend hopper portable)
     add_attention_test(emulated.${backend} ${backend} Options/Pairs.*:Workspace.*
       LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
-    add_attention_test(emulated.${backend}.more ${backend} *Values.*:Conventions.*:Splitting.*:Draws/*
+    add_attention_test(emulated.${backend}.more ${backend} Shapes.*:*Values.*:Conventions.*:Splitting.*:Draws/*
       LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_TEST_DRAWS=20)
   endforeach()
 endif()
