@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-PAGES = ["docs/flash-attn.md", "docs/jax.md", "docs/numpy.md", "docs/pytorch.md"]
+PAGES = ["README.md", "docs/flash-attn.md", "docs/jax.md", "docs/numpy.md", "docs/pytorch.md"]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -312,7 +312,7 @@ def test_export(strict, tmp_path):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("selective", "forward_passes"), [(True, 1), (False, 2)])
 def test_checkpointing(device, compiled, selective, forward_passes):
-    # A compiled checkpoint on a GPU draws from a generator of its own, which torch.manual_seed does not reset.
+    # A compiled checkpoint on a GPU has a generator of its own, which torch.manual_seed does not reset.
     seed = 7 if compiled and device.type == "cuda" else None
 
     def block(q, k, v):
