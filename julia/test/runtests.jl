@@ -144,6 +144,12 @@ flat(x) = reshape(x, size(x)[1:3]..., :)
         out, weights = @test_deprecated dot_product_attention(joined(k), joined(k), joined(v); nheads=2)
         @test out ≈ joined(expected.out) && weights ≈ expected.weights
         @test (@test_deprecated dot_product_attention_scores(joined(k), joined(k); nheads=2)) ≈ expected.weights
+
+        x, merged_bias, merged_mask = randn(4, 2, 5, 2, 3), randn(5, 5, 2, 6), rand(5, 5, 1, 6) .< 0.7
+        expected = formula(flat(x), flat(x), flat(x), merged_bias; keep=(j, i, b) -> merged_mask[j, i, 1, b])
+        out, _ = @test_deprecated dot_product_attention(joined(x), joined(x), joined(x), merged_bias; nheads=2,
+                                                        mask=merged_mask)
+        @test out ≈ reshape(expected.out, 8, 5, 2, 3)
     end
 
     @testset "errors" begin
@@ -164,9 +170,11 @@ flat(x) = reshape(x, size(x)[1:3]..., :)
         end
     end
 
-    if Base.find_package("ChainRulesCore") === nothing
-        @test_skip "the rules need ChainRulesCore; docs/julia.md says how to test them"
-    else
-        include("rules.jl")
+    for (package, file) in ("ChainRulesCore" => "rules.jl", "NNlib" => "nnlib.jl", "Zygote" => "zygote.jl")
+        if Base.find_package(package) === nothing
+            @test_skip "$file needs $package; docs/julia.md says how to run it"
+        else
+            include(file)
+        end
     end
 end
