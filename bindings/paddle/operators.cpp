@@ -55,6 +55,13 @@ Signature forward_signature(Pass pass) {
           scores ? Names{"weights"} : Names{"out", "lse", "lse_residual"}};
 }
 
+// Built once, since every call reads it.
+template <Pass kPass>
+const Signature& signature_of() {
+  static const Signature signature = forward_signature(kPass);
+  return signature;
+}
+
 Signature backward_signature(Pass forward) {
   Signature signature = forward_signature(forward);
   if (forward == Pass::kForward) signature.inputs = joined(signature.inputs, signature.outputs);
@@ -88,7 +95,7 @@ Shapes output_shapes(const Shapes& inputs, const std::vector<Shapes>&, const Att
     out.back() = inputs[2].back();
     return {out, lse, lse};
   }
-  const Shape& offsets = inputs[place_of("q_offsets", forward_signature(kPass))];
+  const Shape& offsets = inputs[place_of("q_offsets", signature_of<kPass>())];
   const auto rows = paddle::any_cast<int64_t>(attributes[kWeightsRows]);
   const auto keys = paddle::any_cast<int64_t>(attributes[kWeightsKeys]);
   Shape weights = lse;
@@ -102,7 +109,7 @@ template <Pass kPass>
 std::vector<DataType> output_dtypes(const std::vector<DataType>& inputs,
                                     const std::vector<std::vector<DataType>>&, const Attributes& attributes) {
   const DataType lse = inputs[0] == DataType::FLOAT64 ? DataType::FLOAT64 : DataType::FLOAT32;
-  std::vector<DataType> dtypes(forward_signature(kPass).outputs.size(), lse);
+  std::vector<DataType> dtypes(signature_of<kPass>().outputs.size(), lse);
   if (!paddle::any_cast<bool>(attributes[kWide])) dtypes[0] = inputs[0];
   return dtypes;
 }
@@ -191,7 +198,7 @@ void run(Pass pass, const Signature& signature, paddle::CustomOpKernelContext& k
 
 template <Pass kPass>
 void forward(paddle::CustomOpKernelContext* kernel) {
-  static const Signature signature = forward_signature(kPass);
+  const Signature& signature = signature_of<kPass>();
   Shapes inputs;
   for (size_t i = 0; i < signature.inputs.size(); ++i) {
     inputs.push_back(kernel->InputAt(i).defined() ? kernel->InputAt(i).shape() : Shape());

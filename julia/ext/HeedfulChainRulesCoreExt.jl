@@ -2,7 +2,7 @@ module HeedfulChainRulesCoreExt
 
 using ChainRulesCore: ChainRulesCore, @non_differentiable, @not_implemented, @thunk, AbstractZero, NoTangent,
                       Tangent, unthunk
-using Heedful: Heedful
+using Heedful: Heedful, DIFFERENTIABLE
 
 @non_differentiable Heedful.Options(::Any)
 @non_differentiable Heedful.check_unfused(::Any...)
@@ -21,12 +21,10 @@ function scale_tangent(scale, q, d_q)
     return @thunk mapreduce((a, b) -> T(a) * T(b), +, q, d_q; init=zero(T)) / scale
 end
 
-const INPUTS = (:q, :k, :v, :bias, :sinks)
-
 function ChainRulesCore.rrule(::typeof(Heedful.fused), q, k, v, bias, sinks, scale, options)
     results, backward = Heedful.attention_pass(q, k, v, bias, sinks, scale, options, true)
     function pullback(d_results)
-        gradients = backward(given(d_results, 1), given(d_results, 2), INPUTS)
+        gradients = backward(given(d_results, 1), given(d_results, 2), DIFFERENTIABLE)
         return NoTangent(), map(tangent, gradients)..., scale_tangent(scale, q, gradients[1]), NoTangent()
     end
     return results, pullback
@@ -35,7 +33,7 @@ end
 function ChainRulesCore.rrule(::typeof(Heedful.weigh), q, k, bias, sinks, scale, options)
     weights, backward = Heedful.scores_pass(q, k, bias, sinks, scale, options)
     function pullback(d_weights)
-        d_q, d_k, _, d_bias, d_sinks = backward(@something(given(d_weights), zero(weights)), INPUTS)
+        d_q, d_k, _, d_bias, d_sinks = backward(@something(given(d_weights), zero(weights)), DIFFERENTIABLE)
         return NoTangent(), d_q, d_k, tangent(d_bias), tangent(d_sinks), scale_tangent(scale, q, d_q), NoTangent()
     end
     return weights, pullback

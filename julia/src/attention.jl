@@ -58,10 +58,10 @@ function attention_pullback(q::AbstractArray, k::AbstractArray, v::AbstractArray
         "fdrop must be identity, since its derivative is unknown here; use the keyword dropout"))
     bias, sinks = as_logits(bias, eltype(q)), as_logits(sinks, eltype(q))
     results, backward = attention_pass(q, k, v, bias, sinks, scale, Options(keywords), true)
-    names = (:q, :k, :v, :bias, :sinks)
-    function pullback(d_out, d_lse=nothing; wanted=names)
-        issubset(wanted, names) || throw(ArgumentError("wanted is $wanted, but must be among $names"))
-        return NamedTuple{names}(backward(d_out, d_lse, wanted))
+    function pullback(d_out, d_lse=nothing; wanted=DIFFERENTIABLE)
+        issubset(wanted, DIFFERENTIABLE) ||
+            throw(ArgumentError("wanted is $wanted, but must be among $DIFFERENTIABLE"))
+        return NamedTuple{DIFFERENTIABLE}(backward(d_out, d_lse, wanted))
     end
     return (return_lse ? results : first(results)), pullback
 end

@@ -2,6 +2,7 @@
 # gradients to the inputs'.
 
 const Named = Dict{Symbol,AbstractArray}
+const DIFFERENTIABLE = (:q, :k, :v, :bias, :sinks)
 
 # How many axes come before the batch axes. Packed sequences are the ABI's last batch axis, and Julia's first:
 # an array that has an entry for each sequence counts that axis as its own.
@@ -71,7 +72,7 @@ end
 function inputs_of(options::Options, q, k, v, bias, sinks)
     @nospecialize
     arrays = copy(options.arrays)
-    for (name, array) in zip((:q, :k, :v, :bias, :sinks), (q, k, v, bias, sinks))
+    for (name, array) in zip(DIFFERENTIABLE, (q, k, v, bias, sinks))
         array === nothing || (arrays[name] = readable(array))
         name in (:q, :k, :v) && array !== nothing && ndims(array) < 3 && throw(ArgumentError(
             "$name has size $(size(array)), but must be (head_dim, nheads, seq_len, batch...)"))
@@ -85,16 +86,15 @@ lse_eltype(T) = T == Float64 ? Float64 : Float32
 "The gradients of q, k, v, bias and sinks; nothing for one that is absent or not wanted."
 function gradients_of(run, arrays::Named, scale, options::Options, wanted)
     arrays, batch, room = copy(arrays), batch_of(arrays), batch_room(arrays)
-    names = (:q, :k, :v, :bias, :sinks)
     loops = length(calls_of(arrays)) != 1
-    inputs = Named(name => arrays[name] for name in names if haskey(arrays, name) && name in wanted)
+    inputs = Named(name => arrays[name] for name in DIFFERENTIABLE if haskey(arrays, name) && name in wanted)
     for (name, x) in inputs
         # The calls of a loop each write their own term of a broadcast gradient.
         sizes = loops ? [size.(Ref(x), 1:(own_axes(arrays, name) + room))...; batch[(room + 1):end]] : size(x)
         arrays[Symbol(:d_, name)] = allocate(x, eltype(x), sizes)
     end
     each_call(run, arrays, scale, options)
-    return map(names) do name
+    return map(DIFFERENTIABLE) do name
         haskey(inputs, name) || return nothing
         x, terms = inputs[name], arrays[Symbol(:d_, name)]
         summed = [axis for axis in 1:ndims(terms) if size(terms, axis) != size(x, axis)]

@@ -106,15 +106,19 @@ def _seeded(arrays: Arrays, settings: Settings) -> Arrays:
     )
 
 
+def _trained(arrays: Arrays) -> list[str]:
+    """The inputs that will get a gradient."""
+    inputs = zip(DIFFERENTIABLE, arrays, strict=False)
+    return [name for name, x in inputs if x is not None and not x.stop_gradient and paddle.is_grad_enabled()]
+
+
 def attend(
     q: Any, k: Any, v: Any, out_dtype: Any, options: Any, without: str | None = None
 ) -> tuple[Any, ...]:
     """(out, lse). The back end `without` is never chosen."""
     require_values(v)
     arrays, settings, wide = _read(q, k, v, out_dtype, options)
-    trains = paddle.is_grad_enabled() and any(
-        array is not None and not array.stop_gradient for array in arrays[: len(DIFFERENTIABLE)]
-    )
+    trains = bool(_trained(arrays))
     if trains and arrays.page_table is not None:
         raise ValueError("page_table is given, but pages serve the forward pass only")
 
@@ -200,8 +204,4 @@ def explain(
     describe = functools.partial(
         _describe, device=q.place.gpu_device_id() if q.place.is_gpu_place() else _abi.CPU
     )
-    inputs = zip(DIFFERENTIABLE, arrays, strict=False)
-    trained = [
-        name for name, x in inputs if x is not None and not x.stop_gradient and paddle.is_grad_enabled()
-    ]
-    return _abi.explain(*_batch.first_folded(paddle, arrays, settings), describe, wide, trained)
+    return _abi.explain(*_batch.first_folded(paddle, arrays, settings), describe, wide, _trained(arrays))
