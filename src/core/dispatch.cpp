@@ -164,14 +164,17 @@ void log_choice(const Request& request, heedful_backend id) {
   const Problem& p = request.problem;
   const auto option = [](bool on, const char* name) { return on ? name : ""; };
   const char* pass = request.needs_backward ? "forward, for a backward pass" : "forward";
-  std::string line =
+  std::string modifiers;
+  p.modifiers.for_each([&](const Modifier& modifier) {
+    if (modifier.on) modifiers += concat(", ", modifier.name);
+  });
+  const std::string line =
       concat(backend_name(id), " serves ", request.gradients.d_out.given() ? "backward" : pass, ": ",
              name_of(request.device), ", ", name_of(p.dtype()), ", D = ", p.head_dim, ", Dv = ", p.value_dim,
              option(p.window_right == 0, ", causal"), option(p.window_left != kUnbounded, ", window"),
              option(p.ragged(), ", lengths"), option(p.page_table.given(), ", pages"),
              option(p.queries.segments.given(), ", segments"), option(p.mask.given(), ", mask"),
-             option(p.bias.given(), ", bias"), option(p.softcap != 0, ", softcap"),
-             option(p.alibi.given(), ", alibi"), option(p.sinks.given(), ", sinks"),
+             option(p.bias.given(), ", bias"), modifiers, option(p.sinks.given(), ", sinks"),
              option(p.dropout.threshold != 0, ", dropout"), option(p.deterministic, ", deterministic"));
   constexpr size_t kMostRemembered = 1024;
   thread_local std::set<std::string> logged;

@@ -1,25 +1,55 @@
-// The score modifiers' arithmetic. Real is a scalar or a vector; the caller supplies tanh.
+// The score modifiers, which act on a logit after the scale and before the bias: which there are, what the
+// rest of the library must know of each, and the arithmetic that back ends share.
 #pragma once
 
-#include "core/base.h"
+#include "core/view.h"
 
 namespace heedful {
 
-// A row whose largest logit passes this is not safe in exp2(logit * log2(e) - offset): the offset's own
-// rounding would show. Such rows subtract first.
-constexpr float kHugeLogit = 2048.0F;
+struct Modifier {
+  const char* name;      // in the log
+  const char* constant;  // of a GPU kernel's Config, which says whether it is on
+  bool on;
+  bool needs_logits = false;   // so a kernel cannot leave the scale to its exponential
+  bool changes_slope = false;  // it does more than add a term, so the backward pass needs its derivative
+  bool uses_distance = false;  // which is query + diagonal - key
+};
 
-// The derivative of cap * tanh(x / cap), from that tanh.
+struct Modifiers {
+  double softcap = 0;  // 0 is off
+  View alibi;
+
+  template <class Visit>
+  HEEDFUL_INLINE void for_each(Visit visit) const {
+    visit({.name = "softcap", .constant = "kSoftcap", .on = softcap > 0, .changes_slope = true});
+    visit({.name = "alibi",
+           .constant = "kAlibi",
+           .on = alibi.given(),
+           .needs_logits = true,
+           .uses_distance = true});
+  }
+
+  // Of those that are on, and have the trait.
+  HEEDFUL_INLINE int count(bool Modifier::* trait = &Modifier::on) const {
+    int found = 0;
+    for_each([&](const Modifier& modifier) { found += modifier.on && modifier.*trait ? 1 : 0; });
+    return found;
+  }
+  HEEDFUL_INLINE bool any() const { return count() > 0; }
+  HEEDFUL_INLINE bool need_logits() const { return count(&Modifier::needs_logits) > 0; }
+  HEEDFUL_INLINE bool change_slope() const { return count(&Modifier::changes_slope) > 0; }
+  HEEDFUL_INLINE bool use_distance() const { return count(&Modifier::uses_distance) > 0; }
+};
+
+// The derivative of cap * tanh(x / cap), from that tanh. Real is a scalar or a vector.
 template <class Real>
 HEEDFUL_INLINE Real softcap_slope(Real tanh) {
   return 1 - tanh * tanh;
 }
 
-// distance is query + diagonal - key.
-template <class Real, class Slope>
-HEEDFUL_INLINE Real with_alibi(Real logit, Slope slope, Real distance) {
-  return logit - slope * (distance < 0 ? -distance : distance);
-}
+// A row whose largest logit passes this is not safe in exp2(logit * log2(e) - offset): the offset's own
+// rounding would show. Such rows subtract first.
+constexpr float kHugeLogit = 2048.0F;
 
 // maximum + log_sum, and what that sum lost in rounding. A row with no key has maximum -inf and log_sum 0.
 template <class Real>

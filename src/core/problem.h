@@ -1,6 +1,7 @@
 // A validated call, as plain data that kernels can take by value.
 #pragma once
 
+#include "core/modifiers.h"
 #include "core/view.h"
 
 namespace heedful {
@@ -54,8 +55,8 @@ struct Problem {
   int32_t mask_block_keys = 1;
 
   double scale = 1;
-  double softcap = 0;  // 0 is off
-  View bias, alibi, sinks;
+  Modifiers modifiers;
+  View bias, sinks;
   Dropout dropout;
 
   bool deterministic = false;

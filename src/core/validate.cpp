@@ -57,7 +57,9 @@ CheckedProblem::CheckedProblem(const heedful_problem& source, Operation operatio
   read_keys();
   read_score_sizes(weights);
   read_lengths();
+  read_scale();
   read_modifiers();
+  read_bias_and_sinks();
   read_mask();
   read_window();
   read_dropout();
@@ -248,23 +250,30 @@ void CheckedProblem::read_lengths() {
   if (problem_.page_table.given() && problem_.pool_pages == 0) keys.rows = 0;
 }
 
-void CheckedProblem::read_modifiers() {
-  const double largest = largest_number(problem_.dtype());
-  const char* precision = name_of(lse_dtype(problem_.dtype()));
+void CheckedProblem::read_scale() {
   problem_.scale = source_.scale.given != 0 ? source_.scale.value : 1 / std::sqrt(problem_.head_dim);
-  if (!(std::abs(problem_.scale) <= largest)) {
-    refuse("scale is ", problem_.scale, ", but must be finite in ", precision);
+  if (!(std::abs(problem_.scale) <= largest_number(problem_.dtype()))) {
+    refuse("scale is ", problem_.scale, ", but must be finite in ", name_of(lse_dtype(problem_.dtype())));
   }
+}
+
+void CheckedProblem::read_modifiers() {
+  Modifiers& modifiers = problem_.modifiers;
   if (source_.softcap.given != 0) {
-    problem_.softcap = source_.softcap.value;
-    if (!(problem_.softcap > 1 / largest && problem_.softcap <= largest)) {
-      refuse("softcap is ", problem_.softcap, ", but must be positive and finite in ", precision);
+    modifiers.softcap = source_.softcap.value;
+    const double largest = largest_number(problem_.dtype());
+    if (!(modifiers.softcap > 1 / largest && modifiers.softcap <= largest)) {
+      refuse("softcap is ", modifiers.softcap, ", but must be positive and finite in ",
+             name_of(lse_dtype(problem_.dtype())));
     }
   }
-  const auto bias = [&] { return score_shape().or_ones(); };
   const auto alibi = [&] { return batch_or_none(source_.alibi, 1) + heads(); };
+  modifiers.alibi = tensors_.optional("alibi", source_.alibi, alibi, {DType::kFloat32});
+}
+
+void CheckedProblem::read_bias_and_sinks() {
+  const auto bias = [&] { return score_shape().or_ones(); };
   problem_.bias = tensors_.optional("bias", source_.bias, bias, own_or_fp32());
-  problem_.alibi = tensors_.optional("alibi", source_.alibi, alibi, {DType::kFloat32});
   problem_.sinks = tensors_.optional("sinks", source_.sinks, [&] { return sinks_shape(); }, own_or_fp32());
 }
 
@@ -298,8 +307,8 @@ void CheckedProblem::read_window() {
 
   const Side& queries = problem_.queries;
   const Side& keys = problem_.keys;
-  const bool matters =
-      problem_.window_left != kUnbounded || problem_.window_right != kUnbounded || problem_.alibi.given();
+  const bool matters = problem_.window_left != kUnbounded || problem_.window_right != kUnbounded ||
+                       problem_.modifiers.use_distance();
   const bool square = !queries.offsets.given() && !keys.offsets.given() && queries.rows == keys.rows;
   if (problem_.bottom_right && matters && square && queries.rows > 1 && keys.lengths.given() &&
       !queries.lengths.given()) {

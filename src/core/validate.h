@@ -38,7 +38,9 @@ class CheckedProblem {
   void read_pages();
   void read_score_sizes(const heedful_tensor* weights);
   void read_lengths();
+  void read_scale();
   void read_modifiers();
+  void read_bias_and_sinks();
   void read_mask();
   void read_window();
   void read_dropout();

@@ -63,7 +63,7 @@ class alignas(kCacheLine) BackwardWorker {
         values_(kernels_, call, problem_.value_dim, Stacked::kNo, lookahead_.wanted()),
         d_q_(call, panels, problem_.head_dim),
         d_scores_(take_rows<Real>(call, kKeyTile, kPanel)),
-        slopes_(take_rows<Real>(call, problem_.softcap > 0 ? kKeyTile : 0, kPanel)),
+        slopes_(take_rows<Real>(call, problem_.modifiers.change_slope() ? kKeyTile : 0, kPanel)),
         narrowed_(take_rows<Real>(call, kernels_.per_word == 2 ? kKeyTile / 2 : 0, kPanel)),
         staging_(take_rows<Real>(call, int64_t{2} * kStrip,
                                  pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
@@ -176,7 +176,8 @@ class alignas(kCacheLine) BackwardWorker {
       } else if (sums_.d_bias.given() && !bias_gradient_vanishes(problem_, gradients_)) {
         add_lines(kernels_, d_scores, row_sums_.data() + s * kStrip);
       }
-      if (problem_.softcap > 0) kernels_.scale_by(d_scores, logits_.lines(slopes_, tile, s).data);
+      if (problem_.modifiers.change_slope())
+        kernels_.scale_by(d_scores, logits_.lines(slopes_, tile, s).data);
     }
     if (gradients_.d_v.given()) {
       add_over_queries(tile, logits_.scores(), d_out_, problem_.value_dim,

@@ -209,13 +209,12 @@ class alignas(kCacheLine) DecodeWorker {
     const bool hides = shared_.visibility.hides_any(sequence, strip, keys, seen);
     for (int64_t query = 0; query < sequence.q_length; ++query) {
       const Rows<Real> row = from_row(logits, query);
-      const Lines<Real> lines{row.data, kStrip, ceil_div(count, kStrip)};
-      if (problem_.softcap > 0) kernels_.softcap(lines, shared_.softcap(), nullptr);
-      if (problem_.bias.given()) kernels_.add({staging_.data + query * kDecodeTile, 0}, 1, count, row);
-      if (problem_.alibi.given()) {
-        kernels_.alibi(lines, number_at(kernels_, problem_.alibi, sequence.batch, strip.head),
-                       static_cast<Real>(sequence.diagonal + query - keys.begin), -1, kStrip);
+      if (problem_.modifiers.any()) {
+        const int64_t distance = sequence.diagonal + query - keys.begin;
+        kernels_.modify({row.data, kStrip, ceil_div(count, kStrip)}, problem_.modifiers,
+                        {sequence.batch, strip.head, distance, -1, -kStrip}, nullptr);
       }
+      if (problem_.bias.given()) kernels_.add({staging_.data + query * kDecodeTile, 0}, 1, count, row);
       const auto bit = static_cast<uint16_t>(1U << query);
       for (int j = 0; hides && j < count; ++j)
         row.data[j] = (seen[j] & bit) != 0 ? row.data[j] : -kInfinity<Real>;

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/dropout.h"
+#include "core/modifiers.h"
 #include "core/view.h"
 
 namespace heedful::cpu {
@@ -82,6 +83,15 @@ struct Lines {
   int count;
 };
 
+// Whose logits some lines are. The distance of each is distance + lane_step * lane + line_step * line.
+struct LogitPlace {
+  BatchIndex batch;
+  int64_t head;
+  int64_t distance;
+  int lane_step;
+  int line_step;
+};
+
 // Where a strip's lines lie in the dropout mask. A limit of 0 keeps everything.
 struct DropoutTile {
   DropoutStream stream;
@@ -142,9 +152,7 @@ struct Kernels {
   void (*row_dots)(Rows<Real> a, Rows<Real> b, int columns, Real* dots);
 
   // slopes, if not null, is laid out like the logits and gets the derivative.
-  void (*softcap)(Lines<Real> logits, Real cap, Real* slopes);
-  // The distance is first + step * lane - line_step * line.
-  void (*alibi)(Lines<Real> logits, Real slope, Real first, Real step, Real line_step);
+  void (*modify)(Lines<Real> logits, const Modifiers& modifiers, const LogitPlace& place, Real* slopes);
   // Bit i of seen[line] keeps lane i.
   void (*hide)(Lines<Real> logits, const uint16_t* seen);
   void (*scale_by)(Lines<Real> lines, const Real* factors);

@@ -20,10 +20,7 @@ void Logits<Real>::begin(const Block& block) {
     const auto [head, queries] = block.strip(s);
     strips_[s] = shared_.visibility.strip(sequence, head, queries);
     keys_ = hull(keys_, strips_[s].keys);
-    if (problem.alibi.given())
-      options_[s].slope = number_at(shared_.kernels, problem.alibi, sequence.batch, head);
-    if (problem.dropout.threshold > 0)
-      options_[s].dropout = dropout_stream(problem.dropout, sequence.batch, head);
+    if (problem.dropout.threshold > 0) dropout_[s] = dropout_stream(problem.dropout, sequence.batch, head);
   }
 }
 
@@ -93,17 +90,14 @@ void Logits<Real>::compute(const Tile& tile, Real* slopes) const {
                   static_cast<Real>(problem.scale), scores_);
   for (int s = tile.first_strip; s < tile.end_strip; ++s) {
     const Lines<Real> logits = lines(scores_, tile, s);
-    if (problem.softcap > 0) {
-      kernels.softcap(logits, shared_.softcap(),
-                      slopes != nullptr ? slopes + (logits.data - scores_.data) : nullptr);
+    if (problem.modifiers.any()) {
+      const int64_t distance = sequence().diagonal + strips_[s].queries.begin - tile.keys.begin;
+      kernels.modify(logits, problem.modifiers, {sequence().batch, strips_[s].head, distance, 1, -1},
+                     slopes != nullptr ? slopes + (logits.data - scores_.data) : nullptr);
     }
     if (problem.bias.given()) {
       kernels.add_transposed(read_rows(problem.bias, tile, s), kStrip, logits.count,
                              {logits.data, logits.pitch});
-    }
-    if (problem.alibi.given()) {
-      const int64_t distance = sequence().diagonal + strips_[s].queries.begin - tile.keys.begin;
-      kernels.alibi(logits, options_[s].slope, static_cast<Real>(distance), 1, 1);
     }
     uint16_t seen[kKeyTile];
     if (shared_.visibility.hides_any(sequence(), strips_[s], tile.keys, seen)) kernels.hide(logits, seen);
@@ -112,7 +106,7 @@ void Logits<Real>::compute(const Tile& tile, Real* slopes) const {
 
 template <class Real>
 DropoutTile Logits<Real>::dropout(const Tile& tile, int strip) const {
-  return {options_[strip].dropout, dropout_limit(shared_.problem.dropout),
+  return {dropout_[strip], dropout_limit(shared_.problem.dropout),
           static_cast<uint32_t>(strips_[strip].queries.begin), static_cast<uint32_t>(tile.keys.begin)};
 }
 

@@ -16,12 +16,6 @@ struct Shared {
   Shared(const Problem& problem, const Kernels<Real>& kernels, Call& call)
       : problem(problem), kernels(kernels), team(team_for(problem, call)), visibility(problem, call) {}
 
-  // Kept where both it and its inverse are far from underflow.
-  Real softcap() const {
-    constexpr double kMost = sizeof(Real) == 8 ? 1e200 : 1e25;
-    return static_cast<Real>(clamped(problem.softcap, 1 / kMost, kMost));
-  }
-
   const Problem& problem;
   const Kernels<Real>& kernels;
   Team team;
@@ -52,7 +46,7 @@ class Logits {
   void load_like_keys(const View& view, KeyOperand<Real>& operand) const;
 
   // Fills scores(): modified, and -inf where hidden. `slopes`, if not null, is laid out like them and gets
-  // softcap's derivative.
+  // the modifiers' derivative.
   void compute(const Tile& tile, Real* slopes = nullptr) const;
 
   Rows<Real> scores() const { return scores_; }
@@ -70,11 +64,6 @@ class Logits {
   const KeyOperand<Real>& key_rows() const { return key_rows_; }
 
  private:
-  struct HeadOptions {
-    Real slope = 0;
-    DropoutStream dropout;
-  };
-
   static constexpr int kMostTiles = kMostPanels * kKeyTile / Visibility::kCellKeys;
 
   void plan_panel(int first_strip, Range keys);
@@ -88,7 +77,7 @@ class Logits {
   Block block_;
   Range keys_;
   std::array<Strip, kMostStrips> strips_;
-  std::array<HeadOptions, kMostStrips> options_;
+  std::array<DropoutStream, kMostStrips> dropout_;
 
   Range loaded_;
   std::array<Tile, kMostTiles> tiles_;

@@ -109,7 +109,7 @@ Rows<Real> read_strip(const Kernels<Real>& kernels, const Matrix& from, int rows
   return staging;
 }
 
-// A head's slope or sink.
+// A head's sink.
 template <class Real>
 Real number_at(const Kernels<Real>& kernels, const View& view, BatchIndex batch, int64_t head) {
   Real strip[kStrip];

@@ -36,8 +36,7 @@ const char* option_limit(const Problem& p) {
   return first_broken({
       {size_of(p.dtype()) != 2, "cuDNN takes only float16 and bfloat16"},
       {p.mask.given(), "cuDNN takes no mask; a bias of -inf can stand for one"},
-      {p.softcap != 0, "cuDNN has no softcap beside its own masks"},
-      {p.alibi.given(), "cuDNN takes no ALiBi slopes"},
+      {p.modifiers.any(), "cuDNN takes no score modifier, such as softcap or ALiBi"},
       {p.queries.segments.given(), "cuDNN takes no segments"},
       {p.kv_starts.given(), "cuDNN takes no kv_starts"},
       {!band_of(p), "cuDNN needs a window that holds the top-left or the bottom-right diagonal"},

@@ -32,7 +32,7 @@ TEST(Tiling, EveryPairOfHeadSizesFitsEveryCard) {
     for (int options = 0; options < 3; ++options) {
       Problem problem;
       problem.q.dtype = dtype;
-      problem.softcap = options;
+      problem.modifiers.softcap = options;
       if (options == 2) problem.bias = {.dtype = dtype, .row = 1};
       for (problem.head_dim = 4; problem.head_dim <= 576; problem.head_dim += 4) {
         for (problem.value_dim = 0; problem.value_dim <= 576 && !HasFailure(); problem.value_dim += 4) {

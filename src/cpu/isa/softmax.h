@@ -4,7 +4,6 @@
 
 #include <limits>
 
-#include "core/modifiers.h"
 #include "cpu/isa/exponential.h"
 #include "cpu/kernels.h"
 
@@ -21,21 +20,13 @@ class Softmax {
   // What to subtract from logits with this maximum. Subtracting first keeps huge logits exact.
   static HEEDFUL_FORCE_INLINE Vec reference(Vec maximum) { return maximum == kHidden ? Vec{} : maximum; }
 
-  static void softcap(Lines<Real> logits, Real cap, Real* slopes) {
-    const Real inverse = 1 / cap;
-    for_each_vector(logits, [&](Real* at, int, int) {
-      const Vec tanh = Exponential<Isa>::tanh(Isa::load(at) * inverse);
-      Isa::store(at, tanh * cap);
-      if (slopes != nullptr) Isa::store(slopes + (at - logits.data), softcap_slope(tanh));
-    });
-  }
-
-  static void alibi(Lines<Real> logits, Real slope, Real first, Real step, Real line_step) {
-    for_each_vector(logits, [&](Real* at, int line, int lane) {
-      const Vec lanes = Isa::template lane_numbers<Vec>() + static_cast<Real>(lane);
-      const Vec distance = lanes * step + (first - line_step * static_cast<Real>(line));
-      Isa::store(at, with_alibi(Isa::load(at), slope, distance));
-    });
+  // Calls visit(address, line, first lane).
+  template <class Visit>
+  static HEEDFUL_FORCE_INLINE void for_each_vector(Lines<Real> lines, Visit visit) {
+    for (int lane = 0; lane < kStrip; lane += kWidth) {
+      for (int line = 0; line < lines.count; ++line)
+        visit(lines.data + line * lines.pitch + lane, line, lane);
+    }
   }
 
   static void hide(Lines<Real> logits, const uint16_t* seen) {
@@ -109,14 +100,6 @@ class Softmax {
  private:
   using Words = typename Isa::Words;
   static constexpr int kWidth = Isa::kWidth;
-
-  template <class Visit>
-  static HEEDFUL_FORCE_INLINE void for_each_vector(Lines<Real> lines, Visit visit) {
-    for (int lane = 0; lane < kStrip; lane += kWidth) {
-      for (int line = 0; line < lines.count; ++line)
-        visit(lines.data + line * lines.pitch + lane, line, lane);
-    }
-  }
 
   // Calls visit(first line, constant count). Only the last count can be odd, and then it is 1.
   template <class Visit>

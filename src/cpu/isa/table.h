@@ -3,6 +3,7 @@
 
 #include "cpu/isa/copy.h"
 #include "cpu/isa/decode.h"
+#include "cpu/isa/modifiers.h"
 #include "cpu/isa/product.h"
 #include "cpu/isa/softmax.h"
 
@@ -21,8 +22,7 @@ consteval Kernels<typename Isa::Real> kernels_of() {
       .add_transposed = Copies<Isa>::template transpose<true>,
       .add = Copies<Isa>::add,
       .row_dots = Copies<Isa>::row_dots,
-      .softcap = Softmax<Isa>::softcap,
-      .alibi = Softmax<Isa>::alibi,
+      .modify = Modifying<Isa>::modify,
       .hide = Softmax<Isa>::hide,
       .scale_by = Softmax<Isa>::scale_by,
       .softmax_step = Softmax<Isa>::softmax_step,

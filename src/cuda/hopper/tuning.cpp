@@ -100,7 +100,7 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
   KeyStreamTiles tiles;
   const int queries =
       tile_bytes(tiles.query_tile, problem.head_dim) + tile_bytes(tiles.query_tile, problem.value_dim);
-  const int fragment_registers = has_heavy_options(problem) || problem.softcap > 0 ? 176 : 192;
+  const int fragment_registers = has_heavy_options(problem) || problem.modifiers.change_slope() ? 176 : 192;
   while (tiles.key_tile > 32 && (shared_bytes(problem, tiles, queries) > kTileBytes ||
                                  problem.head_dim / 2 + tiles.key_tile > fragment_registers)) {
     tiles.key_tile -= 16;
@@ -113,7 +113,7 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
 
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
   KeyStreamTiles tiles;
-  if (has_heavy_options(problem) || problem.alibi.given()) tiles.key_tile = 64;
+  if (has_heavy_options(problem) || problem.modifiers.need_logits()) tiles.key_tile = 64;
   let_sweep_change("backward.bias_key_tile", tiles.key_tile);
   const int bias = bias_is_tiled(problem) ? 2 * tile_bytes(tiles.query_tile, tiles.key_tile) : 0;
   tiles.stages = (kTileBytes - bias) / tile_bytes(tiles.query_tile + tiles.key_tile, kPanelColumns);
@@ -123,9 +123,10 @@ KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
 BackwardTiles choose_backward_tiles(const Problem& problem) {
   BackwardTiles tiles;
   if (is_wide(problem)) tiles.key_tile = 64;
-  if (widest(problem) <= 64 && problem.softcap == 0 && !has_heavy_options(problem)) tiles.query_tile = 128;
+  if (widest(problem) <= 64 && !problem.modifiers.change_slope() && !has_heavy_options(problem))
+    tiles.query_tile = 128;
   let_sweep_change("backward.query_tile", tiles.query_tile);
-  tiles.seeds_scores = problem.softcap == 0 && problem.scale > 1e-20 && problem.scale < 1e20;
+  tiles.seeds_scores = !problem.modifiers.change_slope() && problem.scale > 1e-20 && problem.scale < 1e20;
 
   // What shared memory is left goes to these, in the order of their worth.
   const auto grow = [&](auto& choice, auto to) {

@@ -59,10 +59,9 @@ int slices_for(const Problem& problem) {
 
 int option_load(const Problem& p) {
   const bool reads_each_score = (p.bias.given() && p.bias.row != 0) || p.value_dim == 0;
-  const std::array options{p.bias.given(), reads_each_score,          p.value_dim == 0,
-                           p.softcap > 0,  p.alibi.given(),           p.dropout.threshold > 0,
-                           p.mask.given(), p.queries.segments.given()};
-  return static_cast<int>(std::ranges::count(options, true));
+  const std::array options{p.bias.given(),          reads_each_score, p.value_dim == 0,
+                           p.dropout.threshold > 0, p.mask.given(),   p.queries.segments.given()};
+  return static_cast<int>(std::ranges::count(options, true)) + p.modifiers.count();
 }
 
 bool can_join_gradients(const Problem& problem) {

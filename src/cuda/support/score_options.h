@@ -8,12 +8,13 @@
 
 namespace heedful::cuda {
 
-// Whether scores must be true logits before the softmax, since something is added to them, their factor
-// could not be folded into the exponential, or a cap lets them be huge.
+// Whether scores must be true logits before the softmax, since the bias or a modifier needs them, their
+// factor could not be folded into the exponential, or a cap lets them be huge.
 inline bool scales_first(const Problem& problem) {
-  const double unit = problem.softcap > 0 ? problem.softcap : problem.scale;
-  return problem.bias.given() || problem.alibi.given() || unit < 1e-30 || unit > 1e30 ||
-         problem.softcap > kHugeLogit / 2;
+  const double cap = problem.modifiers.softcap;
+  const double unit = cap > 0 ? cap : problem.scale;
+  return problem.bias.given() || problem.modifiers.need_logits() || unit < 1e-30 || unit > 1e30 ||
+         cap > kHugeLogit / 2;
 }
 
 // `tiled_bias`: the kernel brings the bias through shared memory.
@@ -22,20 +23,21 @@ inline void set_score_options(KernelSpec& spec, const Problem& problem, bool til
   if (problem.bias.given()) bias = problem.bias.row == 0 ? kBiasByKey : kBiasStrided;
   spec.set("kType", problem.dtype())
       .set("kScaleFirst", scales_first(problem))
-      .set("kSoftcap", problem.softcap > 0)
-      .set("kAlibi", problem.alibi.given())
+      .set("kModifiesLogits", problem.modifiers.need_logits())
+      .set("kSlopes", problem.modifiers.change_slope())
       .set("kBias", tiled_bias ? kBiasTiled : bias)
       .set("kBiasType", problem.bias.given() ? problem.bias.dtype : problem.dtype())
       .set("kMask", problem.mask.given())
       .set("kSegments", problem.queries.segments.given())
       .set("kDropout", problem.dropout.threshold > 0);
+  problem.modifiers.for_each([&](const Modifier& modifier) { spec.set(modifier.constant, modifier.on); });
 }
 
 inline ScoreConstants score_constants(const Problem& problem) {
-  const bool capped = problem.softcap > 0;
-  const double unit = capped ? problem.softcap : problem.scale;
-  return {.before = static_cast<float>(capped ? problem.scale / problem.softcap : problem.scale),
-          .after = static_cast<float>(problem.softcap),
+  const double cap = problem.modifiers.softcap;
+  const double unit = cap > 0 ? cap : problem.scale;
+  return {.before = static_cast<float>(cap > 0 ? problem.scale / cap : problem.scale),
+          .after = static_cast<float>(cap),
           .unit = scales_first(problem) ? 1 : static_cast<float>(unit),
           .scale = static_cast<float>(problem.scale),
           .keep_scale = static_cast<float>(problem.dropout.keep_scale),

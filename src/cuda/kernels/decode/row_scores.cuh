@@ -16,8 +16,8 @@ class RowScores {
     if (s.q_length == 0) return;
     const Problem& problem = p.problem;
     const int32_t query = lesser(row.query, s.q_length - 1);
-    if constexpr (Config::kAlibi) {
-      slope_ = *problem.alibi.at<float>(s.batch, row.head);
+    if constexpr (Config::kModifiesLogits) {
+      modifiers_.load(problem.modifiers, s.batch, row.head);
       position_ = query + s.diagonal;
     }
     if constexpr (Config::kBias != kNoBias) bias_ = problem.bias.offset(s.batch, row.head, query);
@@ -39,8 +39,8 @@ class RowScores {
     const Problem& problem = p_.problem;
     const auto key = static_cast<int32_t>(lesser<uint32_t>(key_or_beyond, s_.kv_length - 1));
     bool visible = key_or_beyond - seen_.begin < static_cast<uint32_t>(seen_.size());
-    if constexpr (Config::kAlibi)
-      score = multiply_add(-slope_, magnitude(static_cast<float>(position_ - key)), score);
+    if constexpr (Config::kModifiesLogits)
+      score = modifiers_.apply(score, static_cast<float>(position_ - key));
     if constexpr (Config::kBias != kNoBias) {
       score += load_float(problem.bias.data, Config::kBiasType, bias_ + key * problem.bias.column);
     }
@@ -65,7 +65,7 @@ class RowScores {
   const Params& p_;
   const Sequence& s_;
   Range seen_;
-  float slope_ = 0;
+  LogitModifiers<Config> modifiers_;
   int64_t position_ = 0;
   int64_t bias_ = 0;
   const uint8_t* mask_ = nullptr;

@@ -75,7 +75,7 @@ struct BackwardQueries {
         if ((flags & kLastStep) != 0) control.queries.release(query_use);
         logit_gradients<Config>(
             gradients, weights, [&](int i) { return facts.delta(i); }, place, dropout, params.constants);
-        through_softcap(gradients, slopes);
+        through_modifiers(gradients, slopes);
         uint32_t packed[kScoreCount / 8][4];
         pack_operands<kType>(packed, gradients);
         multiply<kType>(d_q, packed, k);

@@ -106,10 +106,10 @@ class TransposedStep {
                                     const Work& work) const {
     logit_gradients<Config>(
         gradients, weights, [&](int i) { return delta(i); }, place(work), dropout(), params_.constants);
-    through_softcap(gradients, slopes_);
+    through_modifiers(gradients, slopes_);
   }
 
-  // The same in two halves, for two warps. A factor is a weight times the softcap's slope, negated if
+  // The same in two halves, for two warps. A factor is a weight times the modifiers' slope, negated if
   // dropped.
   HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount],
                                     const Work& work) const {

@@ -187,7 +187,7 @@ class WarpScores {
 
   HEEDFUL_DEVICE void to_product_gradients(Scores& gradients) const {
     HEEDFUL_UNROLL
-    for (int m = 0; m < kFragments; ++m) through_softcap(gradients[m], slopes_[m]);
+    for (int m = 0; m < kFragments; ++m) through_modifiers(gradients[m], slopes_[m]);
   }
 
  private:

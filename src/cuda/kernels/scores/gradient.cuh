@@ -71,7 +71,7 @@ HEEDFUL_DEVICE void logit_gradients(float (&gradients)[kCount], float (&weights)
 
 // From the gradient of the logits to that of the products, but for the scale, which is applied at the end.
 template <class Config, int kCount>
-HEEDFUL_DEVICE void through_softcap(float (&gradients)[kCount], const Slopes<Config, kCount>& slopes) {
+HEEDFUL_DEVICE void through_modifiers(float (&gradients)[kCount], const Slopes<Config, kCount>& slopes) {
   HEEDFUL_UNROLL
   for (int i = 0; i < kCount; ++i) gradients[i] = slopes.times(i, gradients[i]);
 }

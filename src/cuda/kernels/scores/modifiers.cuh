@@ -1,4 +1,4 @@
-// From products to scores: scale, softcap, ALiBi and bias, in the contract's order.
+// From products to scores: scale, modifiers and bias, in the contract's order, for every GPU kernel.
 #pragma once
 
 #include "core/modifiers.h"
@@ -20,7 +20,7 @@ HEEDFUL_DEVICE float tanh_for(float x) {
   return magnitude(x) < 0.4F ? multiply_add(x * square, series, x) : quotient;
 }
 
-// Remembers the softcap's derivative for the backward pass; for 16-bit inputs, in half the registers.
+// Remembers the modifiers' derivative for the backward pass; for 16-bit inputs, in half the registers.
 template <class Config, int kCount>
 class Slopes {
  public:
@@ -35,25 +35,43 @@ class Slopes {
   }
 
   HEEDFUL_DEVICE float times(int i, float x) const {
-    if constexpr (!Config::kSoftcap) return x;
+    if constexpr (!Config::kSlopes) return x;
     return x * (kPacked ? unpack<DType::kFloat16>(words_[i / 2], i % 2) : float_from_bits(words_[i]));
   }
 
  private:
   static constexpr bool kPacked = Config::kType != DType::kFloat32;
-  uint32_t words_[Config::kSoftcap ? (kPacked ? kCount / 2 : kCount) : 1];
+  uint32_t words_[Config::kSlopes ? (kPacked ? kCount / 2 : kCount) : 1];
 };
 
-template <bool kKeyRows, int kCount>
-HEEDFUL_DEVICE void add_alibi(float (&scores)[kCount], const Place<kKeyRows>& place) {
-  const float slope = *place.problem.alibi.template at<float>(place.sequence.batch, place.head);
+// The modifiers that need logits, for one head. The cap is not among them, as it folds into the scale.
+template <class Config>
+class LogitModifiers {
+ public:
+  HEEDFUL_DEVICE void load(const Modifiers& modifiers, BatchIndex batch, int64_t head) {
+    if constexpr (Config::kAlibi) alibi_ = *modifiers.alibi.at<float>(batch, head);
+  }
+
+  HEEDFUL_DEVICE float apply(float logit, float distance) const {
+    if constexpr (Config::kAlibi) logit = multiply_add(-alibi_, magnitude(distance), logit);
+    return logit;
+  }
+
+ private:
+  float alibi_ = 0;
+};
+
+template <class Config, bool kKeyRows, int kCount>
+HEEDFUL_DEVICE void modify_logits(float (&scores)[kCount], const Place<kKeyRows>& place) {
+  LogitModifiers<Config> modifiers;
+  modifiers.load(place.problem.modifiers, place.sequence.batch, place.head);
   const int64_t corner = place.first_query + place.sequence.diagonal - place.first_key;
   constexpr int kSign = kKeyRows ? -1 : 1;
   const auto first = static_cast<float>(corner + kSign * (lane_row(0) - lane_column()));
   HEEDFUL_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const float distance = first + static_cast<float>(kSign * (8 * half_of(i) - column_of(i)));
-    scores[i] = multiply_add(-slope, magnitude(distance), scores[i]);
+    scores[i] = modifiers.apply(scores[i], distance);
   }
 }
 
@@ -80,7 +98,7 @@ HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Place<kKeyRows>& pla
 
 // Whether the scale is left to the instruction that adds a tiled bias.
 template <class Config>
-constexpr bool kScalesWithBias = Config::kBias == kBiasTiled && !Config::kAlibi;
+constexpr bool kScalesWithBias = Config::kBias == kBiasTiled && !Config::kModifiesLogits;
 
 template <class Config>
 HEEDFUL_DEVICE float first_factor(const ScoreConstants& constants) {
@@ -111,7 +129,7 @@ template <class Config, bool kKeyRows, int kCount>
 HEEDFUL_DEVICE void modify(float (&scores)[kCount], Slopes<Config, kCount>& slopes,
                            const Place<kKeyRows>& place, const ScoreConstants& constants) {
   scale_and_cap(scores, slopes, constants);
-  if constexpr (Config::kAlibi) add_alibi(scores, place);
+  if constexpr (Config::kModifiesLogits) modify_logits<Config>(scores, place);
   if constexpr (Config::kBias == kBiasByKey || Config::kBias == kBiasStrided) add_bias<Config>(scores, place);
 }
 

@@ -1,5 +1,5 @@
-// What the host tells the score pieces. They read these constants of a kernel's Config:
-// kType, kScaleFirst, kSoftcap, kAlibi, kBias, kBiasType, kMask, kSegments and kDropout.
+// What the host tells the score pieces. They also read the constants of a kernel's Config that
+// set_score_options() sets.
 #pragma once
 
 #include "core/base.h"
