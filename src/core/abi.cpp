@@ -78,6 +78,12 @@ bool check_context(const heedful_context* pointer) {
 template <class Work>
 void perform(Device device, heedful_context& context, const Work& work) {
   Call call(device, context);
+  // GPU back ends take workspace between their launches, and a call that is refused must have queued nothing.
+  if (call.runs() && device.type == HEEDFUL_DEVICE_CUDA) {
+    Call measuring = Call::measuring(device);
+    work(measuring);
+    call.require_workspace(measuring.workspace_bytes());
+  }
   work(call);
   if (!call.runs()) context.workspace_bytes = call.workspace_bytes();
 }

@@ -26,11 +26,18 @@ class Call {
 
   Call(Device device, const heedful_context& context) : device_(device), context_(context) {}
 
+  static Call measuring(Device device) {
+    heedful_context context{};
+    context.action = HEEDFUL_MEASURE;
+    return {device, context};
+  }
+
   Device device() const { return device_; }
   const heedful_context& context() const { return context_; }
   bool runs() const { return context_.action == HEEDFUL_RUN; }
 
-  // A piece of the workspace, not initialised; null unless the call runs. Take all pieces before any work.
+  // A piece of the workspace, not initialised; null unless the call runs. On the CPU, take all pieces before
+  // any work; on a GPU, the call has been measured first.
   template <class T>
   T* take(int64_t count) {
     size_t bytes = 0;
@@ -40,15 +47,19 @@ class Call {
       fail(HEEDFUL_OUT_OF_MEMORY, "the workspace would not fit the address space");
     }
     if (!runs() || bytes == 0) return nullptr;
-    if (context_.workspace == nullptr || workspace_bytes() > context_.workspace_bytes) {
-      fail(HEEDFUL_INVALID_ARGUMENT, "workspace has ", context_.workspace_bytes,
-           " bytes, which is too few: ask for its size with HEEDFUL_MEASURE");
-    }
+    require_workspace(workspace_bytes());
     const size_t skip = -reinterpret_cast<uintptr_t>(context_.workspace) % kAlignment;
     return reinterpret_cast<T*>(static_cast<char*>(context_.workspace) + skip + begin);
   }
 
   size_t workspace_bytes() const { return taken_ == 0 ? 0 : taken_ + kAlignment; }
+
+  void require_workspace(size_t bytes) const {
+    if (bytes > (context_.workspace != nullptr ? context_.workspace_bytes : 0)) {
+      fail(HEEDFUL_INVALID_ARGUMENT, "workspace has ", context_.workspace_bytes,
+           " bytes, which is too few: ask for its size with HEEDFUL_MEASURE");
+    }
+  }
 
  private:
   static constexpr size_t kMostBytes = size_t{1} << 62;

@@ -15,9 +15,7 @@ int version() { return load_library().library.version; }
 
 // Throws why cuDNN cannot serve.
 void ask_cudnn(const Request& request, Plan::Stage stage) {
-  heedful_context measure{};
-  measure.action = HEEDFUL_MEASURE;
-  Call call(request.device, measure);
+  Call call = Call::measuring(request.device);
   Plan::of(lay_out(request, version(), call).graph, stage);
 }
 

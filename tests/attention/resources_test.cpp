@@ -194,5 +194,32 @@ TEST(Workspace, GrowsLinearlyWithEachOption) {
   }
 }
 
+// With lengths and a mask, a GPU back end reaches a launch before it has taken all its workspace.
+TEST(Workspace, OneByteShortIsRefusedBeforeAnythingIsWritten) {
+  if (backend() == "cudnn") GTEST_SKIP() << "cuDNN takes no mask";
+  harness::Run run(inputs_of("B=2 T=200 q_lengths=90,200 kv_lengths=90,200 mask=1,1,T,S layout=odd"));
+  const Arrays blank = run.read_results();
+  for (const bool backward : {false, true}) {
+    SCOPED_TRACE(backward ? "backward" : "forward");
+    const auto call = [&](heedful_action action) {
+      run.context.action = action;
+      return backward ? heedful_backward(&run.problem, &run.results, &run.gradients, &run.context)
+                      : heedful_forward(&run.problem, &run.results, &run.context);
+    };
+    ASSERT_EQ(call(HEEDFUL_MEASURE), HEEDFUL_OK) << heedful_last_error();
+    std::vector<unsigned char> image(--run.context.workspace_bytes, kPoison);
+    const Memory workspace(on_gpu(), image.size());
+    workspace.write(0, image.data(), image.size());
+    run.context.workspace = workspace.data();
+
+    EXPECT_EQ(call(HEEDFUL_RUN), HEEDFUL_INVALID_ARGUMENT);
+    EXPECT_TRUE(std::string_view(heedful_last_error()).starts_with("workspace has")) << heedful_last_error();
+    if (on_gpu()) finish_gpu_work();
+    workspace.read(0, image.data(), image.size());
+    EXPECT_EQ(std::ranges::count(image, kPoison), std::ssize(image));
+    EXPECT_TRUE(all_same(blank, run.read_results()));
+  }
+}
+
 }  // namespace
 }  // namespace harness
