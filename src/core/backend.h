@@ -126,7 +126,7 @@ class Companions {
   virtual std::string info() const = 0;
 };
 
-// Each is defined in its own folder, and exists if the build has HEEDFUL_WITH_<its name>.
+// Each is defined in its own folder. The GPU's need HEEDFUL_WITH_CUDA, and cuDNN's HEEDFUL_WITH_CUDNN too.
 const Backend& cpu_backend();
 const Backend& hopper_backend();
 const Backend& portable_backend();

@@ -8,9 +8,7 @@
 #include "core/arguments.h"
 #include "core/settings.h"
 
-#if defined(HEEDFUL_WITH_CUDA) || defined(HEEDFUL_WITH_HOPPER) || defined(HEEDFUL_WITH_PORTABLE) || \
-    defined(HEEDFUL_WITH_CUDNN)
-#define HEEDFUL_WITH_ANY_GPU
+#ifdef HEEDFUL_WITH_CUDA
 #include "cuda/launcher.h"
 #endif
 
@@ -30,14 +28,10 @@ constexpr Order kOrderForCudnn = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_HOPPER, H
 constexpr const char* kNotBuilt = "not in this build";
 constexpr const char* kNoFloat64 = "float64 runs on the CPU only";
 
-const Backend* built([[maybe_unused]] heedful_backend id) {
-#ifdef HEEDFUL_WITH_CPU
+const Backend* built(heedful_backend id) {
   if (id == HEEDFUL_BACKEND_CPU) return &cpu_backend();
-#endif
-#ifdef HEEDFUL_WITH_HOPPER
+#ifdef HEEDFUL_WITH_CUDA
   if (id == HEEDFUL_BACKEND_HOPPER) return &hopper_backend();
-#endif
-#ifdef HEEDFUL_WITH_PORTABLE
   if (id == HEEDFUL_BACKEND_PORTABLE) return &portable_backend();
 #endif
 #ifdef HEEDFUL_WITH_CUDNN
@@ -46,10 +40,8 @@ const Backend* built([[maybe_unused]] heedful_backend id) {
   return nullptr;
 }
 
-const Companions* built_companions([[maybe_unused]] heedful_device_type type) {
-#ifdef HEEDFUL_WITH_CPU
+const Companions* built_companions(heedful_device_type type) {
   if (type == HEEDFUL_DEVICE_CPU) return &cpu_companions();
-#endif
 #ifdef HEEDFUL_WITH_CUDA
   if (type == HEEDFUL_DEVICE_CUDA) return &cuda_companions();
 #endif
@@ -57,7 +49,7 @@ const Companions* built_companions([[maybe_unused]] heedful_device_type type) {
 }
 
 std::optional<std::string> unavailable([[maybe_unused]] Device device) {
-#ifdef HEEDFUL_WITH_ANY_GPU
+#ifdef HEEDFUL_WITH_CUDA
   if (device.type == HEEDFUL_DEVICE_CUDA) return cuda::unavailable(device.index);
 #endif
   return std::nullopt;

@@ -1,5 +1,3 @@
-target_compile_definitions(heedful_objects PUBLIC HEEDFUL_WITH_CPU)
-
 set(algorithms backend.cpp backward.cpp blocks.cpp chains.cpp decode.cpp forward.cpp instruction_set.cpp
                logits.cpp lookahead.cpp merge.cpp operands.cpp option_gradients.cpp padding.cpp team.cpp
                visibility.cpp weights.cpp)

@@ -1,2 +1,1 @@
 target_sources(heedful_objects PRIVATE backend.cpp backward.cpp bias_gradient.cpp forward.cpp operands.cpp planner.cpp tuning.cpp)
-target_compile_definitions(heedful_objects PUBLIC HEEDFUL_WITH_HOPPER)

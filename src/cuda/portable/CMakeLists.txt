@@ -1,2 +1,1 @@
 target_sources(heedful_objects PRIVATE backend.cpp passes.cpp tiling.cpp)
-target_compile_definitions(heedful_objects PUBLIC HEEDFUL_WITH_PORTABLE HEEDFUL_WITH_CUDA)
