@@ -2,6 +2,7 @@
 //   settings  as NamedCall reads them
 //   tensors   the names of the operands and then of the results, with spaces between
 //   views     for each of those, its sizes and then its strides; XLA's buffers have no strides of their own
+// A result named "workspace" is scratch memory, in bytes, and has no view.
 #include <algorithm>
 #include <new>
 #include <span>
@@ -64,16 +65,24 @@ bool stays_inside(const heedful_tensor& view, const XLA_FFI_Buffer& buffer) {
   return last < elements;
 }
 
-void read_tensors(const XLA_FFI_CallFrame& frame, heedful_device_type type, int32_t device, NamedCall& call) {
+// Returns the workspace, which may be empty.
+std::span<char> read_tensors(const XLA_FFI_CallFrame& frame, heedful_device_type type, int32_t device,
+                             NamedCall& call) {
   std::string_view names = text_attribute(frame.attrs, "tensors");
   const auto& array = attribute<XLA_FFI_Array>(frame.attrs, "views", XLA_FFI_AttrType_ARRAY);
   if (array.dtype != XLA_FFI_DataType_S64) malformed("views");
   std::span<const int64_t> views(static_cast<const int64_t*>(array.data), array.size);
 
+  std::span<char> workspace;
   for (int64_t i = 0; i < frame.args.size + frame.rets.size; ++i) {
     const void* entry = i < frame.args.size ? frame.args.args[i] : frame.rets.rets[i - frame.args.size];
     const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(entry);
     const std::string_view name = take_word(names);
+    if (name == "workspace") {
+      if (buffer.dtype != XLA_FFI_DataType_U8 || buffer.rank != 1) malformed(name);
+      workspace = {static_cast<char*>(buffer.data), static_cast<size_t>(buffer.dims[0])};
+      continue;
+    }
     if (buffer.rank > HEEDFUL_MAX_RANK || std::ssize(views) < 2 * buffer.rank) malformed(name);
     heedful_tensor& tensor = call.tensor(name);
     tensor = {buffer.data, dtype_of(name, buffer), static_cast<int32_t>(buffer.rank), type, device, {}, {}};
@@ -82,12 +91,13 @@ void read_tensors(const XLA_FFI_CallFrame& frame, heedful_device_type type, int3
     views = views.subspan(2 * buffer.rank);
     if (!stays_inside(tensor, buffer)) malformed(name);
   }
+  return workspace;
 }
 
 void execute(Pass pass, heedful_device_type type, const XLA_FFI_CallFrame& frame, Runtime& runtime) {
   const bool on_gpu = type == HEEDFUL_DEVICE_CUDA;
   NamedCall call(pass, text_attribute(frame.attrs, "settings"));
-  read_tensors(frame, type, on_gpu ? runtime.device() : 0, call);
+  const std::span<char> planned = read_tensors(frame, type, on_gpu ? runtime.device() : 0, call);
 
   heedful_context context{};
   if (on_gpu) {
@@ -97,9 +107,11 @@ void execute(Pass pass, heedful_device_type type, const XLA_FFI_CallFrame& frame
     context.parallel_for = Runtime::parallel_for;
     context.executor = &runtime;
   }
-  // XLA lends no allocator on the CPU, where its own buffers come from the heap too.
   std::shared_ptr<void> workspace;
-  call.run(context, [&](size_t bytes) {
+  call.run(context, [&](size_t bytes) -> void* {
+    if (bytes <= planned.size()) return planned.data();
+    // XLA lends no allocator on the CPU. There this is an exported program with no workspace, or with one
+    // that was sized for fewer threads.
     workspace = on_gpu ? runtime.device_memory(bytes) : std::make_unique_for_overwrite<char[]>(bytes);
     return workspace.get();
   });

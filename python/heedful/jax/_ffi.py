@@ -1,6 +1,7 @@
 """A call on one device: the custom call to a handler of bindings/xla."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import heedful
-from heedful import _batch
+from heedful import _abi, _batch
 from heedful._named_call import settings_text
 from heedful._options import Arrays, Settings
 from heedful.jax._call import LIKE_K, LIKE_Q, Call, Named, kind_of, result_types, to_arrays, to_named
+from heedful.jax._workspace import cpu_workspace_bytes
 
 _PASSES = ("forward", "backward", "scores", "scores_backward", "merge", "merge_backward")
 
@@ -42,12 +46,12 @@ def _order(call: Call, name: str, rank: int) -> list[int]:
     return order
 
 
-def _view(order: list[int], shape: Sequence[int], seen_as: Sequence[int]) -> list[int]:
-    strides = [0] * len(shape)
+def _layout(order: list[int], array: Any, seen_as: Sequence[int]) -> _abi.Layout:
+    shape, strides = array.shape, [0] * array.ndim
     for place, axis in enumerate(order):
         if shape[axis] == seen_as[axis]:
             strides[axis] = math.prod(max(shape[faster], 1) for faster in order[place + 1 :])
-    return [*seen_as, *strides]
+    return 0, _abi.DTYPES[array.dtype.name], seen_as, strides, _abi.CPU
 
 
 def _spread_shapes(call: Call, operands: Named) -> dict[str, tuple[int, ...]]:
@@ -60,25 +64,47 @@ def _spread_shapes(call: Call, operands: Named) -> dict[str, tuple[int, ...]]:
     return {name: (*mapped, *operands[name].shape[call.mapped :]) for name in names}
 
 
-def _custom_call(call: Call, operands: Named) -> Named:
+def _emit(*arrays: jax.Array, call: Call, names: tuple[str, ...], on_cpu: bool = False) -> list[jax.Array]:
+    operands = dict(zip(names, arrays, strict=True))
     results = result_types(call, operands)
     spread = _spread_shapes(call, operands)
     tensors = operands | results
     orders = {name: _order(call, name, tensor.ndim) for name, tensor in tensors.items()}
-    views = [_view(orders[name], x.shape, spread.get(name, x.shape)) for name, x in tensors.items()]
+    layouts = {name: _layout(orders[name], x, spread.get(name, x.shape)) for name, x in tensors.items()}
     stored = [
         jax.ShapeDtypeStruct([x.shape[axis] for axis in orders[n]], x.dtype) for n, x in results.items()
     ]
-    arrays = jax.ffi.ffi_call(f"heedful_{call.target}", stored)(
+    workspace = [jax.ShapeDtypeStruct([cpu_workspace_bytes(call, layouts)], np.uint8)] if on_cpu else []
+    written = jax.ffi.ffi_call(f"heedful_{call.target}", stored + workspace)(
         *(array.transpose(orders[name]) for name, array in operands.items()),
         settings=settings_text(call.settings, for_backward="lse_residual" in results),
-        tensors=" ".join(tensors),
-        views=np.array([number for view in views for number in view], np.int64),
+        tensors=" ".join([*tensors, *["workspace"] * on_cpu]),
+        views=np.array(
+            [n for _, _, sizes, strides, _ in layouts.values() for n in (*sizes, *strides)], np.int64
+        ),
     )
     # Where a scan stacks one result and uses another, XLA's GPU compiler would run the call twice: once fused
     # with the stacking, and once alone.
-    arrays = jax.lax.optimization_barrier(arrays)
-    return {name: array.transpose(orders[name]) for name, array in zip(results, arrays, strict=True)}
+    written = jax.lax.optimization_barrier(written[: len(results)])
+    return [array.transpose(orders[name]) for name, array in zip(results, written, strict=True)]
+
+
+def _emitted_types(*types: Any, **static: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(_emit, **static))(*types).out_avals
+
+
+# A primitive, since only its lowering knows the platform.
+_CALL = Primitive("heedful")
+_CALL.multiple_results = True
+_CALL.def_impl(_emit)
+_CALL.def_abstract_eval(_emitted_types)
+mlir.register_lowering(_CALL, mlir.lower_fun(_emit))
+mlir.register_lowering(_CALL, mlir.lower_fun(functools.partial(_emit, on_cpu=True)), platform="cpu")
+
+
+def _custom_call(call: Call, operands: Named) -> Named:
+    results = _CALL.bind(*operands.values(), call=call, names=tuple(operands))
+    return dict(zip(call.results, results, strict=True))
 
 
 def _run_merge(call: Call, operands: Named) -> Named:
