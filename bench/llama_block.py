@@ -1,10 +1,13 @@
 """Time and memory of a compiled, checkpointed Llama-3-8B block, with three kinds of attention.
 
-Each way saves attention's results and recomputes the rest.
+Each way saves attention's results and recomputes the rest. The step's peak falls in the MLP's backward pass,
+where attention holds only those results, so the peak during attention's backward pass is printed too.
 """
 
 import argparse
 import functools
+import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -87,6 +90,21 @@ def milliseconds(step: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
+def peak_in_attention(step: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that `step` holds at once, for any purpose, while attention's backward pass runs."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    backward = next(event for event in events if re.search(r"::\w*attention\w*_backward$", event.name()))
+    changes = [e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device.type]
+    held = itertools.accumulate(change.nbytes() for change in changes)
+    return max(
+        int(total)
+        for total, change in zip(held, changes, strict=True)
+        if backward.start_ns() <= change.start_ns() <= backward.end_ns()
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=8192)
@@ -104,7 +122,8 @@ def main() -> None:
     print(torch.cuda.get_device_name() if x.is_cuda else "CPU", "PyTorch", torch.__version__)
     for name, step in steps.items():
         median = statistics.median(times[name] for times in rounds)
-        print(f"{name:18}{median:8.2f} ms{peak_bytes(step, x.device) / 2**20:8.0f} MiB at the peak")
+        peak, inside = (measure(step, x.device) / 2**20 for measure in (peak_bytes, peak_in_attention))
+        print(f"{name:18}{median:8.2f} ms{peak:8.0f} MiB at the peak{inside:8.0f} in attention's backward")
 
 
 if __name__ == "__main__":
