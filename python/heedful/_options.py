@@ -183,8 +183,11 @@ def read_options(
     seed: Any = None,
     deterministic: Any = None,
     backend: Any = None,
+    **unknown: Any,
 ) -> tuple[Arrays, Settings]:
     """`array_type` is what isinstance needs to know the framework's arrays. `v` is None for scores."""
+    if unknown:  # Python's own error would name this function, which the user never called
+        raise TypeError(f"heedful got an unexpected keyword argument {next(iter(unknown))!r}")
     diagonals = seeds = left = right = block_rows = block_keys = None
     if diagonal is not None:
         on_device = isinstance(diagonal, array_type)

@@ -54,9 +54,12 @@ def test_bad_argument(front_end, changes, message):
         front_end.attention(**arguments)
 
 
-def test_unknown_option():
-    with pytest.raises(TypeError, match="is_causal"):
-        heedful.torch.attention(**qkv(), is_causal=True)
+@pytest.mark.parametrize("function", ["attention", "scores", "explain"])
+@pytest.mark.parametrize("front_end", [heedful.torch, heedful.numpy], ids=["torch", "numpy"])
+def test_an_unknown_keyword_names_nothing_private(front_end, function):
+    arrays = list(qkv().values())[: 2 if function == "scores" else 3]
+    with pytest.raises(TypeError, match=r"^heedful got an unexpected keyword argument 'is_causal'$"):
+        getattr(front_end, function)(*arrays, is_causal=True)
 
 
 def test_out_dtype():
