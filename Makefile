@@ -18,6 +18,8 @@ help:
 # $(call with,groups) starts a command line: it sets $$python and PATH for those files of requirements/.
 with = python=$$($(PYTHON) tools/environment.py $(1)) && PATH="$$(dirname "$$python"):$$PATH" &&
 FOR_TESTS = $(call with,build test optional)
+# Set it to nothing if cmake and ninja are on the PATH already.
+FOR_CMAKE = $(call with,build)
 
 configure = cmake -S . -B $(BUILD) -G Ninja -DHEEDFUL_PYTHON=ON -DPython_EXECUTABLE="$$python" \
 	--log-level=NOTICE $(1) $(CMAKE_FLAGS)
@@ -47,7 +49,7 @@ test-slow: test-julia
 
 # The C ABI, the CPU kernels and the emulated GPU kernels, under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-sanitizers:
-	@$(call with,build) cmake -S . -B $(BUILD)/sanitized -G Ninja --log-level=NOTICE -DHEEDFUL_TESTS=ON \
+	@$(FOR_CMAKE) cmake -S . -B $(BUILD)/sanitized -G Ninja --log-level=NOTICE -DHEEDFUL_TESTS=ON \
 	-DHEEDFUL_CUDNN=OFF -DCMAKE_BUILD_TYPE=Sanitized $(CMAKE_FLAGS) \
 	-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" && \
 	cmake --build $(BUILD)/sanitized -j $(JOBS) --target core_tests attention_tests primitives_test && \
@@ -61,7 +63,7 @@ test-julia: build
 test-neon:
 	@if ! command -v aarch64-linux-gnu-g++ >/dev/null || ! command -v qemu-aarch64 >/dev/null; then \
 	echo "test-neon skipped: it needs Debian's g++-aarch64-linux-gnu and qemu-user"; exit 0; fi; \
-	$(call with,build) cmake -S . -B $(BUILD)/neon -G Ninja --log-level=NOTICE --toolchain cmake/aarch64.cmake \
+	$(FOR_CMAKE) cmake -S . -B $(BUILD)/neon -G Ninja --log-level=NOTICE --toolchain cmake/aarch64.cmake \
 	-DHEEDFUL_TESTS=ON -DHEEDFUL_CUDA=OFF && \
 	cmake --build $(BUILD)/neon -j $(JOBS) --target attention_tests cpu_tests && \
 	ctest --test-dir $(BUILD)/neon --output-on-failure -j $(JOBS) --no-tests=error --tests-regex '^qemu'
