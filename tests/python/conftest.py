@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from pages import ROOT
 
 import heedful
 
@@ -34,7 +35,7 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def repository():
-    return Path(__file__).resolve().parents[2]
+    return ROOT
 
 
 @pytest.fixture(scope="session")

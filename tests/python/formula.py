@@ -61,6 +61,10 @@ def randn(*shape, device="cpu", dtype=None):
     return torch.randn(shape, device=device, dtype=dtype)
 
 
+def ints(values, device="cpu"):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
 def qkv(device="cpu", *, batch=(2,), queries=48, keys=None, heads=4, kv_heads=2, dim=64, dtype=None):
     shapes = {"q": (queries, heads), "k": (keys or queries, kv_heads), "v": (keys or queries, kv_heads)}
     return {name: randn(*batch, *shape, dim, device=device, dtype=dtype) for name, shape in shapes.items()}
@@ -91,6 +95,7 @@ def assert_accurate(got, formula, arguments):
     assert got.keys() == exact.keys()
     for name, truth in exact.items():
         assert got[name].shape == truth.shape, name
+        assert not truth.isnan().any(), f"the formula's {name} has a NaN, and so checks nothing"
         assert torch.equal(got[name].isneginf(), truth.isneginf()), name
         finite = truth.isfinite()
         error, truth = (got[name].double() - truth)[finite].abs(), truth[finite]
@@ -102,9 +107,13 @@ def assert_accurate(got, formula, arguments):
             assert error.norm() <= limit * max(truth.norm(), truth.numel() ** 0.5), name
         else:
             plain_error = (plain[name].double()[finite] - truth).abs().max()
-            assert error.max() <= 3 * plain_error + 2 * torch.finfo(dtype).eps * max(1, truth.abs().max()), (
-                name
-            )
+            limit = 3 * plain_error + 2 * torch.finfo(dtype).eps * max(1, truth.abs().max())
+            assert error.max() <= limit < torch.inf, name
+
+
+def assert_one_dropout_mask(out, v, d_v, rtol):
+    """With out as its own gradient, <d_v, v> is <out, out> only if both passes dropped the same weights."""
+    torch.testing.assert_close((d_v.float() * v).sum(), out.float().square().sum(), rtol=rtol, atol=0)
 
 
 def assert_same(got, expected):

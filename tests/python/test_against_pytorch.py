@@ -6,7 +6,7 @@ import formula
 import pytest
 import torch
 import torch.nn.functional as F
-from formula import qkv, randn, with_gradients
+from formula import ints, qkv, randn, with_gradients
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from heedful._bench.memory import peak_bytes
@@ -31,10 +31,6 @@ def test_rms_error_is_no_worse_than_the_fused_kernels(device, dtype, dim, causal
     assert max(ratios.values()) <= 1.1, ratios
 
 
-def integers(device, *values):
-    return torch.tensor(values, dtype=torch.int32, device=device)
-
-
 OPTIONS = {
     "plain": lambda n, device: {},
     "window": lambda n, device: {"window": (n // 2, 0)},
@@ -45,8 +41,8 @@ OPTIONS = {
     },
     "bias of keys": lambda n, device: {"bias": randn(1, 2, 1, n, device=device)},
     "mask": lambda n, device: {"mask": torch.ones(1, 1, n, n, dtype=torch.bool, device=device).tril()},
-    "lengths": lambda n, device: dict.fromkeys(("q_lengths", "kv_lengths"), integers(device, n - 9)),
-    "packed": lambda n, device: dict.fromkeys(("q_offsets", "kv_offsets"), integers(device, 0, 9, n)[None]),
+    "lengths": lambda n, device: dict.fromkeys(("q_lengths", "kv_lengths"), ints([n - 9], device)),
+    "packed": lambda n, device: dict.fromkeys(("q_offsets", "kv_offsets"), ints([[0, 9, n]], device)),
     "segments": lambda n, device: dict.fromkeys(
         ("q_segments", "kv_segments"), torch.arange(n, device=device)[None] // (n // 2)
     ),

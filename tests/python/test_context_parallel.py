@@ -1,33 +1,30 @@
 """Context parallelism on gloo processes. Run as a script, this file starts the ranks and checks them."""
 
-import datetime
 import functools
-import sys
 from unittest import mock
 
 import formula
+import gloo_ranks
 import pytest
 import torch
 import torch.distributed as dist
 from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from pages import run_examples
+from recording import recorded_passes
 from torch.utils.checkpoint import checkpoint
 
 import heedful.torch
-from heedful.torch import _kernels, context_parallel
+from heedful.torch import context_parallel
 from heedful.torch.context_parallel import Layout, _plan
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_split_attention_equals_the_whole(run_python, tmp_path, ranks):
-    output = run_python(
-        __file__, "cpu", ranks, tmp_path / "store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"
-    )
-    assert output.count("checked") == ranks
+    gloo_ranks.assert_ranks_pass(run_python, __file__, tmp_path, ranks)
 
 
 def test_two_processes_on_one_gpu(run_python, tmp_path, cuda):
-    output = run_python(__file__, "cuda", 2, tmp_path / "store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    assert output.count("checked") == 2
+    gloo_ranks.assert_ranks_pass(run_python, __file__, tmp_path, 2, "cuda")
 
 
 def test_every_rank_has_the_same_causal_work_at_every_step():
@@ -204,24 +201,28 @@ def check_pytorchs_own(ranks):
     with (
         # On the CPU, SDPA would choose an operator that PyTorch's ring does not know.
         mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", scaled_dot_product_attention),
-        mock.patch.object(_kernels, "forward", wraps=_kernels.forward) as forward,
-        mock.patch.object(_kernels, "backward", wraps=_kernels.backward) as backward,
+        recorded_passes() as passes,
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION),
         experimental.context_parallel(mesh, buffers=[rows], buffer_seq_dims=[0]),
     ):
         assert torch.equal(rows, layout.shard(torch.arange(layout.length), 0))
         got = with_gradients(theirs, whole)
-    assert forward.call_count == backward.call_count == ranks
+    assert [one.name for one in passes] == ["forward"] * ranks + ["backward"] * ranks
     assert_accurate(summed(got), functools.partial(formula.attention, causal=True), whole)
 
 
-def check_rank(rank, device, ranks, store):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, rank=rank, world_size=ranks)
+def check_the_docs_example():
+    names = run_examples("docs/context-parallel.md")
+    q, k, v, out = (names["layout"].unshard(names[name]) for name in ("q", "k", "v", "out"))
+    segments = dict.fromkeys(("q_segments", "kv_segments"), names["documents"])
+    assert_same(out, heedful.torch.attention(q, k, v, causal=True, **segments))
+
+
+def check_rank(device, ranks):
     torch.manual_seed(0)
     split = Split()
     for name, problem in list(problems(device)):
-        print(f"rank {rank}: {name}", flush=True)
+        print(f"rank {dist.get_rank()}: {name}", flush=True)
         split.check(problem)
     if device == "cpu":
         problem = qkv(queries=29, dim=8) | {"causal": True, "dropout": 0.25}
@@ -237,16 +238,9 @@ def check_rank(rank, device, ranks, store):
         check_traffic(ranks)
         check_precision()
         check_refusals()
+        check_the_docs_example()
         check_pytorchs_own(ranks)
-    dist.barrier()
-    dist.destroy_process_group()
-    print("checked")
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # once, before the ranks are forked
-
-    count = int(sys.argv[2])
-    torch.multiprocessing.start_processes(
-        check_rank, (sys.argv[1], count, sys.argv[3]), count, start_method="fork"
-    )
+    gloo_ranks.start(check_rank)

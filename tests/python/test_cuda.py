@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import formula
 import pytest
 import torch
-from formula import assert_same, qkv, randn, with_gradients
+from formula import assert_one_dropout_mask, assert_same, ints, qkv, randn, with_gradients
 from torch.utils.checkpoint import checkpoint
 
 from heedful._bench import check, peers
@@ -39,7 +39,7 @@ def test_each_replay_draws_a_new_mask_for_both_passes(cuda):
     for _ in range(2):
         graph.replay()
         outs.append(out.clone())
-        torch.testing.assert_close((d_v.float() * v).sum(), out.float().square().sum(), rtol=2e-3, atol=0)
+        assert_one_dropout_mask(out, v, d_v, rtol=2e-3)
     assert not torch.equal(*outs)
 
 
@@ -63,7 +63,7 @@ def test_a_graph_follows_lengths_and_pages_changed_in_place(cuda, paged):
 
 def test_a_graph_trains_on_any_packing(cuda):
     problem = qkv(cuda, batch=(), queries=512)
-    edges = torch.tensor([0, 10, 20, 30], dtype=torch.int32, device=cuda)
+    edges = ints([0, 10, 20, 30], cuda)
 
     def step():
         leaves = [x.detach().requires_grad_() for x in problem.values()]
@@ -104,7 +104,7 @@ def test_a_compiled_checkpoint_has_one_mask_for_both_passes(cuda, policy):
     q, k, v = qkv(cuda).values()
     out = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")(q, k, v.requires_grad_())
     (d_v,) = torch.autograd.grad(out, v, out.detach())
-    torch.testing.assert_close((d_v.float() * v).sum(), out.float().square().sum(), rtol=2e-3, atol=0)
+    assert_one_dropout_mask(out, v, d_v, rtol=2e-3)
 
 
 def test_work_is_queued_on_the_current_stream(cuda):

@@ -1,9 +1,8 @@
-"""DTensors on two CPU processes. Run as a script, this file is one rank."""
+"""DTensors on two CPU processes. Run as a script, this file starts the ranks and checks them."""
 
 import functools
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
+import gloo_ranks
 import torch
 import torch.distributed as dist
 from formula import assert_same, qkv, randn, with_gradients
@@ -12,20 +11,13 @@ import heedful.torch
 
 
 def test_sharded_attention_equals_the_whole(run_python, tmp_path):
-    with ThreadPoolExecutor(2) as pool:
-        ranks = pool.map(
-            lambda rank: run_python(
-                __file__, rank, tmp_path / "store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo"
-            ),
-            (0, 1),
-        )
-        assert all("checked" in output for output in ranks)
+    gloo_ranks.assert_ranks_pass(run_python, __file__, tmp_path, 2)
 
 
-def check_rank():
+def check_rank(device, ranks):
     from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(device, (ranks,))
 
     def spread(tensor, placement):
         return DTensor.from_local(tensor, mesh, [Replicate()]).redistribute(mesh, [placement])
@@ -67,7 +59,4 @@ def check_rank():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
-    check_rank()
-    dist.destroy_process_group()
-    print("checked")
+    gloo_ranks.start(check_rank)

@@ -7,7 +7,7 @@ import itertools
 import formula
 import pytest
 import torch
-from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from formula import assert_accurate, assert_same, ints, qkv, randn, with_gradients
 
 import heedful.torch
 from heedful import flash_attn
@@ -20,10 +20,6 @@ SHARED_V3 = (
 )
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 QUERIES, KEYS = [5, 0, 40, 9], [8, 3, 40, 4]
-
-
-def ints(values, device):
-    return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def offsets(lengths, device):

@@ -8,7 +8,7 @@ import formula
 import pytest
 import torch
 import torch.nn.functional as F
-from formula import assert_accurate, assert_same, qkv, randn, with_gradients
+from formula import assert_accurate, assert_one_dropout_mask, assert_same, ints, qkv, randn, with_gradients
 from recording import recorded_passes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -238,7 +238,7 @@ def activated():
 def test_varlen_attn_runs_on_heedful(device, passes):
     from torch.nn.attention.varlen import varlen_attn
 
-    edges = torch.tensor([0, 20, 48], dtype=torch.int32, device=device)
+    edges = ints([0, 20, 48], device)
     problem = qkv(device, batch=(), kv_heads=4)
     with activated():
         got = with_gradients(
@@ -269,7 +269,7 @@ def test_the_flash_operator_runs_on_heedful(device, passes):
     assert_accurate(got, functools.partial(formula.attention, causal=True), problem)
     torch.testing.assert_close(lse, heedful.torch.attention(**problem, causal=True, return_lse=True)[1])
     assert not torch.equal(out, got["result 0"])
-    torch.testing.assert_close((d_v.float() * v).sum(), out.float().square().sum(), rtol=1e-2, atol=0)
+    assert_one_dropout_mask(out, v, d_v, rtol=1e-2)
 
 
 def test_flash_sdpa_runs_on_heedful_until_restored(cuda, passes):

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from pages import run_examples
 from recording import recorded_passes
 
 transformers = pytest.importorskip("transformers")
@@ -61,6 +62,10 @@ def kernel_calls():
     calls += [one.fields for one in passes if one.name == "forward"]
 
 
+def has_no_dense_mask(calls):
+    return bool(calls) and not any("mask" in call or "bias" in call for call in calls)
+
+
 def logits_and_gradients(model, inputs, real=None):
     """Of the real tokens: eager attention and sdpa themselves disagree on a row of left padding."""
     logits = model(**inputs).logits
@@ -111,13 +116,13 @@ def test_padding_is_an_option_and_keys_are_not_repeated(device, padding):
 def test_windows_softcap_sinks_and_chunks_are_options(device, kind, expected):
     calls = compare(kind, batch("left", device), device)
     assert any(expected <= call.keys() for call in calls)
-    assert not any("mask" in call or "bias" in call for call in calls)
+    assert has_no_dense_mask(calls)
 
 
 def test_a_relative_position_bias_and_cross_attention():
     targets = torch.randint(3, 50, (2, 6))
     calls = compare("t5", batch("right") | {"decoder_input_ids": targets}, real=targets)
-    if not calls:
+    if not hasattr(transformers.models.t5.modeling_t5, "ALL_ATTENTION_FUNCTIONS"):
         pytest.skip("this release of transformers does T5's attention by itself")
     assert any("bias" in call for call in calls) and not any("mask" in call for call in calls)
 
@@ -134,7 +139,9 @@ def test_packed_documents_equal_separate_ones(kind, with_offsets):
         gaps = {"attention_mask": torch.tensor([[1] * 13 + [0]])}
         torch.testing.assert_close(tiny(kind, "heedful")(**inputs | gaps).logits[:, :13], expected[:, :13])
     torch.testing.assert_close(tiny(kind, "heedful")(**inputs).logits, expected)
-    for call in compare(kind, inputs):
+    calls = compare(kind, inputs)
+    assert len(calls) == 2
+    for call in calls:
         assert ("q_offsets" if with_offsets else "q_segments") in call and "mask" not in call
 
 
@@ -189,7 +196,7 @@ def test_gradient_checkpointing_keeps_the_options(reentrant):
         assert_agree(
             logits_and_gradients(model, inputs), logits_and_gradients(tiny("gemma2", "eager"), inputs)
         )
-    assert len(calls) == 4 and not any("mask" in call or "bias" in call for call in calls)
+    assert len(calls) == 4 and has_no_dense_mask(calls)
 
 
 def test_dropout_applies_in_training_and_the_weights_can_be_had():
@@ -232,7 +239,7 @@ def test_generation(device, kind, padding, cache):
     with kernel_calls() as calls:
         got = generated(tiny(kind, "heedful", device), inputs)
     assert_same_text(got, generated(tiny(kind, "eager", device), inputs))
-    assert len(calls) == 2 * 6 and not any("mask" in call or "bias" in call for call in calls)
+    assert len(calls) == 2 * 6 and has_no_dense_mask(calls)
 
 
 def test_a_compiled_model_keeps_windows_and_documents_as_options():
@@ -263,7 +270,23 @@ def test_generation_with_a_static_cache_compiles_once():
     with kernel_calls() as calls:
         got = generated(tiny("llama", "heedful"), inputs, compile_config=config)
     assert_same_text(got, generated(tiny("llama", "eager"), inputs))
-    assert len(graphs) == 1 and not any("mask" in call or "bias" in call for call in calls)
+    assert len(graphs) == 1
+    assert len(calls) == 2 * 6 and has_no_dense_mask(calls)
+
+
+@contextlib.contextmanager
+def downloading():
+    try:
+        yield
+    except OSError as error:
+        pytest.skip(f"the model could not be downloaded: {error}")
+
+
+@pytest.mark.slow
+def test_the_docs_example():
+    with downloading(), kernel_calls() as calls:
+        text = run_examples("docs/transformers.md")["text"]
+    assert "Paris" in text and has_no_dense_mask(calls)
 
 
 @pytest.mark.slow
@@ -276,12 +299,10 @@ def test_generation_with_a_static_cache_compiles_once():
     ],
 )
 def test_a_real_model_equals_its_sdpa_run(device, name, head):
-    try:
+    with downloading():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
         load = getattr(transformers, f"AutoModelFor{head}").from_pretrained
         model = load(name, dtype=torch.float32, attn_implementation="heedful").to(device).eval()
-    except OSError as error:
-        pytest.skip(f"{name} could not be downloaded: {error}")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     prompts = ["The capital of France is", "Long ago, in a small village by the sea, there lived an old"]
     inputs = tokenizer(prompts, return_tensors="pt", padding=True).to(device)

@@ -1,6 +1,7 @@
 """The registered operators under torch.func, autocast, compilation, export and checkpointing."""
 
 import functools
+from unittest import mock
 
 import formula
 import pytest
@@ -174,7 +175,10 @@ def test_the_short_cut_for_plain_calls(device, trained):
     expected = with_gradients(functools.partial(attention, dropout=0.0, **options), problem)
     assert_accurate(expected, functools.partial(formula.attention, **options), problem)
     others = {name: x for name, x in problem.items() if name != trained}
-    got = with_gradients(functools.partial(attention, **others, **options), {trained: problem[trained]})
+    with mock.patch(
+        "heedful.torch._attention.read_options", side_effect=AssertionError("it took the long way")
+    ):
+        got = with_gradients(functools.partial(attention, **others, **options), {trained: problem[trained]})
     assert_same(got, {name: expected[name] for name in got})
 
 
