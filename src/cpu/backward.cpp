@@ -171,8 +171,7 @@ class alignas(kCacheLine) BackwardWorker {
       kernels_.gradient_step(logits_.lines(logits_.scores(), tile, s), d_scores.data, saved_.of(s),
                              logits_.dropout(tile, s));
       if (sums_.d_bias.given() && sums_.d_bias.has_keys()) {
-        sums_.d_bias.add(link.copy, logits_.sequence().batch, logits_.strips()[s], tile.keys,
-                         logits_.rows_of(d_scores));
+        sums_.d_bias.add(link.copy, logits_, s, tile.keys, d_scores);
       } else if (sums_.d_bias.given() && !bias_gradient_vanishes(problem_, gradients_)) {
         add_lines(kernels_, d_scores, row_sums_.data() + s * kStrip);
       }
@@ -237,8 +236,8 @@ class alignas(kCacheLine) BackwardWorker {
   void add_row_sums(const Link& link, int strip) {
     const BatchIndex batch = logits_.sequence().batch;
     if (sums_.d_bias.given() && !sums_.d_bias.has_keys()) {
-      sums_.d_bias.add(link.copy, batch, logits_.strips()[strip], {0, 1},
-                       {row_sums_.data() + strip * kStrip, 1});
+      sums_.d_bias.add_rows(link.copy, batch, logits_.strips()[strip], {0, 1},
+                            {row_sums_.data() + strip * kStrip, 1});
     }
     if (sums_.d_sinks.given()) sums_.d_sinks.add(batch, logits_.strips()[strip], saved_.of(strip));
   }

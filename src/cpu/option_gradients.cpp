@@ -46,15 +46,34 @@ void BiasGradient<Real>::clear() const {
 }
 
 template <class Real>
-void BiasGradient<Real>::add(int64_t copy, BatchIndex batch, const Strip& strip, Range keys,
-                             Rows<Real> rows) const {
+Rows<Real> BiasGradient<Real>::sums_at(int64_t copy, BatchIndex batch, const Strip& strip, Range keys) const {
+  Real* const first = sums_.at<Real>(batch, strip.head, strip.queries.begin, keys.begin);
+  return {first + copy * extent_.total_rows() * columns_, sums_.row};
+}
+
+template <class Real>
+void BiasGradient<Real>::add(int64_t copy, const Logits<Real>& logits, int strip, Range keys,
+                             Lines<Real> d_scores) const {
+  const BatchIndex batch = logits.sequence().batch;
+  const Strip& place = logits.strips()[strip];
+  // Only whole squares can be transposed straight into the sums.
+  if (sums_.row != 0 && place.queries.size() == kStrip && keys.size() % kStrip == 0) {
+    shared_.kernels.add_transposed({d_scores.data, d_scores.pitch}, keys.size(), kStrip,
+                                   sums_at(copy, batch, place, keys));
+  } else {
+    add_rows(copy, batch, place, keys, logits.rows_of(d_scores));
+  }
+}
+
+template <class Real>
+void BiasGradient<Real>::add_rows(int64_t copy, BatchIndex batch, const Strip& strip, Range keys,
+                                  Rows<Real> rows) const {
   int count = strip.queries.size();
   if (sums_.row == 0) {  // fewer additions to the long sum lose less
     shared_.kernels.add(from_row(rows, 1), count - 1, keys.size(), {rows.data, 0});
     count = 1;
   }
-  Real* const sums = sums_.at<Real>(batch, strip.head, strip.queries.begin, keys.begin);
-  shared_.kernels.add(rows, count, keys.size(), {sums + copy * extent_.total_rows() * columns_, sums_.row});
+  shared_.kernels.add(rows, count, keys.size(), sums_at(copy, batch, strip, keys));
 }
 
 template <class Real>

@@ -22,11 +22,14 @@ class BiasGradient {
   const View& sums() const { return sums_; }
 
   void clear() const;
+  void add(int64_t copy, const Logits<Real>& logits, int strip, Range keys, Lines<Real> d_scores) const;
   // `rows` has one for each of the strip's queries, and is overwritten.
-  void add(int64_t copy, BatchIndex batch, const Strip& strip, Range keys, Rows<Real> rows) const;
+  void add_rows(int64_t copy, BatchIndex batch, const Strip& strip, Range keys, Rows<Real> rows) const;
   void finish() const;
 
  private:
+  Rows<Real> sums_at(int64_t copy, BatchIndex batch, const Strip& strip, Range keys) const;
+
   const Shared<Real>& shared_;
   const View& d_bias_;
   Extent extent_;
