@@ -62,8 +62,8 @@ class alignas(kCacheLine) BackwardWorker {
         d_out_(kernels_, call, panels, problem_.value_dim, Stacked::kYes),
         values_(kernels_, call, problem_.value_dim, Stacked::kNo, lookahead_.wanted()),
         d_q_(call, panels, problem_.head_dim),
-        d_scores_(take_rows<Real>(call, kKeyTile, kPanel)),
-        slopes_(take_rows<Real>(call, problem_.modifiers.change_slope() ? kKeyTile : 0, kPanel)),
+        d_scores_(take_scores<Real>(call)),
+        slopes_(take_scores<Real>(call, problem_.modifiers.change_slope())),
         narrowed_(take_rows<Real>(call, kernels_.per_word == 2 ? kKeyTile / 2 : 0, kPanel)),
         staging_(take_rows<Real>(call, int64_t{2} * kStrip,
                                  pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}

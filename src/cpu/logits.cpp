@@ -7,7 +7,7 @@ Logits<Real>::Logits(const Shared<Real>& shared, Call& call, int panels, Stacked
     : shared_(shared),
       queries_(shared.kernels, call, panels, shared.problem.head_dim, stacked),
       key_rows_(shared.kernels, call, shared.problem.head_dim, stacked, wanted),
-      scores_(take_rows<Real>(call, kKeyTile, kPanel)),
+      scores_(take_scores<Real>(call)),
       staging_(take_rows<Real>(call, kStrip, kKeyTile)) {}
 
 template <class Real>

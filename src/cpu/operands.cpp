@@ -11,7 +11,7 @@ QueryOperand<Real>::QueryOperand(const Kernels<Real>& kernels, Call& call, int p
       transposed_(call, panels, words_),
       staging_(take_rows<Real>(call, kStrip, pitch_for(words_))),
       stacked_(take_rows<Real>(call, stacked == Stacked::kYes ? panels * kPanel / kernels.per_word : 0,
-                               round_up(columns, kStrip))) {}
+                               pitch_for(columns))) {}
 
 template <class Real>
 Rows<Real> QueryOperand<Real>::load(const View& view, const Sequence& sequence, int index, const Strip& strip,

@@ -42,6 +42,12 @@ Rows<Real> take_rows(Call& call, int64_t rows, int64_t pitch) {
   return {call.take<Real>(rows * pitch), pitch};
 }
 
+// For a tile of scores, or anything laid out like them.
+template <class Real>
+Rows<Real> take_scores(Call& call, bool wanted = true) {
+  return take_rows<Real>(call, wanted ? kKeyTile : 0, pitch_for(kPanel));
+}
+
 template <class Real>
 Rows<Real> from_row(Rows<Real> rows, int64_t row, int64_t column = 0) {
   return {rows.data + row * rows.pitch + column, rows.pitch};

@@ -18,7 +18,7 @@ class alignas(kCacheLine) WeightsWorker {
       : shared_(shared),
         job_(job),
         logits_(shared, call, panels, Stacked::kNo, &nothing_),
-        d_scores_(take_rows<Real>(call, kKeyTile, kPanel)) {}
+        d_scores_(take_scores<Real>(call)) {}
 
   void run(const Block& block) {
     logits_.begin(block);

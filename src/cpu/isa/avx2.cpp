@@ -9,6 +9,7 @@ namespace {
 struct Blocking {
   static constexpr int kBlockRows = 6;
   static constexpr int kBlockVectors = 2;
+  static constexpr int kFetchRows = 8;
   static constexpr int kExpBatch = 4;
   static constexpr int kDecodeSums = 8;
 };

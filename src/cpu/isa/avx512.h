@@ -10,6 +10,7 @@ namespace heedful::cpu {
 struct Avx512Blocking {
   static constexpr int kBlockRows = 6;
   static constexpr int kBlockVectors = 4;
+  static constexpr int kFetchRows = 16;
   static constexpr int kExpBatch = 6;
   static constexpr int kDecodeSums = 16;
 };

@@ -8,6 +8,7 @@ template <class Real>
 struct Generic : Vectors<Generic<Real>, Real, 16> {
   static constexpr int kBlockRows = 4;
   static constexpr int kBlockVectors = 2;
+  static constexpr int kFetchRows = 16;
   static constexpr int kExpBatch = 2;
   static constexpr int kDecodeSums = 8;
 };

@@ -9,6 +9,7 @@ namespace {
 struct Blocking {
   static constexpr int kBlockRows = 4;  // with 6, GCC loads all their words first, and spills
   static constexpr int kBlockVectors = 4;
+  static constexpr int kFetchRows = 16;
   static constexpr int kExpBatch = 4;
   static constexpr int kDecodeSums = 16;
 };

@@ -22,6 +22,7 @@ class Products {
 
  private:
   static constexpr int kWidth = Isa::kWidth;
+  static constexpr int kSumsInFlight = 8;  // two multipliers of four stages
 
   enum class Step : uint8_t { kFirst, kHandOver, kLater };
 
@@ -72,7 +73,10 @@ class Products {
 
   template <int kRows, int kVectors>
   static HEEDFUL_FORCE_INLINE void rows(const Product<Real>& product, int row, int lane) {
-    if (const int count = (product.rows - row) / kRows; count > 0) {
+    int count = (product.rows - row) / kRows;
+    // Two rows alone have too few sums to hide the multiplier's latency, so 6 + 2 becomes 4 + 4.
+    if (kRows == 6 && 2 * kVectors < kSumsInFlight && (product.rows - row) % kRows == 2) --count;
+    if (count > 0) {
       with_update(product.update,
                   [&](auto update) { blocks<kRows, kVectors, update()>(product, row, count, lane); });
       row += count * kRows;
@@ -83,11 +87,10 @@ class Products {
   // Rows that lie far apart each need a page walk. Going down a batch of them, rather than along each, lets
   // the walks overlap.
   static HEEDFUL_FORCE_INLINE void fetch(Wanted& wanted, int bytes) {
-    constexpr int kBatch = 16;
     if (wanted.count == 0) return;
     for (wanted.credit += bytes; wanted.credit > 0 && wanted.count > 0;) {
       Stretch& top = wanted.stretches[wanted.count - 1];
-      const int rows = lesser(top.rows, kBatch);
+      const int rows = lesser(top.rows, Isa::kFetchRows);
       for (int byte = 0; byte < top.bytes; byte += kCacheLine) {
         for (int r = 0; r < rows; ++r) __builtin_prefetch(top.row + r * top.stride + byte, 0, 2);
       }
@@ -112,6 +115,7 @@ class Products {
     const Real* const rescale = kUpdate == Update::kRescale ? product.rescale + lane : nullptr;
     const Real* first_a = product.a + row * a_row;
     const Real* const first_b = product.b.data + lane;
+    const Real* const last_b = first_b + (product.depth - 1) * b_pitch;
     Real* c = product.c.data + row * c_pitch + lane;
     Vec sums[kRows][kVectors];
 
@@ -124,7 +128,8 @@ class Products {
     };
     const auto step = [&](const Real* a, const Real* b, Step kind) __attribute__((always_inline)) {
       Vec line[kVectors];
-      asm("" : "+r"(b));  // or GCC keeps B's first line for every block, and runs out of registers
+      // Or GCC keeps B's first line for every block, and runs out of registers.
+      if (kind != Step::kLater) asm("" : "+r"(b));
       HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) line[v] = Isa::load(b + v * kWidth);
       HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
         if (kind == Step::kHandOver) finish(r);
@@ -140,10 +145,9 @@ class Products {
       fetch(*product.wanted, kRows * kVectors * sizeof(Vec) * 2 / 3);
       const Real* a = first_a;
       const Real* b = first_b;
-      int steps = product.depth - 1;
       do {
         step(a += a_depth, b += b_pitch, Step::kLater);
-      } while (--steps > 0);
+      } while (b != last_b);
       if (--count == 0) break;
       first_a += kRows * a_row;
       asm volatile("" : "+r"(first_a));  // as for c
