@@ -10,33 +10,6 @@ namespace heedful::cpu {
 
 class CacheTile {
  public:
-  // Hands out a tile's rows in the order of their addresses, in which memory serves them fastest.
-  class Fetcher {
-   public:
-    void start(const CacheTile& tile, int first_key) {
-      tile_ = &tile;
-      key_ = first_key;
-      head_ = 0;
-    }
-
-    Ahead take(int count) {
-      for (int i = 0; i < count; ++i) {
-        rows_[i] = tile_->rows_[key_] + head_ * tile_->head_bytes_;
-        if (++head_ == tile_->heads_) {
-          head_ = 0;
-          key_ = lesser(key_ + 1, kDecodeTile - 1);
-        }
-      }
-      return {rows_.data(), tile_->cache_->column == 1 ? tile_->columns_ * size_of(tile_->cache_->dtype) : 0};
-    }
-
-   private:
-    const CacheTile* tile_ = nullptr;
-    int key_ = 0;
-    int head_ = 0;
-    std::array<const char*, kDecodeTile> rows_{};
-  };
-
   CacheTile(const View& cache, int columns)
       : cache_(&cache), columns_(columns), head_bytes_(cache.head * size_of(cache.dtype)) {}
 
@@ -48,27 +21,47 @@ class CacheTile {
                        const char** const rows = rows_.data() + (key - keys.begin);
                        const char* row = static_cast<const char*>(stretch.data);
                        for (int j = 0; j < count; ++j, row += step) rows[j] = row;
+                       is_one_stretch_ = count == keys.size();
                      });
     std::fill(rows_.begin() + keys.size(), rows_.end(), rows_[keys.size() - 1]);
   }
 
-  // The tile's rows `part` of one head: in place if they are whole strips of words, or else through
-  // `staging`.
-  template <class Real>
-  CacheRows read(const Kernels<Real>& kernels, int head, Range part, Rows<Real> staging) {
-    const int count = round_up(part.size(), kDecodePart);
-    for (int j = 0; j < count; ++j) part_[j] = rows_[part.begin + j] + head * head_bytes_;
-    const int whole = round_up(columns_, kStrip * kernels.per_word);
-    if (cache_->column == 1 && columns_ == whole) return {part_.data(), cache_->dtype, part.size(), columns_};
+  // In as few runs as possible.
+  Ahead walk_from(int key) const {
+    const int64_t size = size_of(cache_->dtype);
+    Ahead walk{&rows_[key], &rows_.back(), heads_, head_bytes_, columns_ * size};
+    if (heads_ > 1 && head_bytes_ != walk.run_bytes) return walk;
+    walk.run_bytes *= std::exchange(walk.runs, 1);
+    if (is_one_stretch_ && cache_->row * size == walk.run_bytes) walk.run_bytes *= kDecodeTile;
+    return walk;
+  }
 
-    for (int j = 0; j < count; ++j) {
+  // Whether its rows are whole strips of words.
+  bool is_in_place(int per_word) const { return cache_->column == 1 && columns_ % (kStrip * per_word) == 0; }
+
+  // The type of what `read` returns.
+  template <class Real>
+  DType dtype_read(const Kernels<Real>& kernels) const {
+    return is_in_place(kernels.per_word) ? cache_->dtype : kDType<Real>;
+  }
+
+  // The tile's rows `part` of some heads in place, or else of one through `staging`.
+  template <class Real>
+  CacheRows read(const Kernels<Real>& kernels, Range heads, Range part, Rows<Real> staging) {
+    const int64_t offset = heads.begin * head_bytes_;
+    if (is_in_place(kernels.per_word))
+      return {&rows_[part.begin], offset, head_bytes_, heads.size(), cache_->dtype, part.size(), columns_};
+
+    for (int j = 0; j < round_up(part.size(), kDecodePart); ++j) {
       const Rows<Real> row = from_row(staging, lesser(j, part.size() - 1));
       // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): it is only read
-      const Matrix source{const_cast<char*>(part_[j]), cache_->dtype, 0, cache_->column};
+      const Matrix source{const_cast<char*>(rows_[part.begin + j]) + offset, cache_->dtype, 0,
+                          cache_->column};
       if (j < part.size()) kernels.load_words(source, 1, columns_, row);
-      part_[j] = reinterpret_cast<const char*>(row.data);
+      staged_[j] = reinterpret_cast<const char*>(row.data);
     }
-    return {part_.data(), kDType<Real>, part.size(), whole};
+    return {
+        staged_.data(), 0, 0, 1, kDType<Real>, part.size(), round_up(columns_, kStrip * kernels.per_word)};
   }
 
  private:
@@ -76,8 +69,9 @@ class CacheTile {
   int columns_;
   int64_t head_bytes_;
   int heads_ = 0;
+  bool is_one_stretch_ = false;
   std::array<const char*, kDecodeTile> rows_{};  // of the first head; the last real one is repeated
-  std::array<const char*, kDecodeTile> part_{};
+  std::array<const char*, kDecodeTile> staged_{};
 };
 
 }  // namespace heedful::cpu

@@ -68,7 +68,6 @@ class alignas(kCacheLine) DecodeWorker {
                                  pitch_for(ceil_div(problem_.head_dim, kernels_.per_word)))),
         // Packing the last part's weights reads into one more row.
         logits_(take_rows<Real>(call, kv_heads * group_ * partials.queries + 1, kDecodeTile)),
-        rescale_(call.take<Real>(kv_heads * group_ * partials.queries)),
         staging_(
             take_rows<Real>(call, kDecodeTile, pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
 
@@ -78,8 +77,11 @@ class alignas(kCacheLine) DecodeWorker {
     Step* step = nullptr;
     for_each_key_tile(task.keys, kDecodeTile, [&](Range keys) {
       Step& next = steps_[step == steps_.data() ? 1 : 0];
+      next.is_full = keys.size() == kDecodeTile &&
+                     shared_.visibility.shows_all(task.sequence, {0, task.sequence.q_length}, keys);
       next.is_seen.reset();
-      for (int index = 0; index < task.kv_heads; ++index) next.is_seen[index] = sees_any(task, index, keys);
+      for (int index = 0; index < task.kv_heads; ++index)
+        next.is_seen[index] = next.is_full || sees_any(task, index, keys);
       if (next.is_seen.none()) return;
       next.keys = keys;
       next.k.locate(problem_, task.sequence, task.first_kv_head, task.kv_heads, keys);
@@ -87,7 +89,10 @@ class alignas(kCacheLine) DecodeWorker {
       if (step != nullptr) attend(task, *step, next);
       step = &next;
     });
-    if (step != nullptr) attend(task, *step, *step);
+    if (step == nullptr) return;
+    attend(task, *step, *step);
+    kernels_.decode_reorder(from_row(partials_.out, first_partial(task)), rows_in(task), problem_.value_dim,
+                            step->v.dtype_read(kernels_), Order::kNatural);
   }
 
   void merge(const Results& results, const Sequence& sequence, int64_t head, int64_t first_piece,
@@ -122,11 +127,20 @@ class alignas(kCacheLine) DecodeWorker {
 
     CacheTile k, v;
     Range keys;
+    bool is_full = false;             // a whole tile, of which nothing is hidden
     std::bitset<kMostHeads> is_seen;  // by key head, within the task
   };
 
   std::span<const Strip> group_of(int index) const {
     return {strips_ + index * group_, static_cast<size_t>(group_)};
+  }
+
+  int rows_in(const DecodeTask& task) const {
+    return static_cast<int>(task.kv_heads * group_ * task.sequence.q_length);
+  }
+
+  int64_t first_partial(const DecodeTask& task) const {
+    return partials_.row(task.piece, task.first_kv_head * group_, task.sequence);
   }
 
   void begin(const DecodeTask& task) {
@@ -137,8 +151,10 @@ class alignas(kCacheLine) DecodeWorker {
       kernels_.load_words(matrix_at(problem_.q, sequence.batch, first_head + h, sequence.q_first_row),
                           sequence.q_length, problem_.head_dim, from_row(queries_, h * sequence.q_length));
     }
-    const int64_t first = partials_.row(task.piece, first_head, sequence);
-    const int64_t rows = task.kv_heads * group_ * sequence.q_length;
+    const int64_t first = first_partial(task);
+    const int rows = rows_in(task);
+    kernels_.decode_reorder(queries_, rows, problem_.head_dim, steps_[0].k.dtype_read(kernels_),
+                            Order::kDecode);
     clear(from_row(partials_.out, first), rows);
     std::fill_n(partials_.maximum + first, rows, -kInfinity<Real>);
     std::fill_n(partials_.sum + first, rows, 0);
@@ -150,53 +166,54 @@ class alignas(kCacheLine) DecodeWorker {
     });
   }
 
-  // Calls visit(key head, first key, rows, ahead) for a few keys of each head in turn. One head's rows alone
-  // would be far apart, and evict one another from the caches and the TLB.
+  // Calls visit(key heads, part, ahead) for a few keys of each head in turn. One head's rows alone would be
+  // far apart, and evict one another from the caches and the TLB.
   template <class Visit>
-  void for_each_part(const DecodeTask& task, const Step& step, CacheTile& tile, const CacheTile& next,
+  void for_each_part(const DecodeTask& task, const Step& step, const CacheTile& tile, const CacheTile& next,
                      Visit visit) {
+    const int together = step.is_full && tile.is_in_place(kernels_.per_word) ? task.kv_heads : 1;
     for_each_key_tile({0, step.keys.size()}, part_keys_, [&](Range part) {
-      const bool last = part.end == step.keys.size();
-      fetcher_.start(last ? next : tile, last ? 0 : part.end);
-      for (int index = 0; index < task.kv_heads; ++index) {
-        if (!step.is_seen[index]) continue;
-        visit(index, part.begin, tile.read(kernels_, index, part, staging_), fetcher_.take(part_keys_));
+      Ahead ahead = part.end == step.keys.size() ? next.walk_from(0) : tile.walk_from(part.end);
+      for (int index = 0; index < task.kv_heads; index += together) {
+        if (step.is_seen[index]) visit(Range{index, index + together}, part, ahead);
       }
     });
   }
 
   void attend(const DecodeTask& task, Step& step, const Step& next) {
-    const int64_t rows = group_ * task.sequence.q_length;
-    const int64_t first = partials_.row(task.piece, task.first_kv_head * group_, task.sequence);
-    for_each_part(task, step, step.k, step.v, [&](int index, int key, const CacheRows& keys, Ahead ahead) {
-      kernels_.decode_logits(from_row(queries_, index * rows), static_cast<int>(rows), keys,
-                             static_cast<Real>(problem_.scale), from_row(logits_, index * rows).data + key,
+    const auto rows = static_cast<int>(group_ * task.sequence.q_length);
+    const int64_t first = first_partial(task);
+    for_each_part(task, step, step.k, step.v, [&](Range heads, Range part, Ahead& ahead) {
+      const int64_t row = int64_t{heads.begin} * rows;
+      kernels_.decode_logits(from_row(queries_, row), rows, step.k.read(kernels_, heads, part, staging_),
+                             static_cast<Real>(problem_.scale), from_row(logits_, row, part.begin).data,
                              ahead);
     });
-    for (int index = 0; index < task.kv_heads; ++index) {
-      if (step.is_seen[index]) weigh(task.sequence, index, step.keys, first + index * rows);
-    }
-    for_each_part(task, step, step.v, next.k, [&](int index, int key, const CacheRows& values, Ahead ahead) {
-      kernels_.decode_values(from_row(logits_, index * rows).data + key, static_cast<int>(rows), values,
-                             key == 0 ? rescale_ + index * rows : nullptr,
-                             from_row(partials_.out, first + index * rows), ahead);
+    for_each_part(task, step, step.v, next.k, [&](Range heads, Range part, Ahead& ahead) {
+      const int64_t row = int64_t{heads.begin} * rows;
+      if (part.begin == 0) weigh(task.sequence, step, heads, first + row);
+      kernels_.decode_values(from_row(logits_, row, part.begin).data, rows,
+                             step.v.read(kernels_, heads, part, staging_),
+                             from_row(partials_.out, first + row), ahead);
     });
   }
 
-  // Turns one key head's logits into weights.
-  void weigh(const Sequence& sequence, int index, Range keys, int64_t first_partial) {
+  // Turns some key heads' logits into weights.
+  void weigh(const Sequence& sequence, const Step& step, Range heads, int64_t partial) {
     const int64_t rows = group_ * sequence.q_length;
     const auto for_each_head = [&](auto visit) {
-      int64_t row = index * rows;
-      for (const Strip& strip : group_of(index))
-        visit(strip, from_row(logits_, std::exchange(row, row + sequence.q_length)));
+      for (int64_t h = heads.begin * group_; h < heads.end * group_; ++h)
+        visit(strips_[h], from_row(logits_, h * sequence.q_length));
     };
-    for_each_head([&](const Strip& strip, Rows<Real> logits) { modify(sequence, strip, keys, logits); });
-    kernels_.decode_softmax(
-        from_row(logits_, index * rows).data, static_cast<int>(rows),
-        {partials_.maximum + first_partial, partials_.sum + first_partial, rescale_ + index * rows});
+    if (!step.is_full || problem_.modifiers.any() || problem_.bias.given())
+      for_each_head(
+          [&](const Strip& strip, Rows<Real> logits) { modify(sequence, strip, step.keys, logits); });
+    kernels_.decode_softmax(from_row(logits_, heads.begin * rows).data, static_cast<int>(heads.size() * rows),
+                            partials_.maximum + partial, partials_.sum + partial,
+                            from_row(partials_.out, partial));
     if (problem_.dropout.threshold > 0)
-      for_each_head([&](const Strip& strip, Rows<Real> weights) { drop(sequence, strip, keys, weights); });
+      for_each_head(
+          [&](const Strip& strip, Rows<Real> weights) { drop(sequence, strip, step.keys, weights); });
   }
 
   void modify(const Sequence& sequence, const Strip& strip, Range keys, Rows<Real> logits) const {
@@ -242,10 +259,8 @@ class alignas(kCacheLine) DecodeWorker {
   Strip* strips_;  // one for each head of the task
   Rows<Real> queries_;
   Rows<Real> logits_;
-  Real* rescale_;
   Rows<Real> staging_;
   std::array<Step, 2> steps_{Step(problem_), Step(problem_)};
-  CacheTile::Fetcher fetcher_;
 };
 
 template <class Real>
@@ -257,7 +272,7 @@ class DecodePass final : public Pass {
         results_(results),
         // A piece's partial results stay small beside its keys.
         least_piece_(greater<int64_t>(
-            8 * kDecodeTile, 16 * problem_.group() * lesser(problem_.queries.longest, kMostDecodeQueries))),
+            4 * kDecodeTile, 16 * problem_.group() * lesser(problem_.queries.longest, kMostDecodeQueries))),
         most_heads_(most_heads(problem_)),
         numbering_(problem_, call),
         partials_(problem_,
@@ -267,7 +282,7 @@ class DecodePass final : public Pass {
         workers_(make_workers<DecodeWorker<Real>>(shared.team, shared, partials_, most_heads_, call)) {}
 
   void run() override {
-    constexpr int64_t kTasksPerThread = 4;
+    constexpr int64_t kTasksPerThread = 2;  // splitting the heads breaks the order of the reads
     const Team& team = shared_.team;
     const int64_t keys =
         numbering_.count([](const Sequence& sequence) { return seen_keys(sequence).size(); });

@@ -119,16 +119,28 @@ struct Saved {
 // Keys or values of a cache, read in place. Columns are adjacent.
 struct CacheRows {
   const char* const* rows;  // the last real one is repeated, up to a multiple of kDecodePart
+  int64_t offset;           // from those to the first head's, in bytes
+  int64_t head_stride;
+  int heads;
   DType dtype;
   int count;
   int columns;  // a multiple of kStrip words
 };
 
-// Memory that a decode step fetches for a later one.
+// A walk through the memory that the next decode step will read, in the order of its addresses. Each row has
+// `runs` runs of `run_bytes`, which begin `run_stride` apart.
 struct Ahead {
-  const char* const* rows;  // as many as that step reads
-  int bytes;
+  const char* const* row;
+  const char* const* last_row;
+  int runs;
+  int64_t run_stride;
+  int64_t run_bytes;
+  int run = 0;
+  int64_t byte = 0;
 };
+
+// Decode's products may hold a row's columns in an order of their own.
+enum class Order : bool { kNatural, kDecode };
 
 template <class Real>
 struct Kernels {
@@ -161,13 +173,16 @@ struct Kernels {
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
   void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
 
+  // Puts queries into the order for keys of this type, or takes outputs out of that for values.
+  void (*decode_reorder)(Rows<Real> rows, int count, int columns, DType cache, Order to);
   // In these three, a row of logits or weights is one query and has kDecodeTile keys. The products take a
-  // part of them. The last overwrites the weights, and rescales nothing if `rescale` is null.
+  // part of them, with `rows` for each head, and fetch as many bytes as they read. The last overwrites the
+  // weights.
   void (*decode_logits)(Rows<Real> queries, int rows, const CacheRows& keys, Real scale, Real* logits,
-                        Ahead ahead);
-  void (*decode_softmax)(Real* logits, int rows, Running<Real> running);
-  void (*decode_values)(Real* weights, int rows, const CacheRows& values, const Real* rescale, Rows<Real> out,
-                        Ahead ahead);
+                        Ahead& ahead);
+  // If a row's maximum grows, this rescales its sum and `out`.
+  void (*decode_softmax)(Real* logits, int rows, Real* maximum, Real* sum, Rows<Real> out);
+  void (*decode_values)(Real* weights, int rows, const CacheRows& values, Rows<Real> out, Ahead& ahead);
 };
 
 struct KernelSet {

@@ -39,6 +39,11 @@ class Visibility {
   // Without the keys at either end that the summaries show to be hidden.
   Range trimmed(const Sequence& sequence, const Strip& strip, Range keys) const;
 
+  // A quick test for all heads at once: true only if these queries see all of `keys`.
+  bool shows_all(const Sequence& sequence, Range queries, Range keys) const {
+    return !problem_.mask.given() && !problem_.keys.segments.given() && sequence.sees_all(queries, keys);
+  }
+
   // False if the strip surely sees all of `keys`, which are at most kKeyTile. Otherwise sets bit i of seen[j]
   // if its query i sees the jth of them.
   bool hides_any(const Sequence& sequence, const Strip& strip, Range keys, uint16_t* seen) const;

@@ -95,7 +95,8 @@ TEST_P(EachIsa, ConvertsEveryShortNumberAndRoundsEveryTieToEven) {
 
 TEST_P(EachIsa, DecodesEveryGroupSizeAndHeadSize) {
   for (const char* words :
-       {"T=1 H=7 Hk=1 D=96 Dv=160", "T=3 H=6 Hk=3 D=72 Dv=33 page=7", "T=8 H=2 D=32 causal=1 left=700",
+       {"T=1 H=7 Hk=1 D=96 Dv=160", "T=1 H=24 Hk=8 D=32 Dv=48", "T=3 H=6 Hk=3 D=72 Dv=33 page=7",
+        "T=8 H=2 D=32 causal=1 left=700",
         "T=2 H=4 Hk=2 D=32 softcap=3 bias=B,1,T,S mask=1,H,1,S alibi=H sinks=H dropout=0.3"}) {
     for (const char* dtype : {"bf16", "fp16", "fp32", "fp64"}) {
       const Verdict verdict = check(inputs_of(text(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/isa/copy.h"
+#include "cpu/isa/pacer.h"
 #include "cpu/isa/softmax.h"
 #include "cpu/kernels.h"
 
@@ -13,60 +14,73 @@ class Decoding {
   using Real = typename Isa::Real;
   using Vec = typename Isa::Vec;
 
+  static void reorder(Rows<Real> rows, int count, int columns, DType cache, Order to) {
+    if (!kSplits<Bfloat16> || cache != DType::kBfloat16) return;
+    for (int64_t r = 0; r < count; ++r) {
+      for (int c = 0; c < columns; c += 2 * kWidth) {
+        Real* const pair = rows.data + r * rows.pitch + c;
+        Vec a = Isa::load(pair);
+        Vec b = Isa::load(pair + kWidth);
+        to == Order::kDecode ? Isa::unzip(a, b) : Isa::zip(a, b);
+        Isa::store(pair, a);
+        Isa::store(pair + kWidth, b);
+      }
+    }
+  }
+
   static void logits(Rows<Real> queries, int rows, const CacheRows& keys, Real scale, Real* logits,
-                     Ahead ahead) {
-    Pacer pacer{ahead, groups_in(rows)};
+                     Ahead& ahead) {
     with_word(keys.dtype, [&]<class T>(T) {
-      in_groups(rows, [&]<int kRows>(int64_t row, Count<kRows>) {
-        logit_rows<T, kRows>({queries.data + row * queries.pitch, queries.pitch}, keys, scale,
-                             logits + row * kDecodeTile, pacer);
+      in_groups(keys, rows, [&]<int kRows>(int64_t offset, int64_t row, Count<kRows>) {
+        logit_rows<T, kRows>({queries.data + row * queries.pitch, queries.pitch}, keys, offset, scale,
+                             logits + row * kDecodeTile, ahead, groups_in(rows));
       });
     });
   }
 
-  static void softmax(Real* logits, int rows, Running<Real> running) {
-    for (int r = 0; r < rows; ++r, logits += kDecodeTile) {
-      const Vec old = Isa::splat(running.maximum[r]);
-      Vec maximum = old;
-      for (int j = 0; j < kDecodeTile; j += kWidth) maximum = Isa::max(maximum, Isa::load(logits + j));
-      maximum = Isa::reduce(maximum, [](Vec a, Vec b) { return Isa::max(a, b); });
-      const Vec offset = Softmax<Isa>::reference(maximum);
-      Vec sum{};
-      for (int j = 0; j < kDecodeTile; j += kWidth) {
-        const Vec weight = Exponential<Isa>::exp(Isa::load(logits + j) - offset);
-        Isa::store(logits + j, weight);
-        sum += weight;
+  static void softmax(Real* logits, int rows, Real* maximum, Real* sum, Rows<Real> out) {
+    constexpr int kBatch = 4;
+    for (int64_t r = 0; r < rows; ++r, logits += kDecodeTile) {
+      const Vec old = Isa::splat(maximum[r]);
+      Vec best = old;
+      HEEDFUL_UNROLLED for (int j = 0; j < kDecodeTile; j += kWidth) {
+        best = Isa::max(best, Isa::load(logits + j));
       }
-      running.maximum[r] = maximum[0];
-      running.rescale[r] = Exponential<Isa>::exp(old - offset)[0];
-      running.sum[r] =
-          running.sum[r] * running.rescale[r] + Isa::reduce(sum, [](Vec a, Vec b) { return a + b; })[0];
+      best = Isa::reduce(best, [](Vec a, Vec b) { return Isa::max(a, b); });
+      const Vec offset = Softmax<Isa>::reference(best);
+      if (best[0] != old[0]) {
+        const Vec rescale = Exponential<Isa>::exp(old - offset);
+        maximum[r] = best[0];
+        sum[r] *= rescale[0];
+        for (Real* at = out.data + r * out.pitch; at < out.data + (r + 1) * out.pitch; at += kWidth) {
+          Isa::store(at, Isa::load(at) * rescale);
+        }
+      }
+      Vec total{};
+      for (Real* at = logits; at < logits + kDecodeTile; at += kBatch * kWidth) {
+        Vec x[kBatch];
+        HEEDFUL_UNROLLED for (int i = 0; i < kBatch; ++i) x[i] = Isa::load(at + i * kWidth) - offset;
+        Exponential<Isa>::exp(x);
+        HEEDFUL_UNROLLED for (int i = 0; i < kBatch; ++i) Isa::store(at + i * kWidth, x[i]);
+        HEEDFUL_UNROLLED for (const Vec weight : x) total += weight;
+      }
+      sum[r] += Isa::reduce(total, [](Vec a, Vec b) { return a + b; })[0];
     }
   }
 
-  static void values(Real* weights, int rows, const CacheRows& values, const Real* rescale, Rows<Real> out,
-                     Ahead ahead) {
-    constexpr int kWide = kSums / kGroup * kWidth;
-    constexpr int kNarrow = Isa::kPerWord * kWidth;
+  static void values(Real* weights, int rows, const CacheRows& values, Rows<Real> out, Ahead& ahead) {
     if constexpr (Isa::kPerWord == 2) {
-      for (Real* row = weights; row < weights + int64_t{rows} * kDecodeTile; row += kDecodeTile) {
+      for (Real* row = weights; row < weights + int64_t{values.heads} * rows * kDecodeTile;
+           row += kDecodeTile) {
         for (int j = 0; j < values.count; j += 2 * kWidth) {
           Isa::store(row + j / 2, Isa::side_by_side(Isa::load(row + j), Isa::load(row + j + kWidth)));
         }
       }
     }
-    Pacer pacer{ahead, groups_in(rows) * (values.columns / kWide + values.columns % kWide / kNarrow)};
     with_word(values.dtype, [&]<class T>(T) {
-      in_groups(rows, [&]<int kRows>(int64_t row, Count<kRows>) {
-        const Real* const from = weights + row * kDecodeTile;
-        const Rows<Real> to{out.data + row * out.pitch, out.pitch};
-        const Real* const factors = rescale == nullptr ? nullptr : rescale + row;
-        int c = 0;
-        for (; c + kWide <= values.columns; c += kWide) {
-          value_block<T, kRows, kWide / kWidth>(from, values, c, factors, to, pacer);
-        }
-        for (; c < values.columns; c += kNarrow)
-          value_block<T, kRows, kNarrow / kWidth>(from, values, c, factors, to, pacer);
+      in_groups(values, rows, [&]<int kRows>(int64_t offset, int64_t row, Count<kRows>) {
+        value_rows<T, kRows>(weights + row * kDecodeTile, values, offset,
+                             {out.data + row * out.pitch, out.pitch}, ahead, groups_in(rows));
       });
     });
   }
@@ -75,23 +89,11 @@ class Decoding {
   static constexpr int kWidth = Isa::kWidth;
   static constexpr int kGroup = 4;  // queries that share a load
   static constexpr int kSums = Isa::kDecodeSums;
+  static constexpr int kSpan = lesser(2, kStrip / kWidth);  // vectors that are read together
 
-  // Spreads the fetches evenly over all passes through a tile, so that memory is never idle.
-  struct Pacer {
-    Ahead ahead;
-    int passes;
-    int owed = 0;
-
-    // Each pass calls it as it goes through the keys.
-    HEEDFUL_FORCE_INLINE void advance(int keys) {
-      for (owed += keys; owed >= passes; owed -= passes) {
-        const char* const row = *ahead.rows++;
-        _Pragma("GCC unroll 4") for (int byte = 0; byte < ahead.bytes; byte += kCacheLine) {
-          __builtin_prefetch(row + byte, 0, 2);
-        }
-      }
-    }
-  };
+  // Whether two vectors get the even and the odd columns: for bf16, that is one operation each.
+  template <class T>
+  static constexpr bool kSplits = std::is_same_v<T, Bfloat16> && kSpan == 2 && sizeof(Real) == 4;
 
   // Calls visit with what a lane reads from the cache: an element, or a pair as it is.
   template <class Visit>
@@ -105,36 +107,53 @@ class Decoding {
 
   static int groups_in(int rows) { return rows / kGroup + rows % kGroup / 2 + rows % 2; }
 
-  // Calls visit(first row, constant size).
+  // Calls visit(the head's offset, first row, constant size).
   template <class Visit>
-  static HEEDFUL_FORCE_INLINE void in_groups(int rows, Visit visit) {
-    int row = 0;
-    for (; row + kGroup <= rows; row += kGroup) visit(row, Count<kGroup>{});
-    for (; row + 2 <= rows; row += 2) visit(row, Count<2>{});
-    if (row < rows) visit(row, Count<1>{});
+  static HEEDFUL_FORCE_INLINE void in_groups(const CacheRows& cache, int rows, Visit visit) {
+    int64_t row = 0;
+    for (int64_t head = 0; head < cache.heads; ++head) {
+      const int64_t offset = cache.offset + head * cache.head_stride;
+      const int64_t end = (head + 1) * rows;
+      for (; row + kGroup <= end; row += kGroup) visit(offset, row, Count<kGroup>{});
+      for (; row + 2 <= end; row += 2) visit(offset, row, Count<2>{});
+      for (; row < end; ++row) visit(offset, row, Count<1>{});
+    }
+  }
+
+  // kSpan vectors.
+  template <class T>
+  static HEEDFUL_FORCE_INLINE void read_span(const char* from, Vec* to) {
+    if constexpr (kSplits<T>) {
+      const auto pairs = __builtin_bit_cast(typename Isa::Words, Isa::in_register(Isa::load(from)));
+      to[0] = __builtin_bit_cast(Vec, pairs << 16);
+      to[1] = __builtin_bit_cast(Vec, pairs & 0xffff0000);
+    } else {
+      HEEDFUL_UNROLLED for (int v = 0; v < kSpan; ++v) {
+        to[v] = Isa::read(reinterpret_cast<const T*>(from) + v * kWidth);
+      }
+    }
   }
 
   template <class T, int kRows>
-  static __attribute__((noinline)) void logit_rows(Rows<Real> queries, CacheRows keys, Real scale,
-                                                   Real* logits, Pacer& shared_pacer) {
-    Pacer pacer = shared_pacer;
+  static __attribute__((noinline)) void logit_rows(Rows<Real> queries, const CacheRows& cache, int64_t offset,
+                                                   Real scale, Real* logits, Ahead& ahead, int passes) {
     constexpr int kKeys = kSums / kRows;
-    const int words = keys.columns / Isa::kPerWord;
+    constexpr int kSpanBytes = kSpan * kWidth * sizeof(T);
+    const CacheRows keys = cache;  // which the stores cannot alias
+    const Real* const end = queries.data + keys.columns / Isa::kPerWord;
+    Pacer<Isa, kKeys * kSpanBytes> pacer(ahead, passes);
     for (int first = 0; first < keys.count; first += kKeys) {
-      pacer.advance(kKeys);
+      const char* rows[kKeys];
+      HEEDFUL_UNROLLED for (int j = 0; j < kKeys; ++j) rows[j] = keys.rows[first + j];
       Vec sums[kSums] = {};
-      _Pragma("GCC unroll 2") for (int c = 0; c < words; c += kWidth) {
-        Vec query[kRows];
-        HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-          query[r] = Isa::in_register(Isa::load(queries.data + r * queries.pitch + c));
-        }
-        HEEDFUL_UNROLLED for (int j = 0; j < kKeys; ++j) {
-          const Vec key = Isa::read(reinterpret_cast<const T*>(keys.rows[first + j]) + c);
-          HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-            sums[r * kKeys + j] = Isa::dot(sums[r * kKeys + j], query[r], key);
-          }
-        }
-      }
+      int64_t byte = offset;
+      const Real* column = queries.data;
+      do {
+        pacer.advance();
+        add_logits<T, kRows>(sums, {column, queries.pitch}, rows, byte);
+        byte += kSpanBytes;
+        column += kSpan * kWidth;
+      } while (column != end);
       Real totals[kSums];
       HEEDFUL_UNROLLED for (int i = 0; i < kSums; i += kWidth) {
         Isa::store(totals + i, Isa::lane_sums(sums + i) * scale);
@@ -143,22 +162,54 @@ class Decoding {
         std::memcpy(logits + r * kDecodeTile + first, totals + r * kKeys, kKeys * sizeof(Real));
       }
     }
-    shared_pacer = pacer;
+  }
+
+  // For one span of columns. Whichever are fewer, the keys or the queries, stay in registers.
+  template <class T, int kRows, int kKeys>
+  static HEEDFUL_FORCE_INLINE void add_logits(Vec* sums, Rows<const Real> queries,
+                                              const char* const (&rows)[kKeys], int64_t byte) {
+    const auto query = [&](int r, int v) __attribute__((always_inline)) {
+      return Isa::in_register(Isa::load(queries.data + r * queries.pitch + v * kWidth));
+    };
+    Vec key[kKeys][kSpan];
+    if constexpr (kKeys <= kRows) {
+      HEEDFUL_UNROLLED for (int j = 0; j < kKeys; ++j) read_span<T>(rows[j] + byte, key[j]);
+      HEEDFUL_UNROLLED for (int v = 0; v < kSpan; ++v) {
+        HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
+          const Vec x = query(r, v);
+          HEEDFUL_UNROLLED for (int j = 0; j < kKeys; ++j) {
+            sums[r * kKeys + j] = Isa::dot(sums[r * kKeys + j], x, key[j][v]);
+          }
+        }
+      }
+    } else {
+      Vec x[kRows * kSpan];
+      HEEDFUL_UNROLLED for (int i = 0; i < kRows * kSpan; ++i) x[i] = query(i % kRows, i / kRows);
+      HEEDFUL_UNROLLED for (int j = 0; j < kKeys; ++j) {
+        read_span<T>(rows[j] + byte, key[j]);
+        HEEDFUL_UNROLLED for (int i = 0; i < kRows * kSpan; ++i) {
+          Vec& sum = sums[i % kRows * kKeys + j];
+          sum = Isa::dot(sum, x[i], key[j][i / kRows]);
+        }
+      }
+    }
   }
 
   // For one word of weights in each row.
   template <class T, int kRows, int kVectors>
   static HEEDFUL_FORCE_INLINE void add_values(Vec (&sums)[kRows][kVectors], const Real* weights,
-                                              const char* const* rows, int column) {
+                                              const char* const* rows, int64_t byte) {
     Vec value[kVectors];
-    HEEDFUL_UNROLLED for (int key = 0; key < Isa::kPerWord; ++key) {
-      const T* const row = reinterpret_cast<const T*>(rows[key]) + column / Isa::kPerWord;
-      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += Isa::kPerWord) {
-        value[v + key] = Isa::read(row + v / Isa::kPerWord * kWidth);
-      }
-    }
     if constexpr (Isa::kPerWord == 2) {
-      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::stack_unordered(value[v], value[v + 1]);
+      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) {
+        value[v] = Isa::load(rows[0] + byte + v / 2 * sizeof(Vec));
+        value[v + 1] = Isa::load(rows[1] + byte + v / 2 * sizeof(Vec));
+        Isa::stack_unordered(value[v], value[v + 1]);
+      }
+    } else {
+      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += kSpan) {
+        read_span<T>(rows[0] + byte + v * kWidth * sizeof(T), value + v);
+      }
     }
     HEEDFUL_UNROLLED for (int64_t r = 0; r < kRows; ++r) {
       const Vec weight = Isa::splat(Isa::template load<Real>(weights + r * kDecodeTile));
@@ -166,31 +217,51 @@ class Decoding {
     }
   }
 
+  template <class T, int kRows>
+  static __attribute__((noinline)) void value_rows(const Real* weights, const CacheRows& cache,
+                                                   int64_t offset, Rows<Real> out, Ahead& ahead, int passes) {
+    constexpr int kWide = lesser(kSums / kRows, 4);
+    constexpr int kNarrow = kSpan * Isa::kPerWord;
+    CacheRows values = cache;
+    values.offset = offset;
+    const int rest = value_columns<T, kRows, kWide>(weights, values, 0, out, ahead, passes);
+    if constexpr (kWide > kNarrow)
+      value_columns<T, kRows, kNarrow>(weights, values, rest, out, ahead, passes);
+  }
+
+  // Takes kVectors at a time from `column` on, and returns the first column that is left.
   template <class T, int kRows, int kVectors>
-  static __attribute__((noinline)) void value_block(const Real* weights, CacheRows values, int column,
-                                                    const Real* rescale, Rows<Real> out,
-                                                    Pacer& shared_pacer) {
-    Pacer pacer = shared_pacer;
+  static HEEDFUL_FORCE_INLINE int value_columns(const Real* weights, const CacheRows& values, int column,
+                                                Rows<Real> out, Ahead& ahead, int passes) {
     constexpr int kRun = 4;
-    Vec sums[kRows][kVectors] = {};
-    // Keys past the count have no weight.
-    for (int64_t first = 0; first < values.count; first += kRun) {
-      pacer.advance(kRun);
-      HEEDFUL_UNROLLED for (int j = 0; j < kRun; j += Isa::kPerWord) {
-        add_values<T>(sums, weights + (first + j) / Isa::kPerWord, values.rows + first + j, column);
+    constexpr int kColumns = kVectors * kWidth;
+    constexpr int kColumnBytes = sizeof(T) / Isa::kPerWord;
+    Pacer<Isa, kRun * kColumns * kColumnBytes> pacer(ahead, passes);
+    for (; column + kColumns <= values.columns; column += kColumns) {
+      const int64_t byte = values.offset + int64_t{column} * kColumnBytes;
+      Vec sums[kRows][kVectors] = {};
+      int64_t first = 0;
+      do {  // keys past the count have no weight
+        pacer.advance();
+        HEEDFUL_UNROLLED for (int j = 0; j < kRun; j += Isa::kPerWord) {
+          add_values<T>(sums, weights + first / Isa::kPerWord + j / Isa::kPerWord, values.rows + first + j,
+                        byte);
+        }
+        first += kRun;
+      } while (first < values.count);
+      HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
+        if constexpr (Isa::kPerWord == 2) {
+          HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) {
+            Isa::restore_order(sums[r][v], sums[r][v + 1]);
+          }
+        }
+        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
+          Real* const to = out.data + r * out.pitch + column + v * kWidth;
+          Isa::store(to, Isa::load(to) + sums[r][v]);
+        }
       }
     }
-    HEEDFUL_UNROLLED for (int r = 0; r < kRows; ++r) {
-      if constexpr (Isa::kPerWord == 2) {
-        HEEDFUL_UNROLLED for (int v = 0; v < kVectors; v += 2) Isa::restore_order(sums[r][v], sums[r][v + 1]);
-      }
-      const Vec factor = Isa::splat(rescale == nullptr ? 1 : rescale[r]);
-      HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        Real* const to = out.data + r * out.pitch + column + v * kWidth;
-        Isa::store(to, Isa::load(to) * factor + sums[r][v]);
-      }
-    }
-    shared_pacer = pacer;
+    return column;
   }
 };
 

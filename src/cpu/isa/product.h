@@ -37,8 +37,9 @@ class Products {
     }
   }
 
-  // Adding to -0 changes nothing, so this compiles to a plain product.
-  static HEEDFUL_FORCE_INLINE Vec first_term(Vec word, Vec line) { return Isa::dot(-Vec{}, word, line); }
+  static HEEDFUL_FORCE_INLINE Vec first_term(Vec word, Vec line) {
+    return Isa::kPerWord == 1 ? word * line : Isa::dot(-Vec{}, word, line);
+  }
 
   template <Update kUpdate>
   static HEEDFUL_FORCE_INLINE void write(Real* c, Vec sum, Real scale, const Real* rescale, int lane) {

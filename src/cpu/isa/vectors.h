@@ -152,9 +152,23 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
   // Swaps the odd runs of kRun lanes in a with the even runs in b.
   template <int kRun>
   static HEEDFUL_FORCE_INLINE void exchange(Vec& a, Vec& b) {
-    const Vec even = runs<kRun, 0>(a, b, std::make_integer_sequence<int, kWidth>{});
-    b = runs<kRun, kRun>(a, b, std::make_integer_sequence<int, kWidth>{});
+    const Vec even = runs<kRun, 0>(a, b, Lanes{});
+    b = runs<kRun, kRun>(a, b, Lanes{});
     a = even;
+  }
+
+  // Of the lanes of both, a gets the even ones and b the odd.
+  static HEEDFUL_FORCE_INLINE void unzip(Vec& a, Vec& b) {
+    const Vec even = every_other<0>(a, b, Lanes{});
+    b = every_other<1>(a, b, Lanes{});
+    a = even;
+  }
+
+  // Undoes that.
+  static HEEDFUL_FORCE_INLINE void zip(Vec& a, Vec& b) {
+    const Vec first = in_turn<0>(a, b, Lanes{});
+    b = in_turn<kWidth / 2>(a, b, Lanes{});
+    a = first;
   }
 
   // Of kWidth vectors.
@@ -187,13 +201,31 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
   }
 
  private:
+  using Lanes = std::make_integer_sequence<int, kWidth>;
+
+  // Lanes of b count from kWidth.
+  template <int... kSource>
+  static HEEDFUL_FORCE_INLINE Vec pick(Vec a, Vec b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kSource...);
+#else
+    return __builtin_shuffle(a, b, Bits{kSource...});
+#endif
+  }
+
   template <int kRun, int kFirst, int... kLane>
   static HEEDFUL_FORCE_INLINE Vec runs(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, (kFirst + ((kLane & kRun) != 0 ? kWidth + kLane - kRun : kLane))...);
-#else
-    return __builtin_shuffle(a, b, Bits{(kFirst + ((kLane & kRun) != 0 ? kWidth + kLane - kRun : kLane))...});
-#endif
+    return pick<(kFirst + ((kLane & kRun) != 0 ? kWidth + kLane - kRun : kLane))...>(a, b);
+  }
+
+  template <int kFirst, int... kLane>
+  static HEEDFUL_FORCE_INLINE Vec every_other(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
+    return pick<(kFirst + 2 * kLane)...>(a, b);
+  }
+
+  template <int kFirst, int... kLane>
+  static HEEDFUL_FORCE_INLINE Vec in_turn(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
+    return pick<(kFirst + kLane / 2 + kLane % 2 * kWidth)...>(a, b);
   }
 };
 
