@@ -24,19 +24,21 @@ Blocking::Blocking(const Problem& problem, const Team& team, int64_t panel_bytes
 }
 
 int64_t Blocking::blocks_in(const Sequence& sequence) const {
-  return ceil_div(strips_in(sequence.q_length), int64_t{panels_} * kPanelStrips);
+  return ceil_div<int64_t>(panels_in(sequence), panels_);
 }
 
 Block Blocking::block(const Sequence& sequence, int64_t kv_head, int64_t index) const {
   const int64_t blocks = blocks_in(sequence);
-  if (blocks == 0) return {sequence, kv_head};
-  const int64_t strips = strips_in(sequence.q_length);
-  const auto panels = ceil_div<int64_t>(strips, kPanelStrips);
+  const int64_t panels = panels_in(sequence);
   const auto first_of = [&](int64_t block) {
-    return lesser(strips, (block * (panels / blocks) + lesser(block, panels % blocks)) * kPanelStrips);
+    return block * (panels / blocks) + lesser(block, panels % blocks);
   };
-  const int64_t first = first_of(blocks - 1 - index);
-  return {sequence, kv_head, first, static_cast<int>(first_of(blocks - index) - first), group_};
+  return cut(sequence, kv_head, first_of(blocks - 1 - index), first_of(blocks - index));
+}
+
+Block Blocking::cut(const Sequence& sequence, int64_t kv_head, int64_t first, int64_t end) const {
+  const int64_t strips = lesser(end * kPanelStrips, strips_in(sequence.q_length)) - first * kPanelStrips;
+  return {sequence, kv_head, first * kPanelStrips, static_cast<int>(strips), group_};
 }
 
 Numbering::Place Numbering::find(int64_t task) const {

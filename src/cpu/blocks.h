@@ -58,6 +58,13 @@ class Blocking {
   // Counts from the last queries, which under a causal mask have the most work.
   Block block(const Sequence& sequence, int64_t kv_head, int64_t index) const;
 
+  int64_t panels_in(const Sequence& sequence) const {
+    return ceil_div<int64_t>(strips_in(sequence.q_length), kPanelStrips);
+  }
+
+  // Of panels [first, end). No result depends on where blocks are cut.
+  Block cut(const Sequence& sequence, int64_t kv_head, int64_t first, int64_t end) const;
+
  private:
   int64_t strips_in(int32_t queries) const { return ceil_div(queries, kStrip) * group_; }
 

@@ -1,6 +1,6 @@
 #include "cpu/chains.h"
 
-#include <chrono>
+#include <cmath>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -8,18 +8,29 @@
 #include <vector>
 
 namespace heedful::cpu {
+namespace {
+
+// Strips times keys, roughly: the middle strip stands for all.
+double work_of(const Block& block) {
+  if (block.strips == 0) return 0;
+  const Range keys = block.sequence.keys_seen_by(block.strip(block.strips / 2).queries);
+  return static_cast<double>(block.strips) * keys.size();
+}
+
+}  // namespace
 
 // After a short spin it sleeps, since the other thread may need this core; that also lets it get ahead.
 // Yielding instead would give away a whole time slice on a busy machine.
 void Turn::wait_for(uint64_t key) const {
-  using Clock = std::chrono::steady_clock;
   constexpr std::chrono::microseconds kSpin(50);
   constexpr std::chrono::microseconds kNap(50);
   for (const Mark& mark : earlier_) {
     if (mark.passed(key)) continue;
-    for (const Clock::time_point deadline = Clock::now() + kSpin; !mark.passed(key);) {
-      if (Clock::now() > deadline) std::this_thread::sleep_for(kNap);
+    const Clock::time_point start = Clock::now();
+    while (!mark.passed(key)) {
+      if (Clock::now() > start + kSpin) std::this_thread::sleep_for(kNap);
     }
+    waited_ += Clock::now() - start;
   }
 }
 
@@ -27,20 +38,26 @@ void Turn::wait_for(uint64_t key) const {
 class alignas(kCacheLine) Chains::Cursor {
  public:
   Cursor(const Chains& chains, const Blocking& blocking, std::atomic<int64_t>& ticket, int slot)
-      : chains_(chains), blocking_(blocking), ticket_(ticket), slot_(slot), next_(advance()) {
+      : chains_(chains), blocking_(blocking), ticket_(ticket), slot_(slot), head_(next_head()) {
     running_.reserve(chains.team_.size());
   }
 
-  // `earlier` gets the blocks to wait for; it must have room for one from each worker.
-  std::optional<Link> take(Turn::Mark own, std::vector<Turn::Mark>& earlier) {
+  // The block has at most `panels`. `earlier` gets the blocks to wait for; it must have room for one from
+  // each worker.
+  std::optional<Link> take(int panels, Turn::Mark own, std::vector<Turn::Mark>& earlier) {
     const std::scoped_lock lock(mutex_);
-    if (!next_) next_ = advance();
-    if (!next_) return std::nullopt;
-    Link link = *next_;
-    // The last chains are left for whoever is free.
-    const bool early = chains_.count_ - ticket_ >= chains_.slots();
-    next_ = sharer_ < end_ || early ? advance() : std::nullopt;
-    if (next_) link.upcoming = next_->block;
+    if (!head_) head_ = next_head();
+    if (!head_) return std::nullopt;
+    const Block block = next_block(panels);
+    const bool first = head_->left == blocking_.panels_in(head_->sequence);
+    head_->left = block.first_strip / kPanelStrips;
+    Link link{block, first, head_->left == 0, slot_, copy_, {}};
+    if (link.last) {
+      // The last chains are left for whoever is free.
+      const bool early = chains_.count_ - ticket_ >= chains_.slots();
+      head_ = sharer_ < end_ || early ? next_head() : std::nullopt;
+    }
+    if (head_) link.upcoming = next_block(panels);
     std::erase_if(running_, [](const Turn::Mark& mark) { return mark.passed(Turn::kEnd); });
     earlier.assign(running_.begin(), running_.end());
     running_.push_back(own);
@@ -48,7 +65,22 @@ class alignas(kCacheLine) Chains::Cursor {
   }
 
  private:
-  std::optional<Link> advance() {
+  // One key head of one sequence.
+  struct Head {
+    Sequence sequence;
+    int64_t kv_head;
+    int64_t left;  // panels, which are taken last first
+  };
+
+  Block next_block(int most) const {
+    const int64_t left = head_->left;
+    int64_t panels = lesser<int64_t>(most, left);
+    // A worker on its own does best with equal blocks.
+    if (left > most && !chains_.are_shared()) panels = ceil_div(left, ceil_div(left, panels));
+    return blocking_.cut(head_->sequence, head_->kv_head, left - panels, left);
+  }
+
+  std::optional<Head> next_head() {
     if (sharer_ == end_) {
       const int64_t chain = ticket_++;
       if (chain >= chains_.count_) return std::nullopt;
@@ -59,18 +91,14 @@ class alignas(kCacheLine) Chains::Cursor {
     }
     int64_t index[3];
     int64_t slice = slice_;
-    int64_t sharer = sharer_;
+    int64_t sharer = sharer_++;
     for (int i = 2; i >= 0; --i) {
       int64_t& number = chains_.axes_[i].shared ? sharer : slice;
       index[i] = number % chains_.axes_[i].size;
       number /= chains_.axes_[i].size;
     }
     const Sequence sequence = sequence_of(chains_.problem_, {index[0], index[1]});
-    const bool last = block_ + 1 >= blocking_.blocks_in(sequence);
-    const Link link{blocking_.block(sequence, index[2], block_), block_ == 0, last, slot_, copy_, {}};
-    block_ = last ? 0 : block_ + 1;
-    if (last) ++sharer_;
-    return link;
+    return Head{sequence, index[2], blocking_.panels_in(sequence)};
   }
 
   const Chains& chains_;
@@ -82,9 +110,8 @@ class alignas(kCacheLine) Chains::Cursor {
   int64_t copy_ = 0;
   int64_t sharer_ = 0;  // the place on those that are
   int64_t end_ = 0;
-  int64_t block_ = 0;
   std::vector<Turn::Mark> running_;
-  std::optional<Link> next_;
+  std::optional<Head> head_;
 };
 
 Chains::Chains(const Problem& problem, const View& d_bias, int64_t most_copies, const Team& team)
@@ -109,6 +136,7 @@ void Chains::run(const Blocking& blocking,
                  const std::function<void(int, const Link&, const Turn&)>& job) const {
   struct alignas(kCacheLine) Worker {
     std::atomic<uint64_t> progress = 0;
+    std::atomic<double> speed = 0;  // over its last block; 0 if not known
     std::vector<Turn::Mark> earlier;
   };
   const int slots = this->slots();
@@ -118,14 +146,29 @@ void Chains::run(const Blocking& blocking,
   std::deque<Cursor> cursors;
   for (int slot = 0; slot < slots; ++slot) cursors.emplace_back(*this, blocking, ticket, slot);
 
+  // Along a shared chain a slow core holds up the others, unless its blocks are smaller. Those cost more for
+  // each panel, so small differences are ignored.
+  const auto panels_for = [&](double speed) {
+    constexpr double kNearlyAsFast = 0.85;
+    if (!are_shared() || speed == 0) return blocking.panels();
+    double share = 1;
+    for (const Worker& other : workers) share = lesser(share, speed / greater<double>(speed, other.speed));
+    if (share > kNearlyAsFast) return blocking.panels();
+    return static_cast<int>(std::lround(blocking.panels() * greater(share, 0.5)));
+  };
+
   // A worker leaves its own cursor only when no chain is left to start.
   team_.run([&](int worker) {
-    auto& [progress, earlier] = workers[worker];
+    auto& [progress, speed, earlier] = workers[worker];
     for (int i = 0; i < slots;) {
       const Turn::Mark own{&progress, progress.load()};
-      if (const std::optional<Link> link = cursors[(worker + i) % slots].take(own, earlier)) {
+      if (const std::optional<Link> link =
+              cursors[(worker + i) % slots].take(panels_for(speed), own, earlier)) {
         const Turn turn(earlier, own);
+        const Turn::Clock::time_point start = Turn::Clock::now();
         job(worker, *link, turn);
+        const Turn::Clock::duration busy = Turn::Clock::now() - start - turn.waited();
+        speed = work_of(link->block) / static_cast<double>(busy.count() + 1);
         turn.pass(Turn::kEnd);
       } else {
         ++i;

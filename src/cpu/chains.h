@@ -8,6 +8,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <span>
 
@@ -18,6 +19,8 @@ namespace heedful::cpu {
 // A block's place behind the earlier ones that are still running.
 class Turn {
  public:
+  using Clock = std::chrono::steady_clock;
+
   static constexpr uint64_t kEnd = uint64_t{1} << 31;
 
   // How far one block has come.
@@ -36,9 +39,12 @@ class Turn {
   // Promises the same of this block.
   void pass(uint64_t key) const { own_.progress->store(own_.start + key, std::memory_order_release); }
 
+  Clock::duration waited() const { return waited_; }
+
  private:
   std::span<const Mark> earlier_;
   Mark own_;
+  mutable Clock::duration waited_{};
 };
 
 struct Link {
@@ -63,6 +69,9 @@ class Chains {
 
  private:
   class Cursor;
+
+  // Whether workers must follow one another from the start.
+  bool are_shared() const { return count_ < team_.size(); }
 
   // Outer batch, inner batch and key heads.
   struct Axis {
