@@ -81,6 +81,14 @@ TEST_F(Shapes, HeadSizesRunFrom1To576) {
   }
 }
 
+// There are more heads than a GPU works on at once, so their sums may take turns in the workspace.
+TEST_F(Shapes, ManyHeadsShareTheWorkspace) {
+  for (const char* words :
+       {"", "causal=1 deterministic=1", "q_packed=random kv_packed=random", "mask=B,1,T,S"}) {
+    expect_right(text("B=4 T=200 S=330 D=8 H=", on_emulator() ? 8 : (on_gpu() ? 256 : 2), " ", words));
+  }
+}
+
 TEST_F(Shapes, FewQueriesReadLongCaches) {
   for (const char* words :
        {"T=1 H=8 Hk=2", "T=4 H=4 Hk=1 causal=1 page=16", "T=1 H=16 Hk=1 left=700 sinks=H page=5"}) {

@@ -69,6 +69,16 @@ TEST_F(Values, RowsWithNoKeyAreZero) {
   }
 }
 
+// A kernel may assume that a tile's scores are near those before it, and must notice when they are not.
+TEST_F(Values, ALateKeyMayScoreFarAboveTheOthers) {
+  for (const double jump : {4, 8, 12, 100, 3000}) {
+    Inputs inputs = inputs_of("dtype=fp16 T=40 S=700 bias=1,1,T,S");
+    inputs.arrays["bias"].fill(
+        [&](const Index& at) { return at[kRow] % 3 == 0 && at[kColumn] == 100 + 15 * at[kRow] ? jump : 0; });
+    expect_right(inputs);
+  }
+}
+
 TEST_F(Values, NanInAnUnusedCacheChangesNoBit) {
   for (const char* cache : {"", "page=16", "kv_starts=3,20"}) {
     const std::string words = text("B=2 T=1 S=128 kv_lengths=32,48 backward=0 ", cache);

@@ -57,17 +57,28 @@ void check_bulk(const void* global, uint32_t shared, uint32_t bytes) {
   if (bytes != 0) check_global(global, bytes);
 }
 
-void start_bulk_store(void* destination, uint32_t source, uint32_t bytes, bool adds) {
-  check_bulk(destination, source, bytes);
-  Lane& lane = *running_lane;
-  Warp& warp = *lane.warp;
+// What a store from shared memory reads.
+const uint8_t* read_for_store(uint32_t source, uint32_t bytes) {
+  Warp& warp = running_warp();
   SharedMemory& shared = *warp.block->shared;
   if (warp.bulk_agent == 0) warp.bulk_agent = shared.add_agent(concat("a bulk store of warp ", warp.index));
   const Access access{Access::Kind::kAsyncLoad, warp.bulk_agent, 0, ++warp.bulk_time, running_site()};
-  const uint8_t* data = shared.touch(source, bytes, access, warp.clock);
-  lane.bulk_stores.push_back(
-      {static_cast<uint8_t*>(destination), {data, data + bytes}, adds, lane.bulk_groups, access.time});
+  return shared.touch(source, bytes, access, warp.clock);
+}
+
+void queue_store(void* destination, const uint8_t* data, size_t bytes, bool adds) {
+  Lane& lane = *running_lane;
+  lane.bulk_stores.push_back({static_cast<uint8_t*>(destination),
+                              {data, data + bytes},
+                              adds,
+                              lane.bulk_groups,
+                              lane.warp->bulk_time});
   if (lands_early()) lane.bulk_stores.back().land();
+}
+
+void start_bulk_store(void* destination, uint32_t source, uint32_t bytes, bool adds) {
+  check_bulk(destination, source, bytes);
+  queue_store(destination, read_for_store(source, bytes), bytes, adds);
 }
 
 TiledMap decode(const cuda::TensorMap& map) {
@@ -79,24 +90,39 @@ TiledMap decode(const cuda::TensorMap& map) {
   return tiled;
 }
 
-// One row of a box, with zeros outside the tensor. Addresses wrap around at 64 bits.
-std::array<uint8_t, kRowBytes> read_row(const TiledMap& map, const int32_t (&at)[4], uint32_t row) {
-  std::array<uint8_t, kRowBytes> bytes{};
+// Checks a copy of one box, and counts its rows.
+uint32_t rows_of_box(const TiledMap& map, const int32_t (&at)[4], uint32_t shared) {
+  if (map.rank != 4) fault("a box is copied with a map of rank ", map.rank);
+  if (map.box[0] * map.stride_bytes[0] != kRowBytes) fault("only boxes 128 bytes wide are emulated");
+  check_alignment("a box's shared address", shared, kRowBytes);
+  check_alignment("a box's first column, in bytes,", at[0] * map.stride_bytes[0], 16);
+  return map.box[1] * map.box[2] * map.box[3];
+}
+
+// The part of a box's row that lies inside the tensor.
+struct RowPart {
+  uint8_t* global = nullptr;
+  size_t first_byte = 0;
+  size_t bytes = 0;
+};
+
+// Addresses wrap around at 64 bits.
+RowPart part_inside(const TiledMap& map, const int32_t (&at)[4], uint32_t row) {
   uint64_t address = map.base;
   for (int axis = 1; axis < 4; ++axis) {
     const auto coordinate = static_cast<uint64_t>(int64_t{at[axis]} + row % map.box[axis]);
-    if (coordinate >= map.sizes[axis]) return bytes;
+    if (coordinate >= map.sizes[axis]) return {};
     address += coordinate * map.stride_bytes[axis];
     row /= map.box[axis];
   }
   const int64_t begin = greater<int64_t>(at[0], 0);
   const int64_t end = lesser(int64_t{at[0]} + map.box[0], static_cast<int64_t>(map.sizes[0]));
-  if (begin >= end) return bytes;
+  if (begin >= end) return {};
   const uint64_t element = map.stride_bytes[0];
-  const auto* source = reinterpret_cast<const void*>(address + begin * element);
-  check_global(source, (end - begin) * element);
-  std::memcpy(&bytes[(begin - at[0]) * element], source, (end - begin) * element);
-  return bytes;
+  const RowPart part{reinterpret_cast<uint8_t*>(address + begin * element), (begin - at[0]) * element,
+                     (end - begin) * element};
+  check_global(part.global, part.bytes);
+  return part;
 }
 
 }  // namespace
@@ -172,21 +198,33 @@ void prefetch_tensor_map(const TensorMap& map) { decode(map); }
 void tma_load(uint32_t destination, const TensorMap& map, const int32_t (&at)[4], Mbarrier& barrier,
               Eviction /*eviction*/) {
   const TiledMap tiled = decode(map);
-  if (tiled.rank != 4) fault("tma_load is given a map of rank ", tiled.rank);
-  if (tiled.box[0] * tiled.stride_bytes[0] != kRowBytes) fault("only boxes 128 bytes wide are emulated");
-  check_alignment("a box's shared address", destination, kRowBytes);
-  check_alignment("a box's first column, in bytes,", at[0] * tiled.stride_bytes[0], 16);
-
+  const uint32_t rows = rows_of_box(tiled, at, destination);
   MemoryBarrier& state = state_of(barrier);
-  const uint32_t rows = tiled.box[1] * tiled.box[2] * tiled.box[3];
   uint8_t* box = claim(destination, rows * kRowBytes, state, running_site());
   for (uint32_t row = 0; row < rows; ++row) {
-    const auto bytes = read_row(tiled, at, row);
+    std::array<uint8_t, kRowBytes> bytes{};
+    const RowPart part = part_inside(tiled, at, row);
+    std::copy_n(part.global, part.bytes, &bytes[part.first_byte]);
     for (uint32_t chunk = 0; chunk < kRowBytes; chunk += 16) {
       std::memcpy(box + (swizzled(destination + row * kRowBytes + chunk) - destination), &bytes[chunk], 16);
     }
   }
   deliver_later({&state, rows * kRowBytes, state.phase});
+}
+
+void tma_store(const TensorMap& map, const int32_t (&at)[4], uint32_t source) {
+  const TiledMap tiled = decode(map);
+  if (std::ranges::min(at) < 0) fault("a box is stored at a negative coordinate");
+  const uint32_t rows = rows_of_box(tiled, at, source);
+  const uint8_t* box = read_for_store(source, rows * kRowBytes);
+  for (uint32_t row = 0; row < rows; ++row) {
+    std::array<uint8_t, kRowBytes> bytes{};
+    for (uint32_t chunk = 0; chunk < kRowBytes; chunk += 16) {
+      std::memcpy(&bytes[chunk], box + (swizzled(source + row * kRowBytes + chunk) - source), 16);
+    }
+    const RowPart part = part_inside(tiled, at, row);
+    if (part.bytes > 0 || row == 0) queue_store(part.global, &bytes[part.first_byte], part.bytes, false);
+  }
 }
 
 void bulk_load(uint32_t destination, const void* source, uint32_t bytes, Mbarrier& barrier) {

@@ -26,7 +26,8 @@ class OffsetMaps : public DeviceTest {
 
   // Maps the tensor from `lead` bytes before it.
   void map(int box_rows, int64_t lead = 0) {
-    const auto address = reinterpret_cast<uintptr_t>(upload(tensor_));
+    on_device_ = upload(tensor_);
+    const auto address = reinterpret_cast<uintptr_t>(on_device_);
     box_rows_ = box_rows;
     lead_ = lead;
     params_ = {};
@@ -62,8 +63,22 @@ class OffsetMaps : public DeviceTest {
     EXPECT_EQ(download<uint16_t>(params_.out, expected_.size()), expected_) << box_rows_ << " rows a box";
   }
 
+  // The other way: the boxes, negated, must change just the elements that loading them would read.
+  void check_stores() {
+    std::vector<uint16_t> tile = expected_;
+    std::vector<uint16_t> tensor = tensor_;
+    for (uint16_t& element : tile) {
+      if (element >= 2) tensor.at(element - 2) = static_cast<uint16_t>(~element);
+      element = static_cast<uint16_t>(~element);
+    }
+    params_.out = reinterpret_cast<uint32_t*>(upload(tile));
+    launcher().launch({kCopies, "primitives::StoreBoxes"}, {1, 32, kTileBytes + 8}, params_);
+    EXPECT_EQ(download<uint16_t>(on_device_, tensor.size()), tensor);
+  }
+
  private:
   BoxParams params_{};
+  uint16_t* on_device_ = nullptr;
   std::vector<uint16_t> tensor_ = counting<uint16_t>(kRows * kRowElements, 2);
   std::vector<uint16_t> expected_;
   int box_rows_ = 0;
@@ -99,6 +114,15 @@ TEST_F(OffsetMaps, OffsetsAcrossTheHighPart) {
   add_box(0, 3, 0, 64);
   add_box(64, 150, 0, 50);
   check();
+}
+
+TEST_F(OffsetMaps, StoresLeaveOutWhatLoadsFillWithZeros) {
+  map(32);
+  add_box(0, 0, 0, 5);
+  add_box(32, 40, 64, 32);
+  add_box(64, 100, 0, 0);
+  add_box(96, kRows - 31, 0, 31);
+  check_stores();
 }
 
 TEST_F(OffsetMaps, BoxesOfFewRowsFollowTheTilesSwizzle) {

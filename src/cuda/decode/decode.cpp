@@ -44,6 +44,16 @@ Tiling choose_tiling(const Problem& problem, int shared_bytes) {
   return t;
 }
 
+// Keys that are read only once need not push other data out of L2, which may first have to be written back.
+// Marking them to leave first saves some microseconds, but slows a long read by more than that.
+Retention choose_retention(const Problem& problem, const Tiling& t, const DeviceInfo& device) {
+  if (usual_rows(problem) > t.rows()) return Retention::kNormal;
+  const double keys = static_cast<double>(problem.sequences() * problem.kv_heads) *
+                      static_cast<double>(usual_length(problem, problem.keys));
+  const double caches = keys * t.stage_bytes() / t.step / static_cast<double>(device.l2_bytes);
+  return caches > 0.2 && caches < 4 ? Retention::kLeavesFirst : Retention::kUnchanged;
+}
+
 // Sets the shares, and says whether a line may lie in several.
 bool deal(Params& params, const Tiling& t, const DeviceInfo& device) {
   const Problem& problem = params.problem;
@@ -71,7 +81,7 @@ bool deal(Params& params, const Tiling& t, const DeviceInfo& device) {
   for (const int blocks_each : {resident, light ? 1 : resident}) {
     const int64_t shares = shares_with(blocks_each);
     const int64_t whole = ceil_div(lines, shares) * steps;
-    params.quota = std::max<int64_t>(ceil_div(lines * steps, shares), 2);
+    params.quota = std::max<int64_t>(ceil_div(lines * steps, shares), 1);
     if (whole > params.quota + std::max<int64_t>(params.quota / 8, 2)) continue;
     params.quota = whole;
     break;
@@ -126,8 +136,7 @@ void decode(Launcher& launcher, const Problem& problem, const Results& results) 
     params.kv_heads = Divisor(problem.kv_heads);
     params.mask_block_keys = Divisor(problem.mask_block_keys);
     params.inner_batch = Divisor(problem.inner_batch);
-    // That spares writing back what the L2 cache holds, if K and V are read only once.
-    params.keys_leave_first = usual_rows(problem) <= t.rows();
+    params.retention = choose_retention(problem, t, device);
     params.idle_rounds = device.arch >= 90 ? 1 : 0;
     const bool splits = deal(params, t, device);
     const int64_t merge_threads = splits ? plan_merge(launcher.call(), params, t) : 0;

@@ -43,7 +43,10 @@ void take_sums(Call& call, BackwardParams& params, const BackwardTiles& tiles, c
   BackwardScratch& scratch = params.scratch;
   if (params.gradients.d_q.given() && problem.keys.longest > tiles.key_tile) {
     const int floats = query_sum_floats(tiles.query_tile, problem.head_dim) * kSumThreads;
-    scratch.query_sums = call.take<float>(planned.query_slots * problem.heads * floats);
+    const int64_t entries = lesser<int64_t>(choose_ring_entries(problem, policy, planned.schedule),
+                                            planned.query_slots * problem.heads);
+    scratch.query_sums = call.take<float>(entries * floats);
+    scratch.ring_entries = static_cast<int32_t>(greater<int64_t>(entries, 1));
   }
   const Range shared = shared_key_entries(problem, planned, policy);
   const int floats = (round_up(problem.head_dim, 16) + round_up(problem.value_dim, 16)) * tiles.key_tile;
@@ -67,7 +70,7 @@ void launch_prologue(Launcher& launcher, const BackwardParams& params, const Bac
       .set("kStatisticsTile", tiles.statistics_tile)
       .set("kSumsQueries", !is_wide(problem));
   const int64_t blocks = greater<int64_t>(planned.query_slots * problem.heads, 1);
-  launcher.launch(spec, {.blocks = blocks, .threads = 256, .starts_early = true}, params);
+  launcher.launch(spec, {.blocks = blocks, .threads = tiles.query_tile, .starts_early = true}, params);
 }
 
 // Plans the items of key tiles, and gives `params` what their kernels need.
@@ -93,10 +96,17 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   launch_prologue(launcher, params, tiles, planned);
   if (!wanted) return;
 
+  const Gradients& to = params.gradients;
+  const bool writes_tiles = takes_tiles(to.d_q) && takes_tiles(to.d_k) && takes_tiles(to.d_v);
+  if (writes_tiles) {
+    params.d_q = row_map(launcher, to.d_q, problem.head_dim, tiles.query_tile);
+    params.d_k = row_map(launcher, to.d_k, problem.head_dim, tiles.key_tile);
+    params.d_v = row_map(launcher, to.d_v, problem.value_dim, tiles.key_tile);
+  }
   KernelSpec spec = variant("cuda/kernels/hopper/backward.cuh", "hopper::Backward", problem, tiles);
   spec.set("kGradientType", type)
       .set("kKeyStages", tiles.key_stages)
-      .set("kSumStages", tiles.sum_stages)
+      .set("kWritesTiles", writes_tiles)
       .set("kValuePieces", tiles.value_pieces)
       .set("kSeedsScores", tiles.seeds_scores)
       .set("kStatisticsTile", tiles.statistics_tile)
@@ -183,9 +193,9 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   const auto d_k = Destination::of_rows(call, gradients.d_k, type, key_extents(problem, problem.head_dim));
   const auto d_v = Destination::of_rows(call, gradients.d_v, type, key_extents(problem, problem.value_dim));
   gradients.d_out = readable(launcher, gradients.d_out, problem.dtype(), out_extents);
-  gradients.d_q = d_q.view();
-  gradients.d_k = d_k.view();
-  gradients.d_v = d_v.view();
+  gradients.d_q = with_row_stride(d_q.view(), out_extents);
+  gradients.d_k = with_row_stride(d_k.view(), key_extents(problem, problem.head_dim));
+  gradients.d_v = with_row_stride(d_v.view(), key_extents(problem, problem.value_dim));
 
   const bool needs_deltas = gradients.d_sinks.given() || gradients.d_bias.given() || is_wide(problem);
   BackwardParams params;

@@ -19,11 +19,12 @@ int page_rows(const Problem& problem, int key_tile) {
 
 void forward(Launcher& launcher, const Problem& given, const Results& results) {
   const Problem problem = readable(launcher, given);
-  const auto out = Destination::of_rows(launcher.call(), results.out, results.out.dtype,
-                                        query_extents(problem, problem.value_dim));
+  const Extents extents = query_extents(problem, problem.value_dim);
+  const auto out = Destination::of_rows(launcher.call(), results.out, results.out.dtype, extents);
+  const View out_rows = with_row_stride(out.view(), extents);
   fill_query_padding(launcher, given, out.view(), problem.value_dim, results.lse, results.lse_residual);
 
-  const KeyStreamTiles tiles = choose_forward_tiles(problem);
+  const KeyStreamTiles tiles = choose_forward_tiles(problem, takes_tiles(out_rows));
   const TileMap map = scan_tiles(launcher, problem);
   const Planned planned = plan_query_items(launcher, problem, tiles.query_tile, tiles.key_tile);
   const int paged = page_rows(problem, tiles.key_tile);
@@ -33,14 +34,21 @@ void forward(Launcher& launcher, const Problem& given, const Results& results) {
       .k = row_map(launcher, problem.k, problem.head_dim, key_box),
       .v = row_map(launcher, problem.v, problem.value_dim, key_box),
       .bias = bias_map(launcher, problem, tiles.query_tile),
+      .out = tiles.writes_tiles ? row_map(launcher, out_rows, problem.value_dim, 16) : TensorMap{},
       .problem = problem,
-      .results = {out.view(), results.lse, results.lse_residual},
+      .results = {out_rows, results.lse, results.lse_residual},
       .constants = score_constants(problem),
       .tiles = map,
       .schedule = planned.schedule,
   };
   KernelSpec spec = variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", problem, tiles);
-  spec.set("kOutType", results.out.dtype).set("kQueryStages", tiles.query_stages).set("kPageRows", paged);
+  spec.set("kOutType", results.out.dtype)
+      .set("kQueryStages", tiles.query_stages)
+      .set("kPageRows", paged)
+      .set("kWritesTiles", tiles.writes_tiles)
+      .set("kLongTurns", tiles.long_turns)
+      .set("kGuesses", tiles.guesses)
+      .set("kEarlyWeights", tiles.early_weights);
   launcher.launch(spec, persistent_grid(planned.blocks, tiles.query_tile / 64), params);
   out.finish(launcher);
 }

@@ -21,8 +21,16 @@ View readable(Launcher& launcher, const View& view, DType dtype, const Extents& 
     result = compact_view(launcher.call(), dtype, extents);
     copy(launcher, view, result, extents);
   }
-  if (extents.rows <= 1) result.row = 8;  // any stride serves one row, and TMA wants one above 0
-  return result;
+  return with_row_stride(result, extents);
+}
+
+View with_row_stride(View view, const Extents& extents) {
+  if (extents.rows <= 1) view.row = 8;
+  return view;
+}
+
+bool takes_tiles(const View& result) {
+  return !result.given() || (size_of(result.dtype) == 2 && result.row > 0 && result.row <= kLongestRowStride);
 }
 
 Problem readable(Launcher& launcher, const Problem& problem) {

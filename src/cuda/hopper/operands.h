@@ -12,6 +12,12 @@ View readable(Launcher& launcher, const View& view, DType dtype, const Extents& 
 // The problem with readable q, k and v, and without the tables that an empty side leaves with no entry.
 Problem readable(Launcher& launcher, const Problem& problem);
 
+// The view with a row stride that TMA takes, if it has one row at most.
+View with_row_stride(View view, const Extents& extents);
+
+// Whether TMA can store tiles of this result, which is absent or has aligned rows.
+bool takes_tiles(const View& result);
+
 // Whether TMA can bring the bias in tiles.
 bool bias_is_tiled(const Problem& problem);
 

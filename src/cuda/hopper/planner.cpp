@@ -1,16 +1,11 @@
 #include "cuda/hopper/planner.h"
 
+#include <cmath>
+
 #include "cuda/hopper/tuning.h"
 
 namespace heedful::cuda::hopper {
 namespace {
-
-int32_t most_tiles(const Problem& problem, const Side& side, int32_t tile) {
-  int64_t tiles = problem.sequences() * ceil_div(side.longest, tile);
-  if (side.offsets.given())
-    tiles = lesser(tiles, problem.outer_batch * (side.rows / tile) + problem.sequences());
-  return static_cast<int32_t>(lesser<int64_t>(tiles, INT32_MAX));
-}
 
 void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& policy, Planned& planned) {
   Call& call = launcher.call();
@@ -29,8 +24,43 @@ void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& po
                   {.blocks = 1, .threads = kPlanThreads, .shared_bytes = kPlanSharedBytes}, params);
   planned.schedule.planned = params.planned;
   planned.schedule.sorted = params.sorted;
-  planned.schedule.unsorted = params.unsorted;
   planned.schedule.slot_owners = params.slot_owners;
+}
+
+// Items that are all as long fill whole waves of blocks uncut. Only the rest is cut, into the parts that end
+// soonest.
+Bin make_even_bin(const Policy& policy, const BinLoad& load) {
+  Band bulk = cut_items(policy, load, 1);
+  bulk.query_parts = 1;
+  const uint32_t heads = load.sequences * policy.heads;
+  const int64_t left = int64_t{heads} / bulk.heads_per_unit * load.tiles % policy.blocks;
+  const auto in_tail = static_cast<uint32_t>(
+      round_up<int64_t>(ceil_div<int64_t>(left, load.tiles) * bulk.heads_per_unit, policy.group));
+  const auto waves = [&](const Band& band, uint32_t of_heads) {
+    return static_cast<float>(int64_t{of_heads} / band.heads_per_unit * band.query_parts * load.tiles) /
+           static_cast<float>(policy.blocks);
+  };
+  // The blocks that the bulk's last wave leaves idle begin the tail early.
+  const float spare_steps =
+      (std::ceil(waves(bulk, heads - in_tail)) - waves(bulk, heads - in_tail)) * average_steps(load, bulk);
+  const auto time = [&](const Band& band) {
+    const bool cut = band.heads_per_unit != policy.group || band.query_parts > 1;
+    const float steps = average_steps(load, band) + (cut ? policy.cut_steps : 0);
+    return std::ceil(waves(band, in_tail) - spare_steps / steps - 0.01F) * steps;
+  };
+
+  Band tail = bulk;
+  const auto consider = [&](const Band& band) { tail = time(band) < time(tail) ? band : tail; };
+  for (int32_t unit = bulk.heads_per_unit; unit > 0; --unit) {
+    if (policy.group % unit == 0) consider({.heads_per_unit = unit});
+  }
+  // Under a window, most parts of the queries would be empty.
+  const bool whole_rows = load.cost.average > 0.75F * static_cast<float>(load.query_tiles);
+  for (int32_t parts = 2; whole_rows && parts <= lesser(load.query_tiles, 32); ++parts) {
+    consider({.query_parts = static_cast<uint32_t>(parts)});
+  }
+  return {0, load.tiles, fill_band(policy, load, bulk, 0, heads - in_tail, false),
+          fill_band(policy, load, tail, heads - in_tail, in_tail, true)};
 }
 
 void plan_on_host(const Problem& problem, const Policy& policy, Schedule& schedule) {
@@ -41,12 +71,22 @@ void plan_on_host(const Problem& problem, const Policy& policy, Schedule& schedu
   schedule.key_tiles = tiling.key_tiles(schedule.sequence);
   BinLoad load{.sequences = static_cast<uint32_t>(problem.sequences()),
                .tiles = tiling.items(schedule.sequence),
+               .query_tiles = schedule.query_tiles,
                .cost = tiling.cost(schedule.sequence)};
   load.all_steps = load.cost.average * static_cast<float>(problem.sequences() * problem.heads * load.tiles);
-  schedule.bin = make_bin(policy, load, 0);
+  const bool even =
+      policy.cut_steps > 0 && policy.fixed_heads_per_unit == 0 && load.all_steps > 0 && load.cost.is_even();
+  schedule.bin = even ? make_even_bin(policy, load) : make_bin(policy, load, 0);
 }
 
 }  // namespace
+
+int32_t most_tiles(const Problem& problem, const Side& side, int32_t tile) {
+  int64_t tiles = problem.sequences() * ceil_div(side.longest, tile);
+  if (side.offsets.given())
+    tiles = lesser(tiles, problem.outer_batch * (side.rows / tile) + problem.sequences());
+  return static_cast<int32_t>(lesser<int64_t>(tiles, INT32_MAX));
+}
 
 Sequence typical_sequence(const Problem& problem) {
   Problem alike = problem;

@@ -31,7 +31,7 @@ int widest(const Problem& problem) { return greater(problem.head_dim, problem.va
 
 // Options that need registers beside the fragments.
 bool has_heavy_options(const Problem& problem) {
-  return problem.dropout.threshold > 0 || problem.mask.given() || problem.queries.segments.given() ||
+  return problem.dropout.threshold > 0 || is_sparse(problem) ||
          (problem.bias.given() && !bias_is_tiled(problem));
 }
 
@@ -39,7 +39,8 @@ int shared_bytes(const Problem& problem, const KeyStreamTiles& tiles, int bytes_
   const int keys =
       tile_bytes(tiles.key_tile, problem.head_dim) + tile_bytes(tiles.key_tile, problem.value_dim);
   const int bias = bias_is_tiled(problem) ? tile_bytes(tiles.query_tile, tiles.key_tile) : 0;
-  return tiles.query_stages * bytes_of_queries + tiles.stages * keys + 2 * bias;
+  const int out = tiles.writes_tiles ? tile_bytes(tiles.query_tile, problem.value_dim) : 0;
+  return tiles.query_stages * bytes_of_queries + tiles.stages * keys + 2 * bias + out;
 }
 
 int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
@@ -48,17 +49,30 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
   };
   const int scores = tile_bytes(tiles.query_tile, tiles.key_tile);
   const int streamed =
-      tiles.key_stages * both(tiles.key_tile) +
+      both(tiles.key_tile) + (tiles.key_stages - 1) * tile_bytes(tiles.key_tile, problem.head_dim) +
       tiles.stages * (both(tiles.query_tile) + statistics_bytes(tiles.query_tile, tiles.statistics_tile)) +
       (bias_is_tiled(problem) ? scores : 0);
   if (is_wide(problem)) return streamed + 2 * scores;
-  const int sums = lesser(round_up(widest(problem), 16) / 2, 32) * kSumThreads * 4;
-  return streamed + scores + tiles.sum_stages * sums;
+  return streamed + scores + 2 * outlet_stage_bytes(widest(problem));
+}
+
+void choose_guesses(const Problem& problem, KeyStreamTiles& tiles, int fragment_registers) {
+  // The early weights need registers of their own. More than these would outlast the output's product.
+  const bool three = tiles.query_tile == 192;
+  const int spare = (three ? 144 : fragment_registers) - problem.value_dim / 2 - tiles.key_tile * 3 / 4;
+  int most = problem.value_dim <= 64 ? 48 : 24;
+  if (three) most = problem.bias.given() ? 4 : 8;
+  tiles.guesses = problem.dropout.threshold == 0 && spare >= 8;
+  tiles.early_weights = clamped(spare / 8 * 8, 0, lesser(most, tiles.key_tile / 2));
+  tiles.long_turns = problem.modifiers.any() || problem.bias.given();
+  let_sweep_change("forward.guesses", tiles.guesses);
+  let_sweep_change("forward.early_weights", tiles.early_weights);
+  let_sweep_change("forward.long_turns", tiles.long_turns);
 }
 
 }  // namespace
 
-KeyStreamTiles choose_forward_tiles(const Problem& problem) {
+KeyStreamTiles choose_forward_tiles(const Problem& problem, bool can_write_tiles) {
   KeyStreamTiles tiles;
   const auto fits = [&] {
     return shared_bytes(problem, tiles, tile_bytes(tiles.query_tile, problem.head_dim)) <= kTileBytes;
@@ -87,8 +101,13 @@ KeyStreamTiles choose_forward_tiles(const Problem& problem) {
 
   tiles.query_stages = 2;
   if (!fits()) tiles.query_stages = 1;
+  tiles.writes_tiles = can_write_tiles;
+  if (!fits()) tiles.writes_tiles = false;
+  let_sweep_change("forward.writes_tiles", tiles.writes_tiles);
   while (tiles.stages <= 4 && fits()) ++tiles.stages;
   tiles.stages = greater(tiles.stages - 1, 2);
+
+  choose_guesses(problem, tiles, fragment_registers);
 
   let_sweep_change("forward.stages", tiles.stages);
   let_sweep_change("forward.query_stages", tiles.query_stages);
@@ -146,7 +165,6 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
       problem.window_left < problem.keys.typical / 2 && problem.window_right < problem.keys.typical / 2;
   let_sweep_change("backward.stages", tiles.stages);
   let_sweep_change("backward.key_stages", tiles.key_stages);
-  let_sweep_change("backward.sum_stages", tiles.sum_stages);
   let_sweep_change("backward.value_pieces", tiles.value_pieces);
   let_sweep_change("backward.heads_outer", tiles.heads_outer);
   let_sweep_change("backward.helper_registers", tiles.helper_registers);
@@ -169,13 +187,15 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
   // With lengths on the device, any cut costs fp32 sums for all keys: without groups it is not worth that.
   policy.fixed_heads_per_unit = problem.ragged() && problem.group() == 1 ? 1 : 0;
   policy.fewest_steps = 12;
+  policy.cut_steps = is_sparse(problem) ? 0 : 2.5F;
+  let_sweep_change("backward.cut_steps", policy.cut_steps);
   let_sweep_change("backward.fewest_steps", policy.fewest_steps);
   policy.may_cut_tail = !(problem.deterministic && problem.ragged());
   policy.lookahead = 1;
-  policy.tail_waves = 1.5F;
-  policy.lag_steps = 2.5F;
+  policy.tail_waves = is_sparse(problem) ? 2 : 1;
+  policy.lag_steps = 2;
   // A mask usually leaves out half the steps or more.
-  policy.most_average_steps = problem.mask.given() || problem.queries.segments.given() ? 600 : 300;
+  policy.most_average_steps = is_sparse(problem) ? 600 : 300;
   policy.bulk_share = 0.3F;
   policy.tail_share = 0.02F;
   let_sweep_change("backward.lookahead", policy.lookahead);
@@ -193,8 +213,32 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
         items * cost.average / static_cast<float>(policy.blocks) / greater(cost.longest, 1.0F);
     policy.fixed_heads_per_unit = heads_within(
         policy.group, lesser(policy.most_average_steps / greater(cost.average, 1.0F), share / 2));
+  } else if (problem.ragged()) {
+    // The host does not know the groups, so the device keeps them within a ring that the host has chosen.
+    const int64_t all = most_tiles(problem, problem.queries, tiling.query_tile) * problem.heads;
+    const int64_t unit = ceil_div(problem.queries.longest, tiling.query_tile) * problem.group();
+    const int64_t ring = greater(all / 2, greater<int64_t>(4 * unit, 12 * policy.blocks));
+    if (ring < all) policy.ring_entries = static_cast<int32_t>(ring);
   }
   return policy;
+}
+
+int32_t choose_ring_entries(const Problem& problem, const Policy& policy, const Schedule& schedule) {
+  if (problem.ragged()) return policy.ring_entries > 0 ? policy.ring_entries : INT32_MAX;
+  // A ring of less than one group could hang. With a second group, or the heads that all blocks work on at
+  // once, a sum is long done when its place is wanted.
+  const Bin& bin = schedule.bin;
+  const ItemCost cost = policy.tiling.cost(schedule.sequence);
+  const float waves = (is_sparse(problem) ? 2.0F : 1.0F) * cost.longest / greater(cost.average, 1.0F);
+  int64_t heads = 0;
+  for (const Band& band : {bin.bulk, bin.tail}) {
+    if (band.units == 0) continue;
+    const auto running = static_cast<int64_t>(waves * static_cast<float>(policy.blocks)) / bin.tiles + 1;
+    const int64_t units = band.group + greater<int64_t>(band.group, running);
+    heads = greater(heads, ceil_div<int64_t>(units, band.query_parts) * band.heads_per_unit);
+  }
+  const int64_t entries = round_up<int64_t>(heads, bin.bulk.heads_per_unit) * schedule.query_tiles;
+  return static_cast<int32_t>(clamped<int64_t>(entries, 1, INT32_MAX));
 }
 
 }  // namespace heedful::cuda::hopper

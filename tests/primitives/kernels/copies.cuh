@@ -40,6 +40,23 @@ struct LoadBoxes {
   }
 };
 
+// Stores boxes of the tile that `out` holds.
+template <class Config>
+struct StoreBoxes : LoadBoxes<Config> {
+  static HEEDFUL_DEVICE void run(const BoxParams& params) {
+    auto& shared = shared_memory<typename LoadBoxes<Config>::Shared>();
+    for (int i = thread_index(); i < kTileBytes / 4; i += 32) shared.tile[i] = params.out[i];
+    fence_shared_for_async();
+    sync_block();
+    if (!elect_one()) return;
+    for (int i = 0; i < params.box_count; ++i) {
+      tma_store(params.map, params.boxes[i].at, shared_address(shared.tile) + params.boxes[i].destination);
+    }
+    bulk_commit();
+    bulk_wait<0>();
+  }
+};
+
 // In the order of their tickets, the first block stores its chunk and the others add theirs.
 template <class Config>
 struct Chain {

@@ -39,7 +39,7 @@ struct Decode {
   static HEEDFUL_DEVICE void attend(const Params& p, const Piece& piece) {
     const Sequence& s = piece.sequence;
     const int steps = ceil_div(piece.keys.size(), kStep);
-    const uint64_t policy = cache_policy(p.keys_leave_first);
+    const uint64_t policy = cache_policy(p.retention);
     const auto load = [&](int step, int stage) {
       if (step < steps) {
         const auto rows = [&](const View& view) {

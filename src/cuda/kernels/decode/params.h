@@ -3,6 +3,7 @@
 
 #include "core/sequence.h"
 #include "cuda/kernels/portable/geometry.h"
+#include "cuda/kernels/retention.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/kernels/support/params.h"
 
@@ -83,7 +84,7 @@ struct Params {
   Results results;
   Divisor page_size, group, kv_heads, inner_batch, mask_block_keys;
 
-  bool keys_leave_first = false;  // the L2 cache
+  Retention retention = Retention::kNormal;  // of the keys and values
 
   int32_t shares = 1;
   // If all sequences are alike, the host knows these.

@@ -33,24 +33,42 @@ struct BackwardKeys {
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
 
+  // Its results go straight from registers to memory.
+  struct NoRounds {
+    static HEEDFUL_DEVICE uint32_t draw(const Work& /*work*/, const StepPlace& /*step*/, uint32_t /*flags*/) {
+      return 0;
+    }
+    static HEEDFUL_DEVICE void announce(const Work& /*work*/, const StepPlace& /*step*/, uint32_t /*flags*/) {
+    }
+  };
+
   // Calls take_step(work, key stage, query use, sum), which returns the step's flags, and stores each sum.
   template <int kColumns, class Function>
   static HEEDFUL_DEVICE void sum_over_steps(Shared& shared, int warp, const View& to, float factor,
                                             Function take_step) {
     auto& control = shared.control;
-    Cursor<Config::kKeyStages> key_use;
+    typename Stream::KeyUse key_use;
     Cursor<Config::kStages> query_use;
-    for (Item item;; item.advance(), key_use.advance()) {
+    for (Item item;; item.advance()) {
       const Work& work = control.queue.wait(item);
       if (uniform(work.heads) == 0) return;
       float sum[round_up(kColumns, 16) / 2];
       clear(sum);
-      control.keys.wait(key_use);
-      for (bool last = uniform(int{control.has_steps[key_use.stage()]}) == 0; !last; query_use.advance()) {
-        last = (take_step(work, key_use.stage(), query_use, sum) & kLastStep) != 0;
+      control.queries.wait(query_use);
+      if ((uniform(control.steps[query_use.stage()].flags()) & kNoWork) != 0) {
         control.queries.release(query_use);
+        query_use.advance();
+      } else {
+        control.keys.wait(key_use.keys);
+        control.values.wait(key_use.values);
+        for (bool last = false; !last; query_use.advance()) {
+          last = (take_step(work, key_use.keys.stage(), query_use, sum) & kLastStep) != 0;
+          control.queries.release(query_use);
+        }
+        control.keys.release(key_use.keys);
+        control.values.release(key_use.values);
+        key_use.advance();
       }
-      control.keys.release(key_use);
       // If a group's heads are shared out, each unit has a head of its own to write to.
       store_key_rows<Config>(to, work, work.head / work.heads, 16 * warp, kColumns, sum, factor);
       control.queue.release(item);
@@ -65,10 +83,11 @@ struct BackwardKeys {
       float weights[kScoreCount];
       Step step(params, shared.statistics, shared.control, 16 * warp);
       step.begin(use);
+      step.begin_item();
       step.seed_scores(weights);
       multiply_rows<kType>(weights, shared.tiles.k[key_stage], 0, shared.tiles.q[use.stage()],
                            Step::kSeedsScores);
-      step.find_visibility(work);
+      step.read_tables(work);
       finish<0>(weights);
       step.take_scores(weights, work, shared.tiles, bias_use);
       step.exponentiate(weights);
@@ -96,12 +115,13 @@ struct BackwardKeys {
   static HEEDFUL_DEVICE void compute_keys(const Params& params, Shared& shared, int warp) {
     Handover& handover = shared.handovers[warp];
     Cursor<1> handover_use;
-    const auto take_step = [&](const Work&, uint32_t key_stage, Cursor<Config::kStages> use, auto& d_k) {
+    const auto take_step = [&](const Work&, uint32_t /*key_stage*/, Cursor<Config::kStages> use, auto& d_k) {
       float gradients[kScoreCount];
       Step step(params, shared.statistics, shared.control, 16 * warp);
       step.begin(use);
+      step.begin_item();
       step.seed_gradients(gradients);
-      multiply_rows<kType>(gradients, shared.tiles.v[key_stage], 0, shared.tiles.d_out[use.stage()],
+      multiply_rows<kType>(gradients, shared.tiles.v, 0, shared.tiles.d_out[use.stage()],
                            Step::kSeedsGradients);
       finish<0>(gradients);
 
@@ -133,9 +153,8 @@ struct BackwardKeys {
     }
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {
-          const auto nothing = [](const auto&...) {};
-          if (warp == 0)
-            Stream::load(params, shared.tiles, shared.statistics, shared.control, nothing, nothing);
+          NoRounds rounds;
+          if (warp == 0) Stream::load(params, shared.tiles, shared.statistics, shared.control, rounds);
           if (warp == 1) shared.control.queue.template serve<false>(params.schedule, Stream::tiling());
         },
         [&](int warp) {

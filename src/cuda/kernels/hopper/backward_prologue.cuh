@@ -13,53 +13,76 @@ template <class Config>
 struct BackwardPrologue {
   using Params = BackwardParams;
 
-  static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerMultiprocessor = 3;
-  static constexpr int kLanesPerRow = 8;
-  static constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
-  static constexpr int kPasses = Config::kQueryTile / kRowsAtOnce;
+  static constexpr int kThreads = Config::kQueryTile;  // one for each row
+  static constexpr int kBlocksPerMultiprocessor = 512 / kThreads;
+  static constexpr int kLanesPerRow = Config::kValueDim <= 32 ? 4 : 8;  // that read it together
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return {Config::kQueryTile, Config::kKeyTile, true}; }
 
   // The sum over 8 columns of d_out * out.
-  static HEEDFUL_DEVICE float dot(const Params& params, BatchIndex batch, int32_t head, int32_t row,
-                                  int column) {
-    const Words4 gradient =
-        *reinterpret_cast<const Words4*>(params.gradients.d_out.at<uint16_t>(batch, head, row) + column);
+  template <class Out>
+  static HEEDFUL_DEVICE float dot(const uint16_t* d_out, const Out* from) {
+    const Words4 gradient = *reinterpret_cast<const Words4*>(d_out);
     float sum = 0;
     const auto add = [&](int n, float out) {
       sum = multiply_add(unpack<Config::kType>(gradient.word[n / 2], n % 2), out, sum);
     };
     if constexpr (Config::kOutType == DType::kFloat32) {
-      const auto* from =
-          reinterpret_cast<const Floats4*>(params.results.out.at<float>(batch, head, row) + column);
-      const Floats4 out[2] = {from[0], from[1]};
+      const Floats4 out[2] = {reinterpret_cast<const Floats4*>(from)[0],
+                              reinterpret_cast<const Floats4*>(from)[1]};
       HEEDFUL_UNROLL
       for (int n = 0; n < 8; ++n) add(n, out[n / 4].value[n % 4]);
     } else {
-      const Words4 out =
-          *reinterpret_cast<const Words4*>(params.results.out.at<uint16_t>(batch, head, row) + column);
+      const Words4 out = *reinterpret_cast<const Words4*>(from);
       HEEDFUL_UNROLL
       for (int n = 0; n < 8; ++n) add(n, unpack<Config::kType>(out.word[n / 2], n % 2));
     }
     return sum;
   }
 
-  // By all the lanes of row n; this one is `part` among them.
-  static HEEDFUL_DEVICE void write_row(Statistics<Config>& statistics, int n, int part, float offset,
-                                       float minus_delta) {
+  // That sum over all columns, for this thread's row of the `rows` from `first_row`.
+  static HEEDFUL_DEVICE float delta_of_row(const Params& params, BatchIndex batch, int32_t head,
+                                           int32_t first_row, int rows) {
+    using Out = typename Either<Config::kOutType == DType::kFloat32, float, uint16_t>::Type;
+    const int part = thread_index() % kLanesPerRow;
+    const uint16_t* d_out = params.gradients.d_out.at<uint16_t>(batch, head, first_row) + 8 * part;
+    const Out* out = params.results.out.at<Out>(batch, head, first_row) + 8 * part;
+    float sums[kLanesPerRow] = {};
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kLanesPerRow; ++n) {
+      const int row = lesser(thread_index() - part + n, rows - 1);
+      HEEDFUL_UNROLL
+      for (int column = 0; column < Config::kValueDim; column += 8 * kLanesPerRow) {
+        if (column + 8 * part >= Config::kValueDim) continue;
+        sums[n] += dot(d_out + row * params.gradients.d_out.row + column,
+                       out + row * params.results.out.row + column);
+      }
+    }
+    // Each round, a lane keeps half of its rows and hands the others to a neighbour.
+    HEEDFUL_UNROLL
+    for (int half = kLanesPerRow / 2; half > 0; half /= 2) {
+      const bool upper = (part & half) != 0;
+      HEEDFUL_UNROLL
+      for (int n = 0; n < half; ++n) {
+        sums[n] = (upper ? sums[n + half] : sums[n]) + shuffle_xor(upper ? sums[n] : sums[n + half], half);
+      }
+    }
+    return sums[0];
+  }
+
+  static HEEDFUL_DEVICE void write_row(Statistics<Config>& statistics, float offset, float minus_delta) {
+    const int n = thread_index();
     if constexpr (Config::kStatisticsTile) {
       // The product multiplies these by zeros too, so none may be infinite.
-      float rest = part < 4 ? maximum(offset, -3e38F) : minus_delta;
-      uint32_t piece = 0;
+      float rests[2] = {maximum(offset, -3e38F), minus_delta};
       HEEDFUL_UNROLL
-      for (int earlier = 0; earlier < 4; ++earlier) {
-        if (earlier > part % 4) continue;
-        rest -= unpack<DType::kBfloat16>(piece, 0);
-        piece = pack<DType::kBfloat16>(rest, 0);
+      for (int row = 0; row < 8; ++row) {
+        const uint32_t piece = pack<DType::kBfloat16>(rests[row / 4], 0);
+        rests[row / 4] -= unpack<DType::kBfloat16>(piece, 0);
+        statistics.pieces[n / kPanelColumns][row][n % kPanelColumns ^ 8 * row] = static_cast<uint16_t>(piece);
       }
-      statistics.pieces[n / kPanelColumns][part][n % kPanelColumns ^ 8 * part] = static_cast<uint16_t>(piece);
-    } else if (part < 2) {
-      (part == 0 ? statistics.offsets : statistics.minus_deltas)[n] = part == 0 ? offset : minus_delta;
+    } else {
+      statistics.offsets[n] = offset;
+      statistics.minus_deltas[n] = minus_delta;
     }
   }
 
@@ -67,43 +90,29 @@ struct BackwardPrologue {
   static HEEDFUL_DEVICE bool write_rows(const Params& params, const Sequence& sequence, int32_t head,
                                         Range queries, Statistics<Config>& statistics) {
     const BatchIndex batch = sequence.batch;
-    const auto stored_row = [&](int n) {
-      return sequence.q_first_row + queries.begin + lesser(n, queries.size() - 1);
-    };
+    const int32_t first_row = sequence.q_first_row + queries.begin;
+    const float* lses = params.results.lse.at<float>(batch, head, first_row);
     const auto lse_of = [&](int n) {
-      const float lse = *params.results.lse.at<float>(batch, head, stored_row(n));
-      return n < queries.size() ? lse : -infinity();
+      return n < queries.size() ? lses[n * params.results.lse.row] : -infinity();
     };
-
-    const int part = thread_index() % kLanesPerRow;
-    const int first = thread_index() / kLanesPerRow;
-    float sums[kPasses] = {};
+    float of_warps[kThreads / 32];
     HEEDFUL_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      HEEDFUL_UNROLL
-      for (int column = 0; column < Config::kValueDim; column += 8 * kLanesPerRow) {
-        if (column + 8 * part >= Config::kValueDim) continue;
-        sums[pass] += dot(params, batch, head, stored_row(first + pass * kRowsAtOnce), column + 8 * part);
-      }
-    }
+    for (int n = 0; n < kThreads / 32; ++n) of_warps[n] = lse_of(thread_index() ^ 32 * n);
+    const float lse = of_warps[0];
+
+    float delta = delta_of_row(params, batch, head, first_row, queries.size());
+    const bool inside = thread_index() < queries.size();
+    const int32_t row = first_row + thread_index();
+    if (params.gradients.d_lse.given() && inside)
+      delta -= *params.gradients.d_lse.at<float>(batch, head, row);
+    if (lse == -infinity()) delta = 0;
+    if (params.deltas.given() && inside) *params.deltas.at<float>(batch, head, row) = delta;
+
     bool huge = false;
     HEEDFUL_UNROLL
-    for (int n = 0; n < Config::kQueryTile; n += 32) huge |= is_huge(lse_of(n + lane()));
+    for (int n = 0; n < kThreads / 32; ++n) huge |= is_huge(of_warps[n]);
     huge = any_lane(huge);
-
-    HEEDFUL_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int n = first + pass * kRowsAtOnce;
-      const float lse = lse_of(n);
-      float delta = sums[pass];
-      for (int mask = 1; mask < kLanesPerRow; mask *= 2) delta += shuffle_xor(delta, mask);
-      if (params.gradients.d_lse.given())
-        delta -= *params.gradients.d_lse.at<float>(batch, head, stored_row(n));
-      if (lse == -infinity()) delta = 0;
-      write_row(statistics, n, part, exponent_offset(lse, huge, params.lse_factor), -delta);
-      if (params.deltas.given() && part == 0 && n < queries.size())
-        *params.deltas.at<float>(batch, head, stored_row(n)) = delta;
-    }
+    write_row(statistics, exponent_offset(lse, huge, params.lse_factor), -delta);
     return huge;
   }
 
@@ -138,8 +147,7 @@ struct BackwardPrologue {
     const auto head = static_cast<int32_t>(block % schedule.heads);
     if (planned ? slot >= schedule.planned->query_slots : schedule.query_tiles == 0) return;
     PlacedSequence placed;
-    schedule.place(placed, schedule.unsorted,
-                   planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
+    schedule.place(placed, planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
     const Sequence& sequence = placed.sequence;
     const int32_t tile = slot - placed.query_slot;
     if (sequence.q_length == 0) return;
@@ -161,8 +169,7 @@ struct BackwardPrologue {
     }
     if (contributors == 0) clear_query_gradient(params, sequence, head, queries);
     if (lane() != 0) return;
-    scratch.query_states[entry] = {0, 0, contributors,
-                                   (huge ? kHugeLse : 0) | (contributors > 1 ? kSharedQueries : 0)};
+    scratch.query_states[entry] = {0, 0, contributors, huge ? kHugeLse | kOnEdge : 0};
   }
 };
 

@@ -2,6 +2,7 @@
 // forward pass does, computes the scores and their gradient again, and keeps dQ in registers.
 #pragma once
 
+#include "cuda/kernels/hopper/hiding.cuh"
 #include "cuda/kernels/hopper/key_loader.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/hopper/row_facts.cuh"
@@ -58,14 +59,14 @@ struct BackwardQueries {
         multiply_rows<kType>(gradients, shared.d_out, warp / 4 * 64, shared.tiles.v[key_use.stage()]);
         flags = uniform(step.flags());
         place.first_key = step.first();
-        Visibility<kScoreCount> visibility;
-        if (hides(flags)) step.find_visibility<Config>(visibility, place, 16 * warp);
+        Hiding<Config, false, kScoreCount> hiding;
+        hiding.read_tables(flags, place);
 
         finish<1>(weights);
         Slopes<Config, kScoreCount> slopes;
         modify(weights, slopes, place, params.constants);
         Stream::add_bias(weights, shared.tiles, control, bias_use, 16 * warp, params.constants);
-        if (hides(flags)) visibility.hide(weights);
+        hiding.hide(weights, step, flags, 16 * warp);
         facts.rebuild(weights, params, place);
         pin(weights);
         control.keys.end_basic_block(key_use);

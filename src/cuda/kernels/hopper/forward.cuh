@@ -2,15 +2,16 @@
 //
 // A warpgroup issues the scores of one step together with the output of the step before, and takes its
 // softmax while they and the other warpgroups' products run. The chain runs on from item to item, so an
-// item's epilogue hides behind the first step of the next.
+// item's epilogue hides behind the first step of the next. After that step it mostly guesses its weights: see
+// Softmax::Guess.
 #pragma once
 
+#include "cuda/kernels/hopper/hiding.cuh"
 #include "cuda/kernels/hopper/key_loader.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/scores/dropout.cuh"
 #include "cuda/kernels/scores/modifiers.cuh"
 #include "cuda/kernels/scores/softmax.cuh"
-#include "cuda/kernels/scores/visibility.cuh"
 
 namespace heedful::cuda::hopper {
 
@@ -32,23 +33,37 @@ struct Forward {
   static constexpr DType kType = Config::kType;
   static constexpr float kSlack = 5;  // weights stay below e^5, well within fp16
 
-  struct Shared {
+  // A warp's rows of the output wait here for the copy engine, if there is room.
+  using OutTile = Tile<16, Config::kValueDim>;
+  struct Queries {
     QueryTile q[Config::kQueryStages];
+  };
+  struct QueriesAndOutput : Queries {
+    OutTile out[4 * kWarpgroups];
+  };
+
+  struct Shared : Either<Config::kWritesTiles, QueriesAndOutput, Queries>::Type {
     typename Stream::Tiles tiles;
     typename Stream::Control control;
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
 
-  // Warpgroups issue their products in turn. Each waits on its own named barrier and arrives on the next.
+  // Left alone, the warpgroups fall into step: they share one unit while the other is idle. So they take
+  // turns at the exponentials. Each waits on its own named barrier and arrives on
+  // the next.
   struct Turns {
+    // The widest heads leave that unit idle anyway, and have no register to spare.
+    static constexpr bool kTaken = Config::kValueDim <= 192;
     int warpgroup;
 
     HEEDFUL_DEVICE void open() const {
       if (warpgroup == kWarpgroups - 1) pass();
     }
-    HEEDFUL_DEVICE void take() const { barrier_sync(1 + warpgroup, 2 * kWarpgroup); }
+    HEEDFUL_DEVICE void take() const {
+      if constexpr (kTaken) barrier_sync(1 + warpgroup, 2 * kWarpgroup);
+    }
     HEEDFUL_DEVICE void pass() const {
-      barrier_arrive(warpgroup == kWarpgroups - 1 ? 1 : 2 + warpgroup, 2 * kWarpgroup);
+      if constexpr (kTaken) barrier_arrive(1 + (warpgroup + 1U) % kWarpgroups, 2 * kWarpgroup);
     }
     HEEDFUL_DEVICE void close() const {
       if (warpgroup == 0) take();
@@ -63,12 +78,14 @@ struct Forward {
     HEEDFUL_DEVICE void run() {
       if (!begin_item()) return;
       const Turns turns{warp_ / 4};
-      turns.open();
       await_step();
       issue_scores();
       Softmax::Exponent exponent;
-      prepare_softmax<0>(exponent);
+      take_scores<0>();
+      move_reference(exponent);
       take_weights(exponent);
+      turns.open();
+      bool guesses = Config::kGuesses && softmax_.can_guess();
 
       Cursor<Config::kStages> value_use;
       bool accumulate = false;
@@ -79,6 +96,7 @@ struct Forward {
         if (first) {
           item_.advance();
           query_use_.advance();
+          guesses = false;
           if (!begin_item()) {
             item_ = earlier_item;
             break;
@@ -86,26 +104,55 @@ struct Forward {
         }
 
         await_step();
-        turns.take();
         issue_scores();
         issue_output(value_use, accumulate);
-        turns.pass();
-        const Softmax::Rescale rescale = prepare_softmax<1>(exponent);
+        accumulate = !first;
+        take_scores<1>();
+
+        // While the output's product runs: the first part of a guess, or the search for the largest score.
+        Softmax::Guess<kScoreCount> guess;
+        Softmax::Rescale rescale{};
+        if (guesses) {
+          turns.take();
+          pin(scores_);
+          softmax_.guess(guess, scores_, params_.constants.unit, 0, Config::kEarlyWeights);
+          pin(guess.sums);
+        } else {
+          rescale = move_reference(exponent);
+        }
+        if (guesses && !Config::kLongTurns) turns.pass();
         finish<0>(out_, weights_);
         control_.values.release(value_use);
+        if (guesses) {
+          softmax_.guess(guess, scores_, params_.constants.unit, Config::kEarlyWeights, kScoreCount);
+          pack_operands<kType>(weights_, guess.weights);
+          pin(weights_);
+          if (softmax_.accept(guess)) {
+            if constexpr (Config::kLongTurns) turns.pass();
+            continue;
+          }
+          rescale = move_reference(exponent);
+        }
+
         if (first) {
           write_results(earlier_item, earlier_softmax);
         } else {
           rescale.apply(out_);
         }
-        accumulate = !first;
+        if (!guesses) turns.take();
         take_weights(exponent);
+        if (first) send_results(earlier_item);
+        if (!guesses || Config::kLongTurns) turns.pass();
+        // Scores that have just grown may well grow again, as they do under ALiBi.
+        guesses = Config::kGuesses && (first || !rescale.needed) && softmax_.can_guess();
       }
 
       issue_output(value_use, accumulate);
+      turns.close();
       finish<0>(out_, weights_);
       write_results(item_, softmax_);
-      turns.close();
+      send_results(item_);
+      if (Config::kWritesTiles && elect_one()) bulk_wait<0>();
     }
 
    private:
@@ -141,12 +188,12 @@ struct Forward {
       multiply<kType>(out_, weights_, shared_.tiles.v[use.stage()], accumulate);
     }
 
-    // All that can be done while the kPending products after the scores still run.
+    // While the kPending products after the scores still run.
     template <int kPending>
-    HEEDFUL_DEVICE Softmax::Rescale prepare_softmax(Softmax::Exponent& exponent) {
+    HEEDFUL_DEVICE void take_scores() {
       const uint32_t flags = uniform(step_.flags());
-      Visibility<kScoreCount> visibility;
-      if (hides(flags)) step_.find_visibility<Config>(visibility, place(), 16 * warp_);
+      Hiding<Config, false, kScoreCount> hiding;
+      hiding.read_tables(flags, place());
 
       finish<kPending>(scores_);
       control_.keys.release(key_use_);
@@ -155,7 +202,10 @@ struct Forward {
 
       modify<Config>(scores_, place(), params_.constants);
       Stream::add_bias(scores_, shared_.tiles, control_, bias_use_, 16 * warp_, params_.constants);
-      if (hides(flags)) visibility.hide(scores_);
+      hiding.hide(scores_, step_, flags, 16 * warp_);
+    }
+
+    HEEDFUL_DEVICE Softmax::Rescale move_reference(Softmax::Exponent& exponent) {
       return softmax_.move_reference(scores_, params_.constants.unit, kSlack, exponent);
     }
 
@@ -172,8 +222,30 @@ struct Forward {
       const int first_row = 16 * warp_;
       float factors[2];
       softmax.finish(factors, work.ending, first_row, params_.results, params_.constants);
-      store_rows<Config::kOutType>(out, work.out + first_row * out.row, work.ending.rows - first_row,
-                                   Config::kValueDim, out_, factors);
+      if constexpr (Config::kWritesTiles) {
+        if (elect_one()) bulk_wait_read<0>();
+        sync_warp();
+        store_scaled<kType>(shared_.out[warp_], 0, 0, out_, factors);
+      } else {
+        store_rows<Config::kOutType>(out, work.out + first_row * out.row, work.ending.rows - first_row,
+                                     Config::kValueDim, out_, factors);
+      }
+    }
+
+    // Some time after write_results(), so that the fence has nothing left to wait for.
+    HEEDFUL_DEVICE void send_results(Item item) {
+      if constexpr (Config::kWritesTiles) {
+        const ForwardWork& work = control_.queue.at(item);
+        const int64_t stride = params_.results.out.row;
+        const Rows rows = Rows::at(work.out + 16 * warp_ * stride, stride,
+                                   clamped(work.ending.rows - 16 * warp_, 0, 16), 16);
+        fence_shared_for_async();
+        sync_warp();
+        if (elect_one()) {
+          shared_.out[warp_].store(params_.out, rows);
+          bulk_commit();
+        }
+      }
       control_.queue.release(item);
     }
 
@@ -220,8 +292,11 @@ struct Forward {
     }
     split_roles<kWarpgroups, Config::kHelperRegisters>(
         [&](int warp) {
-          if (warp == 0) load(params, shared);
-          if (warp == 1) serve(params, shared);
+          if (warp == 0) {
+            load(params, shared);
+          } else if (warp == 1) {
+            serve(params, shared);
+          }
         },
         [&](int warp) { Computer(params, shared, warp).run(); });
   }

@@ -28,6 +28,7 @@ struct KeyStream {
     Pipe<Config::kStages> keys, values;
     Pipe<kBiasStages> bias;
     Step steps[Config::kStages];  // each travels with its keys
+    Rows bias_rows;               // of the loader's item, since it has no registers for them
 
     HEEDFUL_DEVICE void init(int computing_warps) {
       queue.init(computing_warps + 1);
@@ -84,10 +85,17 @@ struct KeyStream {
       const Work& work = control.queue.wait(item);
       if (uniform(work.heads) == 0) break;
       const Sequence& sequence = work.sequence;
-      const Range queries = tiling().queries(sequence, work.tile);
-      const Range key_tiles = uniform(tiling().key_tiles_of(sequence, work.tile));
-      bool wanted = key_tiles.size() <= params.schedule.lookahead;
+      // This warp has few registers, so it works some things out again where it needs them.
+      const auto queries = [&] { return tiling().queries(sequence, work.tile); };
+      const int32_t tile_count = uniform(tiling().key_tiles_of(sequence, work.tile).size());
+      bool wanted = tile_count <= params.schedule.lookahead;
       if (wanted) control.queue.want_next();
+
+      if constexpr (kTiledBias) {
+        if (elect_one())
+          control.bias_rows =
+              BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, work.head), queries());
+      }
 
       // With one stage the queries wait for the last step's scores, and so for its values' turn.
       if constexpr (Config::kQueryStages == 1) load_late_values();
@@ -96,16 +104,17 @@ struct KeyStream {
 
       // An item that sees no key still has one step, in which all is hidden.
       const auto keys_of = [&](int32_t n) {
-        return key_tiles.empty() ? Range{} : tiling().keys(sequence, key_tiles.begin + n);
+        const Range tiles = tiling().key_tiles_of(sequence, work.tile);
+        return tiles.empty() ? Range{} : tiling().keys(sequence, tiles.begin + n);
       };
       const auto coverage = [&](int32_t n) {
-        return key_tiles.empty()
-                   ? kSomeVisible
-                   : params.tiles.template coverage<Config>(sequence, work.head, queries, keys_of(n));
+        const Range keys = keys_of(n);
+        return keys.empty() ? kSomeVisible
+                            : params.tiles.template coverage<Config>(sequence, work.head, queries(), keys);
       };
       const auto prepare = [&](int32_t n) {
         const Range keys = keys_of(n);
-        return Prepared{Step(sequence, 0, queries, keys, Config::kKeyTile, true),
+        return Prepared{Step(sequence, 0, queries(), keys, Config::kKeyTile, true),
                         locate(problem.k, work, keys), locate(problem.v, work, keys)};
       };
       const auto visit = [&](const Prepared& prepared, int owner, uint32_t flags, int32_t left) {
@@ -126,12 +135,10 @@ struct KeyStream {
         load_keys(tiles.k[key_use.stage()], params.k, problem, problem.k, prepared.k, owner, barrier);
         key_use.advance();
         if constexpr (kTiledBias) {
-          const Rows rows =
-              BiasTile::rows_of(problem.bias, problem.bias.offset(sequence.batch, work.head), queries);
           Mbarrier& bias_barrier = control.bias.acquire(bias_use);
           if (lane() == owner) {
             mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
-            tiles.bias[bias_use.stage()].load(params.bias, rows, bias_barrier, Eviction::kNormal,
+            tiles.bias[bias_use.stage()].load(params.bias, control.bias_rows, bias_barrier, Eviction::kNormal,
                                               prepared.step.first());
           }
           bias_use.advance();
@@ -140,8 +147,7 @@ struct KeyStream {
         if constexpr (kLateValues) late = {owner, late.use, prepared.v};
       };
       constexpr bool kSparse = kIsSparse<Config>;
-      for_each_step<kSparse>(greater(last_step<kSparse>(key_tiles.size(), coverage), 0), coverage, prepare,
-                             visit);
+      for_each_step<kSparse>(greater(last_step<kSparse>(tile_count, coverage), 0), coverage, prepare, visit);
       control.queue.release(item);
     }
     load_late_values();

@@ -28,7 +28,7 @@ struct PlanParams {
 };
 
 struct ForwardParams {
-  TensorMap q, k, v, bias;
+  TensorMap q, k, v, bias, out;
   Problem problem;
   Results results;
   ScoreConstants constants;
@@ -36,16 +36,12 @@ struct ForwardParams {
   Schedule schedule;
 };
 
-// Facts of a query tile. They are combined with a step's flags.
-constexpr uint32_t kHugeLse = 1 << 16;
-constexpr uint32_t kSharedQueries = 1 << 17;  // it has more than one contributor
-
 // A tile that several items add to.
 struct alignas(16) SumState {
   uint32_t arrived;
   uint32_t done;
   uint32_t contributors;  // of a query tile: the key tiles that it shares a step with
-  uint32_t facts;
+  uint32_t flags;         // of a query tile: for each of its steps
 };
 
 // For each query of a tile: -lse, in the unit that BackwardParams::lse_factor gives, and -delta.
@@ -88,13 +84,19 @@ HEEDFUL_INLINE constexpr int query_sum_floats(int query_tile, int head_dim) {
   return head_dim > kPanelColumns ? kPanelColumns / 2 : round_up(head_dim, 32) / 4;
 }
 
+// A stage holds up to 64 columns of a key tile's sums, or a whole tile of results.
+HEEDFUL_INLINE constexpr int outlet_stage_bytes(int widest_head) {
+  return clamped(round_up(widest_head, 16), 32, 64) / 2 * kSumThreads * 4;
+}
+
 constexpr int kKeySumsPerTile = 4;  // dK and dV, 64 columns at a time
 
 // Arrays with an entry for each head and tile, in the order of tile_entry().
 struct BackwardScratch {
   void* statistics = nullptr;
   SumState* query_states = nullptr;
-  float* query_sums = nullptr;
+  float* query_sums = nullptr;  // a ring, in which an entry follows the one ring_entries before it
+  int32_t ring_entries = 1;
   SumState* key_states = nullptr;
   float* key_sums = nullptr;
   int32_t first_key_entry = 0;  // the key tiles before it are not shared between items
@@ -106,7 +108,7 @@ HEEDFUL_INLINE int32_t tile_entry(int32_t slot, int32_t tiles, int32_t heads, in
 }
 
 struct BackwardParams {
-  TensorMap q, k, v, d_out, bias;
+  TensorMap q, k, v, d_out, bias, d_q, d_k, d_v;
   Problem problem;
   Results results;
   Gradients gradients;

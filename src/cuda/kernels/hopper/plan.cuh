@@ -15,8 +15,8 @@ struct Plan {
 
   struct Tally {
     uint64_t items, steps;
-    uint32_t sequences, most_items, longest_item;
-    uint32_t next_place;
+    uint32_t sequences, query_tiles, most_items, most_query_tiles, longest_item;
+    uint64_t next_place;  // in the sorted sequences; and, in the upper half, among the query slots
   };
   struct Shared {
     Tally of_bin[kBinCount];
@@ -48,25 +48,21 @@ struct Plan {
     const auto query_slot = static_cast<int64_t>(atomic_add(&shared.query_slots, tiling.query_tiles(s)));
     const auto key_slot = static_cast<int64_t>(atomic_add(&shared.key_slots, tiling.key_tiles(s)));
     const int64_t query_end = query_slot + tiling.query_tiles(s);
-    if (params.slot_owners != nullptr) {
-      HEEDFUL_NO_UNROLL
-      for (int64_t slot = query_slot; slot < lesser<int64_t>(query_end, params.query_slots); ++slot) {
-        params.slot_owners[slot] = static_cast<int32_t>(n);
-      }
-    }
     // Only offsets that run backwards, so that sequences overlap, can outgrow the workspace.
     if (query_end > params.query_slots || key_slot + tiling.key_tiles(s) > params.key_slots) {
       s.q_length = s.kv_length = s.kv_start = 0;
     }
-    params.unsorted[n] = {s, static_cast<int32_t>(query_slot), static_cast<int32_t>(key_slot)};
+    params.unsorted[n] = {s, 0, static_cast<int32_t>(key_slot)};
 
     const int32_t items = tiling.items(s);
     const ItemCost cost = tiling.cost(s);
     Tally& tally = shared.of_bin[bin_of(items)];
     atomic_add(&tally.sequences, 1U);
+    atomic_add(&tally.query_tiles, static_cast<uint32_t>(tiling.query_tiles(s)));
     atomic_add(&tally.items, items);
     atomic_add(&tally.steps, static_cast<uint64_t>(cost.average * static_cast<float>(items)));
     atomic_raise(&tally.most_items, items);
+    atomic_raise(&tally.most_query_tiles, tiling.query_tiles(s));
     atomic_raise(&tally.longest_item, static_cast<uint32_t>(cost.longest));
   }
 
@@ -79,17 +75,37 @@ struct Plan {
     const float all_steps = shuffle(steps_so_far, 31);
     const ItemCost cost{static_cast<float>(tally.longest_item),
                         steps / greater(static_cast<float>(tally.items), 1.0F)};
-    const BinLoad load{tally.sequences, static_cast<int32_t>(tally.most_items), cost, all_steps,
+    const BinLoad load{tally.sequences,
+                       static_cast<int32_t>(tally.most_items),
+                       static_cast<int32_t>(tally.most_query_tiles),
+                       cost,
+                       all_steps,
                        all_steps - steps_so_far};
-    tally.next_place = running_sum(tally.sequences) - tally.sequences;
+    const uint64_t own = uint64_t{tally.query_tiles} << 32 | tally.sequences;
+    const uint64_t end = running_sum(own);
+    tally.next_place = end - own;
 
-    const Bin bin = make_bin(params.policy, load, tally.next_place);
+    const Bin bin = make_bin(params.policy, load, static_cast<uint32_t>(tally.next_place));
     params.planned->bins[lane()] = bin;
     params.planned->ends[lane()] = running_sum(bin.tickets());
-    if (lane() != 0) return;
-    params.planned->query_slots =
-        static_cast<int32_t>(lesser<uint64_t>(shared.query_slots, params.query_slots));
+    if (lane() != kBinCount - 1) return;
+    params.planned->query_slots = static_cast<int32_t>(end >> 32);
     *params.next_ticket = 0;
+  }
+
+  static HEEDFUL_DEVICE void place(const Params& params, Shared& shared, uint32_t n) {
+    const Tiling& tiling = params.policy.tiling;
+    PlacedSequence placed = params.unsorted[n];
+    const int32_t tiles = tiling.query_tiles(placed.sequence);
+    Tally& tally = shared.of_bin[bin_of(tiling.items(placed.sequence))];
+    const uint64_t at = atomic_add(&tally.next_place, static_cast<uint64_t>(tiles) << 32 | 1);
+    const auto index = static_cast<uint32_t>(at);
+    placed.query_slot = static_cast<int32_t>(at >> 32);
+    params.sorted[index] = placed;
+    if (params.slot_owners == nullptr) return;
+    HEEDFUL_NO_UNROLL
+    for (int32_t tile = 0; tile < tiles; ++tile)
+      params.slot_owners[placed.query_slot + tile] = static_cast<int32_t>(index);
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {
@@ -105,11 +121,7 @@ struct Plan {
     if (thread_index() < kBinCount) make_bins(params, shared);
     sync_block();
     HEEDFUL_NO_UNROLL
-    for (uint32_t n = thread_index(); n < sequences; n += kThreads) {
-      const PlacedSequence placed = params.unsorted[n];
-      Tally& tally = shared.of_bin[bin_of(params.policy.tiling.items(placed.sequence))];
-      params.sorted[atomic_add(&tally.next_place, 1U)] = placed;
-    }
+    for (uint32_t n = thread_index(); n < sequences; n += kThreads) place(params, shared, n);
   }
 };
 

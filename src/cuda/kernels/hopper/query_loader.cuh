@@ -8,10 +8,19 @@
 
 namespace heedful::cuda::hopper {
 
+struct StepPlace {
+  int32_t head, first_query;
+  int32_t entry;              // in the arrays of BackwardScratch
+  uint32_t contributors;      // to its dQ
+  uint32_t key_tiles_before;  // that its queries can see
+};
+
 template <class Config>
 struct QueryStream {
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return {Config::kQueryTile, Config::kKeyTile, true}; }
   static constexpr bool kTiledBias = Config::kBias == kBiasTiled;
+  // Only where a diagonal leaves half of the keys unseen.
+  static constexpr bool kMarksIdle = Config::kKeyTile == 2 * Config::kQueryTile;
   using KeyTile = Tile<Config::kKeyTile, Config::kHeadDim>;
   using ValueTile = Tile<Config::kKeyTile, Config::kValueDim>;
   using QueryTile = Tile<Config::kQueryTile, Config::kHeadDim>;
@@ -20,7 +29,7 @@ struct QueryStream {
 
   struct Streamed {
     KeyTile k[Config::kKeyStages];
-    ValueTile v[Config::kKeyStages];
+    ValueTile v;  // an item is done with it early enough for the next to load its own
     QueryTile q[Config::kStages];
     OutTile d_out[Config::kStages];
   };
@@ -29,71 +38,62 @@ struct QueryStream {
   using StatisticsStages = Statistics<Config>[Config::kStages];
 
   struct Control {
-    SumState states[Config::kStages];  // these three travel with the queries
-    Step steps[Config::kStages];
+    Step steps[Config::kStages];  // these two travel with the queries
     DropoutStream dropout[Config::kDropout ? Config::kStages : 1];
     WorkQueue<Work> queue;
     Pipe<Config::kKeyStages> keys;
+    Pipe<1> values;
     Pipe<Config::kStages> queries;
     Pipe<1> bias;
-    bool has_steps[Config::kKeyStages];  // travels with the keys
 
     HEEDFUL_DEVICE void init(int computing_warps, int bias_warps) {
       queue.init(computing_warps + 1);
       keys.init(computing_warps);
+      values.init(computing_warps);
       queries.init(computing_warps);
       bias.init(bias_warps);
     }
   };
 
-  struct Prepared {
-    Step step;
-    Rows q, d_out;
-    int32_t entry;
+  // A place in the pipes of the keys and the values, which an item uses once if it has work.
+  struct KeyUse {
+    Cursor<Config::kKeyStages> keys;
+    Cursor<1> values;
+
+    HEEDFUL_DEVICE void advance() {
+      keys.advance();
+      values.advance();
+    }
   };
 
-  // Calls after_step(work, prepared, the lane that prepared it) and after_item(work) in the whole warp.
-  template <class AfterStep, class AfterItem>
+  static HEEDFUL_DEVICE Rows key_rows(const View& view, const Work& work) {
+    const Sequence& sequence = work.sequence;
+    return KeyTile::rows_of(view, view.offset(sequence.batch, work.kv_head, sequence.kv_first_row),
+                            tiling().keys(sequence, work.tile));
+  }
+
+  // For each step the whole warp calls rounds.draw(work, place, flags) while its loads run, which returns
+  // more flags, and then rounds.announce() with the same arguments.
+  template <class Rounds>
   static HEEDFUL_DEVICE void load(const BackwardParams& params, Tiles& tiles, StatisticsStages& statistics,
-                                  Control& control, AfterStep after_step, AfterItem after_item) {
+                                  Control& control, Rounds& rounds) {
     const Problem& problem = params.problem;
-    Cursor<Config::kKeyStages> key_use;
+    KeyUse key_use;
     Cursor<Config::kStages> query_use;
     Cursor<1> bias_use;
 
-    for (Item item;; item.advance(), key_use.advance()) {
+    for (Item item;; item.advance()) {
       const Work& work = control.queue.wait(item);
       if (uniform(work.heads) == 0) return;
-      const Sequence& sequence = work.sequence;
-      const Range query_tiles = uniform(query_tiles_of(work));
-      struct Pair {
-        int32_t head, tile;
-      };
-      const auto pair = [&](uint32_t n) -> Pair {
-        const uint32_t period = params.heads_outer ? query_tiles.size() : work.heads;
-        const auto slow = static_cast<int32_t>(n / period);
-        const auto fast = static_cast<int32_t>(n % period);
-        return {work.head + (params.heads_outer ? slow : fast),
-                query_tiles.end - 1 - (params.heads_outer ? fast : slow)};
-      };
-      const auto coverage = [&](int32_t n) {
-        const Pair at = pair(n);
-        return params.tiles.template coverage<Config>(sequence, at.head, tiling().queries(sequence, at.tile),
-                                                      tiling().keys(sequence, work.tile));
-      };
-      const auto prepare = [&](int32_t n) {
-        const Pair at = pair(n);
-        const Range queries = tiling().queries(sequence, at.tile);
-        const auto rows = [&](const View& view) {
-          return QueryTile::rows_of(view, view.offset(sequence.batch, at.head, sequence.q_first_row),
-                                    queries);
-        };
-        return Prepared{
-            Step(sequence, at.head, queries, tiling().keys(sequence, work.tile), Config::kKeyTile, false),
-            rows(problem.q), rows(params.gradients.d_out),
-            tile_entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads, at.head,
-                       at.tile)};
-      };
+      const Steps steps{params, work, uniform(query_tiles_of(work))};
+      const int32_t last =
+          last_step<kIsSparse<Config>>(steps.count(), [&](int32_t n) { return steps.coverage(n); });
+      // An item with no work has a step all the same, since it still owes its gradients.
+      const bool works = last >= 0;
+      if (works && elect_one()) {
+        KeyTile::prefetch(params.k, key_rows(problem.k, work));
+        ValueTile::prefetch(params.v, key_rows(problem.v, work));
+      }
 
       bool wanted = false;
       const auto visit = [&](const Prepared& prepared, int owner, uint32_t flags, int32_t left) {
@@ -101,66 +101,106 @@ struct QueryStream {
           wanted = true;
           control.queue.want_next();
         }
-        Step step = prepared.step;
-        step.add_flags(flags);
-        DropoutStream dropout;
-        if constexpr (Config::kDropout)
-          dropout = dropout_stream(problem.dropout, sequence.batch, step.head());
+        if (!works) flags |= kNoWork;
         Mbarrier& barrier = control.queries.acquire(query_use);
-        if (lane() == owner) {
-          const uint32_t stage = query_use.stage();
-          control.steps[stage] = step;
-          if constexpr (Config::kDropout) control.dropout[stage] = dropout;
-          mbarrier_arrive_expecting(
-              barrier, QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics<Config>) + sizeof(SumState));
-          bulk_load(shared_address(&control.states[stage]), params.scratch.query_states + prepared.entry,
-                    sizeof(SumState), barrier);
+        const uint32_t stage = query_use.stage();
+        query_use.advance();
+        if (works && lane() == owner) {
           bulk_load(shared_address(&statistics[stage]),
                     static_cast<const Statistics<Config>*>(params.scratch.statistics) + prepared.entry,
                     sizeof(Statistics<Config>), barrier);
           tiles.q[stage].load(params.q, prepared.q, barrier);
           tiles.d_out[stage].load(params.d_out, prepared.d_out, barrier);
         }
-        query_use.advance();
+        const StepPlace place{shuffle(prepared.step.head(), owner), shuffle(prepared.step.first(), owner),
+                              shuffle(prepared.entry, owner), shuffle(prepared.contributors, owner),
+                              shuffle(prepared.key_tiles_before, owner)};
+        if constexpr (Config::kDropout) {
+          const DropoutStream dropout = dropout_stream(problem.dropout, work.sequence.batch, place.head);
+          if (lane() == owner) control.dropout[stage] = dropout;
+        }
+        const uint32_t duties = rounds.draw(work, place, flags);
+        if (lane() == owner) {
+          Step step = prepared.step;
+          step.add_flags(flags | duties | prepared.flags);
+          control.steps[stage] = step;
+          mbarrier_arrive_expecting(barrier, works ? kStepBytes : 0);
+        }
 
         // The first queries' stage comes free before the keys' does.
-        if ((flags & kFirstStep) != 0) load_keys(params, tiles, control, work, key_use);
+        if (works && (flags & kFirstStep) != 0) load_keys(params, tiles, control, work, key_use);
         if constexpr (kTiledBias) {
-          // From the owner, so that the arithmetic needs no register of this warp's few.
-          const int32_t first = shuffle(step.first(), owner);
-          const Rows rows = BiasTile::rows_of(
-              problem.bias, problem.bias.offset(sequence.batch, shuffle(step.head(), owner)),
-              {first, lesser(first + Config::kQueryTile, sequence.q_length)});
-          Mbarrier& bias_barrier = control.bias.acquire(bias_use);
-          if (elect_one()) {
-            mbarrier_arrive_expecting(bias_barrier, BiasTile::kBytes);
-            tiles.bias[0].load(params.bias, rows, bias_barrier, Eviction::kNormal,
-                               work.tile * Config::kKeyTile);
-          }
-          bias_use.advance();
+          if (works) load_bias(params, tiles, control, work, place, bias_use);
         }
-        after_step(work, prepared, owner);
+        rounds.announce(work, place, flags);
       };
-
-      const int32_t last = last_step<kIsSparse<Config>>(query_tiles.size() * uniform(work.heads), coverage);
-      if (last < 0) {
-        control.queue.want_next();
-        Mbarrier& barrier = control.keys.acquire(key_use);
-        if (elect_one()) {
-          control.has_steps[key_use.stage()] = false;
-          mbarrier_arrive(barrier);
-        }
-      } else if (elect_one()) {
-        KeyTile::prefetch(params.k, key_rows(problem.k, work));
-        ValueTile::prefetch(params.v, key_rows(problem.v, work));
-      }
-      for_each_step<kIsSparse<Config>>(last, coverage, prepare, visit);
-      after_item(work);
+      for_each_step<kIsSparse<Config>>(
+          greater(last, 0), [&](int32_t n) { return works ? steps.coverage(n) : kSomeVisible; },
+          [&](int32_t n) { return works ? steps.prepare(n) : Prepared{}; }, visit);
       control.queue.release(item);
     }
   }
 
  private:
+  // TransposedStep's seeds make keys past the length harmless, unless something is added to their scores.
+  static constexpr int kWholeKeys =
+      Config::kStatisticsTile && Config::kBias == kNoBias && !Config::kModifiesLogits ? 0 : Config::kKeyTile;
+  static constexpr uint32_t kStepBytes = QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics<Config>);
+
+  struct Prepared {
+    Step step;
+    Rows q, d_out;
+    int32_t entry;
+    uint32_t flags, contributors, key_tiles_before;
+  };
+
+  // The steps of an item, numbered in their order.
+  struct Steps {
+    const BackwardParams& params;
+    const Work& work;
+    Range query_tiles;
+
+    struct Pair {
+      int32_t head, tile;
+    };
+
+    HEEDFUL_DEVICE int32_t count() const { return query_tiles.size() * uniform(work.heads); }
+
+    HEEDFUL_DEVICE Pair pair(uint32_t n) const {
+      const uint32_t period = params.heads_outer ? query_tiles.size() : work.heads;
+      const auto slow = static_cast<int32_t>(n / period);
+      const auto fast = static_cast<int32_t>(n % period);
+      return {work.head + (params.heads_outer ? slow : fast),
+              query_tiles.end - 1 - (params.heads_outer ? fast : slow)};
+    }
+
+    HEEDFUL_DEVICE uint32_t coverage(int32_t n) const {
+      const Pair at = pair(n);
+      return params.tiles.template coverage<Config>(work.sequence, at.head,
+                                                    tiling().queries(work.sequence, at.tile),
+                                                    tiling().keys(work.sequence, work.tile));
+    }
+
+    HEEDFUL_DEVICE Prepared prepare(int32_t n) const {
+      const Sequence& sequence = work.sequence;
+      const Pair at = pair(n);
+      const Range queries = tiling().queries(sequence, at.tile);
+      const auto rows = [&](const View& view) {
+        return QueryTile::rows_of(view, view.offset(sequence.batch, at.head, sequence.q_first_row), queries);
+      };
+      const int32_t entry = tile_entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads,
+                                       at.head, at.tile);
+      const SumState& state = params.scratch.query_states[entry];
+      return {Step(sequence, at.head, queries, tiling().keys(sequence, work.tile), kWholeKeys, false),
+              rows(params.problem.q),
+              rows(params.gradients.d_out),
+              entry,
+              state.flags | idle_halves(params, work, at.head, queries),
+              state.contributors,
+              static_cast<uint32_t>(work.tile - tiling().key_tiles_of(sequence, at.tile).begin)};
+    }
+  };
+
   // Parts end at the same queries for every key tile, so that an item only depends on those of its own unit.
   static HEEDFUL_DEVICE Range query_tiles_of(const Work& work) {
     const Range all = tiling().query_tiles_of(work.sequence, work.tile);
@@ -169,22 +209,53 @@ struct QueryStream {
     return {greater(all.begin, work.query_part * each), lesser(all.end, (work.query_part + 1) * each)};
   }
 
-  static HEEDFUL_DEVICE Rows key_rows(const View& view, const Work& work) {
-    const Sequence& sequence = work.sequence;
-    return KeyTile::rows_of(view, view.offset(sequence.batch, work.kv_head, sequence.kv_first_row),
-                            tiling().keys(sequence, work.tile));
+  static HEEDFUL_DEVICE uint32_t idle_halves(const BackwardParams& params, const Work& work, int32_t head,
+                                             Range queries) {
+    if constexpr (!kMarksIdle) return 0;
+    const Range tile = tiling().keys(work.sequence, work.tile);
+    const Range seen = work.sequence.keys_seen_by(queries);
+    uint32_t flags = 0;
+    HEEDFUL_NO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Range keys{greater(tile.begin + 64 * half, seen.begin),
+                       lesser(lesser(tile.begin + 64 * half + 64, tile.end), seen.end)};
+      if (keys.empty() ||
+          (params.tiles.template coverage<Config>(work.sequence, head, queries, keys) & kSomeVisible) == 0)
+        flags |= kIdle << half;
+    }
+    return flags;
   }
 
   static HEEDFUL_DEVICE void load_keys(const BackwardParams& params, Tiles& tiles, Control& control,
-                                       const Work& work, Cursor<Config::kKeyStages> use) {
-    const Rows k = key_rows(params.problem.k, work);
-    const Rows v = key_rows(params.problem.v, work);
-    Mbarrier& barrier = control.keys.acquire(use);
-    if (!elect_one()) return;
-    control.has_steps[use.stage()] = true;
-    mbarrier_arrive_expecting(barrier, KeyTile::kBytes + ValueTile::kBytes);
-    tiles.k[use.stage()].load(params.k, k, barrier);
-    tiles.v[use.stage()].load(params.v, v, barrier);
+                                       const Work& work, KeyUse& use) {
+    const auto load_tile = [&](auto& tile, const TensorMap& map, const View& view, auto& pipe, uint32_t at) {
+      const Rows rows = key_rows(view, work);
+      Mbarrier& barrier = pipe.acquire(at);
+      if (!elect_one()) return;
+      mbarrier_arrive_expecting(barrier, sizeof(tile));
+      tile.load(map, rows, barrier);
+    };
+    // In the order in which their stages come free.
+    if constexpr (Config::kKeyStages == 1)
+      load_tile(tiles.v, params.v, params.problem.v, control.values, use.values);
+    load_tile(tiles.k[use.keys.stage()], params.k, params.problem.k, control.keys, use.keys);
+    if constexpr (Config::kKeyStages > 1)
+      load_tile(tiles.v, params.v, params.problem.v, control.values, use.values);
+    use.advance();
+  }
+
+  static HEEDFUL_DEVICE void load_bias(const BackwardParams& params, Tiles& tiles, Control& control,
+                                       const Work& work, const StepPlace& place, Cursor<1>& use) {
+    const View& bias = params.problem.bias;
+    const Rows rows =
+        BiasTile::rows_of(bias, bias.offset(work.sequence.batch, place.head),
+                          tiling().queries(work.sequence, place.first_query / Config::kQueryTile));
+    Mbarrier& barrier = control.bias.acquire(use);
+    if (elect_one()) {
+      mbarrier_arrive_expecting(barrier, BiasTile::kBytes);
+      tiles.bias[0].load(params.bias, rows, barrier, Eviction::kNormal, work.tile * Config::kKeyTile);
+    }
+    use.advance();
   }
 };
 

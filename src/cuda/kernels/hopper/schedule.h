@@ -27,7 +27,8 @@ struct Bin {
   HEEDFUL_INLINE uint32_t tickets() const { return bulk.tickets + tail.tickets; }
 };
 
-// A sequence, and how many tiles of each side lie before it in the workspace's arrays.
+// A sequence, and how many tiles of each side lie before it in the workspace's arrays. Query slots follow the
+// order of the tickets.
 struct PlacedSequence {
   Sequence sequence;
   int32_t query_slot = 0;
@@ -55,6 +56,8 @@ struct PlannedBins {
 struct ItemCost {
   float longest = 0;
   float average = 0;
+
+  HEEDFUL_INLINE bool is_even() const { return longest < 1.25F * average; }
 };
 
 struct Tiling {
@@ -119,11 +122,15 @@ struct Policy {
   float bulk_share = 0;              // of a block's work, that one item may be
   float tail_share = 0;
   float fewest_steps = 0;  // to which an item is cut; each has a fixed cost
+  float cut_steps = 0;     // that cost; 0 if a mask leaves the items' own steps unknown
+  // Query tiles whose sums the workspace holds, if that is fixed beforehand. A group must not have more.
+  int32_t ring_entries = 0;
 };
 
 struct BinLoad {
   uint32_t sequences = 0;
   int32_t tiles = 0;
+  int32_t query_tiles = 0;  // the most of any sequence
   ItemCost cost;
   float all_steps = 0;    // of every bin
   float later_steps = 0;  // of the bins after this one
@@ -145,8 +152,7 @@ HEEDFUL_INLINE Band cut_items(const Policy& policy, const BinLoad& load, float s
   const float heads = greater(share * load.all_steps / static_cast<float>(policy.blocks) / cost.longest,
                               policy.fewest_steps / cost.average);
   band.heads_per_unit = heads_within(policy.group, lesser(heads, policy.most_average_steps / cost.average));
-  if (cost.longest < 1.25F * cost.average)
-    band.query_parts = static_cast<uint32_t>(clamped(1 / heads + 0.5F, 1.0F, 32.0F));
+  if (cost.is_even()) band.query_parts = static_cast<uint32_t>(clamped(1 / heads + 0.5F, 1.0F, 32.0F));
   return band;
 }
 
@@ -160,6 +166,11 @@ HEEDFUL_INLINE Band fill_band(const Policy& policy, const BinLoad& load, Band ba
   float group = policy.tiling.by_keys ? policy.lag_steps * blocks / average_steps(load, band)
                                       : static_cast<float>(policy.group);
   if (is_tail) group = greater(group, policy.tail_waves * blocks / static_cast<float>(load.tiles));
+  // Evening out the groups can almost double them.
+  if (policy.ring_entries > 0) {
+    const int32_t units = policy.ring_entries / band.heads_per_unit / greater(load.query_tiles, 1);
+    group = lesser(group, static_cast<float>(lesser(units / 2, 1 << 20)));
+  }
   band.first_head = first_head;
   band.units = heads / band.heads_per_unit * band.query_parts;
   band.tickets = band.units * load.tiles;
@@ -195,8 +206,7 @@ struct Schedule {
   // With lengths on the device:
   const PlannedBins* planned = nullptr;
   const PlacedSequence* sorted = nullptr;
-  const PlacedSequence* unsorted = nullptr;
-  const int32_t* slot_owners = nullptr;  // the place in `unsorted` of each query slot
+  const int32_t* slot_owners = nullptr;  // the place in `sorted` of each query slot
 
   // Otherwise:
   Bin bin;
@@ -205,10 +215,9 @@ struct Schedule {
   int32_t query_tiles = 0;
   int32_t key_tiles = 0;
 
-  // `table` is one of the two above.
-  HEEDFUL_INLINE void place(PlacedSequence& placed, const PlacedSequence* table, uint32_t index) const {
+  HEEDFUL_INLINE void place(PlacedSequence& placed, uint32_t index) const {
     if (planned != nullptr) {
-      placed = table[index];
+      placed = sorted[index];
       return;
     }
     placed.sequence = sequence;

@@ -12,6 +12,9 @@ constexpr uint32_t kFirstStep = 1;
 constexpr uint32_t kLastStep = 2;
 constexpr uint32_t kOnEdge = 4;   // some scores are hidden by position
 constexpr uint32_t kPartial = 8;  // some may be hidden by the mask or the segments
+constexpr uint32_t kNoWork = 16;  // it only stands in for the steps of an item that has none
+constexpr uint32_t kHugeLse = 32;
+constexpr uint32_t kIdle = 64;  // no query sees the first 64 keys; the next bit says that of the second 64
 
 HEEDFUL_DEVICE bool hides(uint32_t flags) { return (flags & (kOnEdge | kPartial)) != 0; }
 
@@ -21,12 +24,13 @@ constexpr bool kIsSparse = Config::kMask || Config::kSegments;
 class alignas(16) Step {
  public:
   Step() = default;
-  HEEDFUL_DEVICE Step(const Sequence& sequence, int32_t head, Range queries, Range keys, int key_tile,
+  // It is on an edge if it has fewer than `whole_keys`.
+  HEEDFUL_DEVICE Step(const Sequence& sequence, int32_t head, Range queries, Range keys, int whole_keys,
                       bool brings_keys)
       : flags_(keys.size() << 16), first_(brings_keys ? keys.begin : queries.begin), head_(head) {
     const Diagonals seen = diagonals_at(sequence, queries.begin, keys.begin);
     diagonals_ = static_cast<uint32_t>(seen.lowest) << 16 | static_cast<uint16_t>(seen.highest);
-    if (keys.size() < key_tile || seen.lowest > 1 - queries.size() || seen.highest < key_tile - 1)
+    if (keys.size() < whole_keys || seen.lowest > 1 - queries.size() || seen.highest < keys.size() - 1)
       flags_ |= kOnEdge;
   }
 
@@ -36,17 +40,9 @@ class alignas(16) Step {
   HEEDFUL_DEVICE int32_t first() const { return first_; }
   HEEDFUL_DEVICE int32_t head() const { return head_; }
   HEEDFUL_DEVICE int keys() const { return static_cast<int>(flags_ >> 16); }
-
-  // For a warp whose rows begin at `first_row` of the tile. Queries past their length are left visible: they
-  // are zeros, with results that are not stored and gradients of zero.
-  template <class Config, bool kKeyRows, int kCount>
-  HEEDFUL_DEVICE void find_visibility(Visibility<kCount>& visibility, const Place<kKeyRows>& place,
-                                      int first_row) const {
-    const int shift = kKeyRows ? -first_row : first_row;
-    const Diagonals seen{(static_cast<int32_t>(diagonals_) >> 16) + shift,
-                         static_cast<int16_t>(diagonals_) + shift};
-    visibility.template by_position<kKeyRows>(seen, {0, 256}, {0, keys() - (kKeyRows ? first_row : 0)});
-    if ((flags_ & kPartial) != 0) visibility.template by_tables<Config>(place);
+  // From the tile's corner.
+  HEEDFUL_DEVICE Diagonals diagonals() const {
+    return {static_cast<int32_t>(diagonals_) >> 16, static_cast<int16_t>(diagonals_)};
   }
 
  private:

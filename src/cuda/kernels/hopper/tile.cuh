@@ -62,6 +62,14 @@ struct alignas(1024) Tile {
     }
   }
 
+  // By one thread, as part of a bulk group.
+  HEEDFUL_DEVICE void store(const TensorMap& map, Rows rows) const {
+    HEEDFUL_UNROLL
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      tma_store(map, {column, rows.box_row, rows.low, rows.high}, shared_address(bytes) + offset(0, column));
+    }
+  }
+
   HEEDFUL_DEVICE static void prefetch(const TensorMap& map, Rows rows, int first_column = 0) {
     HEEDFUL_UNROLL
     for (int column = 0; column < kColumns; column += kPanelColumns) {
@@ -174,16 +182,29 @@ HEEDFUL_DEVICE void add_bias_tile(float (&x)[kCount], const T& tile, int first,
   }
 }
 
-// Writes `columns` of packed operands to the 16 rows of `tile` from `first_row`.
-template <class T>
-HEEDFUL_DEVICE void store_operands(T& tile, int first_row, const uint32_t (&operands)[T::kColumns / 16][4],
-                                   Range columns) {
+// Writes `columns` of packed operands to the 16 rows of `tile` from `first_row`, and from `first_column`,
+// which is a multiple of their width or of a panel's.
+template <class T, int kSteps>
+HEEDFUL_DEVICE void store_operands(T& tile, int first_row, const uint32_t (&operands)[kSteps][4],
+                                   Range columns = {0, 16 * kSteps}, int first_column = 0) {
   // The swizzle makes the other addresses an exclusive or away, so that they need no register for long.
-  const uint32_t first = tile.address(first_row + lane() % 16, lane() / 16 * 8);
+  const uint32_t first = tile.address(first_row + lane() % 16, first_column + lane() / 16 * 8);
   HEEDFUL_UNROLL
   for (int step = columns.begin / 16; step < columns.end / 16; ++step) {
     store_matrices((first ^ step % 4 * 32) + step / 4 * T::kPanelBytes, operands[step]);
   }
+}
+
+// The same for x * factors[half], rounded to kType.
+template <DType kType, class T, int kCount>
+HEEDFUL_DEVICE void store_scaled(T& tile, int first_row, int first_column, const float (&x)[kCount],
+                                 const float (&factors)[2]) {
+  uint32_t operands[kCount / 8][4];
+  HEEDFUL_UNROLL
+  for (int i = 0; i < kCount; i += 2) {
+    operands[i / 8][i / 2 % 4] = pack<kType>(x[i] * factors[half_of(i)], x[i + 1] * factors[half_of(i)]);
+  }
+  store_operands(tile, first_row, operands, {0, 2 * kCount}, first_column);
 }
 
 }  // namespace heedful::cuda::hopper

@@ -5,9 +5,9 @@
 // is room for a StatisticsTile, and else loaded before anything is issued.
 #pragma once
 
+#include "cuda/kernels/hopper/hiding.cuh"
 #include "cuda/kernels/hopper/query_loader.cuh"
 #include "cuda/kernels/scores/gradient.cuh"
-#include "cuda/kernels/scores/visibility.cuh"
 
 namespace heedful::cuda::hopper {
 
@@ -30,7 +30,12 @@ class TransposedStep {
     control_.queries.wait(use);
     stage_ = use.stage();
     step_ = control_.steps[stage_];
-    facts_ = control_.states[stage_].facts;
+  }
+
+  // After an item's first begin().
+  HEEDFUL_DEVICE void begin_item() {
+    keys_ = uniform(step_.keys()) - first_row_;
+    tables_query_ = -1;
   }
 
   // These ready the registers of k.q and of v.d_out. Call both before either product.
@@ -49,15 +54,19 @@ class TransposedStep {
     }
   }
 
-  HEEDFUL_DEVICE uint32_t flags() const { return (step_.flags() & 0xffff) | facts_; }
+  HEEDFUL_DEVICE uint32_t flags() const { return step_.flags(); }
   HEEDFUL_DEVICE Place<true> place(const Work& work) const {
     return {params_.problem, work.sequence, step_.head(), step_.first(),
             work.sequence.kv_start + work.tile * Config::kKeyTile + first_row_};
   }
 
   // Best called while the products run.
-  HEEDFUL_DEVICE void find_visibility(const Work& work) {
-    if (hides(flags())) step_.find_visibility<Config>(visibility_, place(work), first_row_);
+  HEEDFUL_DEVICE void read_tables(const Work& work) {
+    if (!kIsSparse<Config> || (flags() & kPartial) == 0) return;
+    // An item's heads come one after the other, and mostly share their mask.
+    if (step_.first() != tables_query_ || params_.problem.mask.head != 0)
+      hiding_.read_tables(flags(), place(work));
+    tables_query_ = step_.first();
   }
 
   // From k.q to scores that only need exponentiate().
@@ -70,7 +79,7 @@ class TransposedStep {
       control_.bias.release(bias_use);
       bias_use.advance();
     }
-    if (hides(flags())) visibility_.hide(scores);
+    hiding_.hide(scores, step_, flags(), first_row_);
     factor_ = params_.constants.unit * kLog2E;
     if ((flags() & kHugeLse) != 0) {
       subtract_huge_lse(scores, params_.constants.unit, place(work), params_.results);
@@ -150,10 +159,12 @@ class TransposedStep {
   }
 
   // Sets x to the sum of the tile's four rows from `first`. The product's second 8 rows are the first again.
+  // Keys past the length get zeros, which makes their weights 1 and their gradients 0.
   HEEDFUL_DEVICE void sum_pieces(float (&x)[kCount], int first) const {
     constexpr uint32_t kTwoOnes = 0x3f803f80;
     const uint32_t selected = (lane_column() & 4) == first ? kTwoOnes : 0;
-    uint32_t selector[1][4] = {{selected, selected, 0, 0}};
+    uint32_t selector[1][4] = {
+        {lane_row(0) < keys_ ? selected : 0, lane_row(1) < keys_ ? selected : 0, 0, 0}};
     const uint64_t tile = uint64_t{1} << 62 | (1024 / 16) << 16 | shared_address(&statistics()) / 16;
     pin(selector);
     wgmma_fence();
@@ -177,11 +188,12 @@ class TransposedStep {
   const Statistics<Config>* statistics_;
   typename Stream::Control& control_;
   const int first_row_;
+  int keys_ = 0;               // from the warp's first
+  int32_t tables_query_ = -1;  // the first of those whose mask and segments hiding_ holds
   uint32_t stage_ = 0;
   Step step_{};
-  uint32_t facts_ = 0;
   float factor_ = 0;
-  Visibility<kCount> visibility_;
+  Hiding<Config, true, kCount> hiding_;
   Slopes<Config, kCount> slopes_;
 };
 

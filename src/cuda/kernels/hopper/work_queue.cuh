@@ -98,7 +98,7 @@ class WorkQueue {
     work.head = static_cast<int32_t>(head % schedule.heads);
     work.heads = band.heads_per_unit;
     work.kv_head = work.head / schedule.group;
-    schedule.place(work, schedule.sorted, sequence);
+    schedule.place(work, sequence);
     // Under a causal mask the first keys and the last queries have the most steps.
     const int32_t items = tiling.items(work.sequence);
     work.tile = tiling.by_keys ? rank : items - 1 - rank;

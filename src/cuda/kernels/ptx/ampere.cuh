@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/kernels/ptx/common.cuh"
+#include "cuda/kernels/retention.h"
 
 namespace heedful::cuda {
 
@@ -73,13 +74,16 @@ HEEDFUL_DEVICE void copy_async_if(uint32_t address, const void* source, bool rea
       : "memory");
 }
 
-// Whether what is read with it leaves the L2 cache first.
-HEEDFUL_DEVICE uint64_t cache_policy(bool leaves_first) {
-  uint64_t first = 0;
-  uint64_t normal = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return leaves_first ? first : normal;
+HEEDFUL_DEVICE uint64_t cache_policy(Retention retention) {
+  uint64_t policy = 0;
+  if (retention == Retention::kLeavesFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else if (retention == Retention::kUnchanged) {
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
 }
 
 HEEDFUL_DEVICE void copy_async_if(uint32_t address, const void* source, bool read, uint64_t policy) {

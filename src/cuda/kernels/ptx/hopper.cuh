@@ -89,7 +89,14 @@ HEEDFUL_DEVICE void tma_load(uint32_t destination, const TensorMap& map, const i
       : "memory");
 }
 
-// Brings that box to L2.
+// The other way, as part of a bulk group. What lies outside the tensor is not written.
+HEEDFUL_DEVICE void tma_store(const TensorMap& map, const int32_t (&at)[4], uint32_t source) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4}], [%5];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(source)
+               : "memory");
+}
+
+// Brings a box to L2.
 HEEDFUL_DEVICE void tma_prefetch(const TensorMap& map, const int32_t (&at)[4]) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map), "r"(at[0]),
                "r"(at[1]), "r"(at[2]), "r"(at[3])

@@ -82,6 +82,41 @@ class Softmax {
     }
   }
 
+  // Most steps leave the references where they are, so a step can skip the search for its largest score, and
+  // learn from the sum of its weights whether it should have.
+  template <int kCount>
+  struct Guess {
+    float weights[kCount];
+    float sums[2] = {0, 0};
+  };
+
+  // Whether the references of the whole warp are ordinary numbers, as a guess needs.
+  HEEDFUL_DEVICE bool can_guess() const {
+    return !any_lane(!(maximum(magnitude(reference_[0]), magnitude(reference_[1])) <= kHugeLogit));
+  }
+
+  // Takes the elements [begin, end).
+  template <int kCount>
+  HEEDFUL_DEVICE void guess(Guess<kCount>& guess, const float (&scores)[kCount], float unit, int begin,
+                            int end) const {
+    HEEDFUL_UNROLL
+    for (int i = begin; i < end; ++i) {
+      guess.weights[i] = fast_exp2(multiply_add(scores[i], unit * kLog2E, reference_[half_of(i)] * -kLog2E));
+      guess.sums[half_of(i)] =
+          i < 4 && i % 2 == 0 ? guess.weights[i] : guess.sums[half_of(i)] + guess.weights[i];
+    }
+  }
+
+  // False if a weight of the warp may be too large; nothing has changed then.
+  template <int kCount>
+  HEEDFUL_DEVICE bool accept(const Guess<kCount>& guess) {
+    constexpr float kLargestSum = 4096;  // well within fp16
+    if (any_lane(!(guess.sums[0] + guess.sums[1] <= kLargestSum))) return false;
+    sum_[0] += guess.sums[0];
+    sum_[1] += guess.sums[1];
+    return true;
+  }
+
   struct Row {
     float factor;  // normalises the output
     SplitLse<float> lse;
@@ -92,14 +127,10 @@ class Softmax {
   HEEDFUL_DEVICE float sum(int half) const { return row_sum(sum_[half]); }
 
   // `sink` is -inf if there is none.
-  HEEDFUL_DEVICE Row finish(int half, float sink) const { return finish(reference(half), sum(half), sink); }
-
   HEEDFUL_DEVICE static Row finish(float reference, float sum_of_keys, float sink) {
-    const float top = maximum(reference, sink);
-    const float shrink = fast_exp2((reference - finite_or_zero(top)) * kLog2E);
-    const float sum = sum_of_keys * shrink + fast_exp2((sink - finite_or_zero(top)) * kLog2E);
-    const float inverse = fast_reciprocal(sum);
-    return {sum == 0 ? 0 : shrink * inverse, split_lse(top, fast_log2(sum) * kLn2)};
+    Total total{reference, sum_of_keys};
+    total.add_sink(sink);
+    return {total.factor(), total.lse()};
   }
 
   // Where a tile's rows of lse begin, and the sink of their head.
@@ -124,14 +155,19 @@ class Softmax {
   // its output.
   HEEDFUL_DEVICE void finish(float (&factors)[2], const Ending& ending, int first_row, const Results& results,
                              const ScoreConstants& constants) const {
-    const Row rows[2] = {finish(0, ending.sink), finish(1, ending.sink)};
-    factors[0] = rows[0].factor * constants.keep_scale;
-    factors[1] = rows[1].factor * constants.keep_scale;
+    Total totals[2] = {{reference(0), sum(0)}, {reference(1), sum(1)}};
+    if (ending.sink != -infinity()) {
+      totals[0].add_sink(ending.sink);
+      totals[1].add_sink(ending.sink);
+    }
+    factors[0] = totals[0].factor() * constants.keep_scale;
+    factors[1] = totals[1].factor() * constants.keep_scale;
 
     // A row's four lanes write the two values of their two rows.
     const int half = lane() % 2;
     const bool residual = (lane() & 2) != 0;
-    const SplitLse<float> mine = half == 0 ? rows[0].lse : rows[1].lse;
+    const SplitLse<float> mine =
+        Total{half == 0 ? totals[0].top : totals[1].top, half == 0 ? totals[0].sum : totals[1].sum}.lse();
     const int row = first_row + lane_row(half);
     auto* to = static_cast<float*>(residual ? results.lse_residual.data : results.lse.data);
     const int64_t element = (residual ? ending.lse_residual : ending.lse) +
@@ -146,6 +182,21 @@ class Softmax {
 
  private:
   HEEDFUL_DEVICE static float finite_or_zero(float x) { return x == -infinity() ? 0 : x; }
+
+  // A row's weights add up to sum * exp(top).
+  struct Total {
+    float top, sum;
+    float shrink = 1;  // of the keys' weights, if a sink has raised the top
+
+    HEEDFUL_DEVICE void add_sink(float sink) {
+      const float reference = top;
+      top = maximum(reference, sink);
+      shrink = fast_exp2((reference - finite_or_zero(top)) * kLog2E);
+      sum = sum * shrink + fast_exp2((sink - finite_or_zero(top)) * kLog2E);
+    }
+    HEEDFUL_DEVICE float factor() const { return sum == 0 ? 0 : shrink * fast_reciprocal(sum); }
+    HEEDFUL_DEVICE SplitLse<float> lse() const { return split_lse(top, fast_log2(sum) * kLn2); }
+  };
 
   // Two chains a row, to hide the instruction's latency.
   template <int kCount>

@@ -31,7 +31,34 @@ class Visibility {
     if (read_tables) by_tables<Config>(place);
   }
 
-  // The two halves of find(). The diagonals, and the ranges in use, count from the fragment's corner.
+  // By the mask and the segments alone.
+  template <class Config, bool kKeyRows>
+  HEEDFUL_DEVICE void find_by_tables(const Place<kKeyRows>& place) {
+    HEEDFUL_UNROLL
+    for (int word = 0; word < kWords; ++word) bits_[0][word] = bits_[1][word] = ~0U;
+    by_tables<Config>(place);
+  }
+
+  HEEDFUL_DEVICE void hide(float (&scores)[kCount], float as = -infinity()) const {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if ((bits_[half_of(i)][bit_of(i) / 32] & (1U << bit_of(i) % 32)) == 0) scores[i] = as;
+    }
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kCount, 64);
+
+  HEEDFUL_DEVICE static constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
+
+  // The bits, in one word, of this thread's columns before `column`.
+  HEEDFUL_DEVICE static uint32_t before(int column, int word) {
+    const int own = greater(column - lane_column(), 0);
+    const int count = 2 * (own >> 3) + lesser(own & 7, 2) - 32 * word;
+    return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1;
+  }
+
+  // The diagonals, and the ranges in use, count from the fragment's corner.
   template <bool kKeyRows>
   HEEDFUL_DEVICE void by_position(Diagonals seen, Range queries, Range keys) {
     const Range rows = kKeyRows ? keys : queries;
@@ -52,25 +79,6 @@ class Visibility {
   HEEDFUL_DEVICE void by_tables(const Place<kKeyRows>& place) {
     if constexpr (Config::kMask) by_mask(place);
     if constexpr (Config::kSegments) by_segment(place);
-  }
-
-  HEEDFUL_DEVICE void hide(float (&scores)[kCount], float as = -infinity()) const {
-    HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if ((bits_[half_of(i)][bit_of(i) / 32] & (1U << bit_of(i) % 32)) == 0) scores[i] = as;
-    }
-  }
-
- private:
-  static constexpr int kWords = ceil_div(kCount, 64);
-
-  HEEDFUL_DEVICE static constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
-
-  // The bits, in one word, of this thread's columns before `column`.
-  HEEDFUL_DEVICE static uint32_t before(int column, int word) {
-    const int own = greater(column - lane_column(), 0);
-    const int count = 2 * (own >> 3) + lesser(own & 7, 2) - 32 * word;
-    return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1;
   }
 
   HEEDFUL_DEVICE void keep_if(int i, bool visible) {

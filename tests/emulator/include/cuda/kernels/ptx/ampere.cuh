@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/ptx/common.cuh"
+#include "cuda/kernels/retention.h"
 
 #pragma GCC visibility push(default)
 namespace heedful::cuda {
@@ -38,7 +39,7 @@ void copy_async(uint32_t address, const void* source, int source_bytes) {
 
 inline uint32_t nearest_tf32(float x) { return (bits_of(x) + 0x1000U) & 0xffffe000U; }
 
-inline uint64_t cache_policy(bool /*leaves_first*/) { return 0; }
+inline uint64_t cache_policy(Retention /*retention*/) { return 0; }
 
 inline void copy_async_if(uint32_t address, const void* source, bool read, uint64_t /*policy*/ = 0) {
   copy_async<16>(address, source, read ? 16 : 0);

@@ -30,6 +30,7 @@ void fence_shared_for_async();
 void prefetch_tensor_map(const TensorMap& map);
 void tma_load(uint32_t destination, const TensorMap& map, const int32_t (&at)[4], Mbarrier& barrier,
               Eviction eviction);
+void tma_store(const TensorMap& map, const int32_t (&at)[4], uint32_t source);
 void bulk_load(uint32_t destination, const void* source, uint32_t bytes, Mbarrier& barrier);
 void bulk_store(void* destination, uint32_t source, uint32_t bytes);
 void bulk_add(float* destination, uint32_t source, uint32_t bytes);

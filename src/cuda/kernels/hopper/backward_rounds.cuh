@@ -1,0 +1,165 @@
+// Which rounds of the Outlet a step and an item of the backward pass have, as its loading warp announces them
+// and its carriers write their results. backward.cuh goes through the same rounds.
+#pragma once
+
+#include "cuda/kernels/hopper/outlet.cuh"
+#include "cuda/kernels/hopper/query_loader.cuh"
+
+namespace heedful::cuda::hopper {
+
+// A step's flags hold its Duty for dQ, and the last step's that for dK and dV.
+constexpr int kQueryDutyShift = 8;
+constexpr int kKeyDutyShift = 10;
+
+HEEDFUL_DEVICE Duty duty_in(uint32_t flags, int shift) { return static_cast<Duty>(flags >> shift & 3); }
+
+template <class Config>
+class BackwardRounds {
+ public:
+  using Stream = QueryStream<Config>;
+  using QueryTile = typename Stream::QueryTile;
+  using KeyTile = typename Stream::KeyTile;
+  using ValueTile = typename Stream::ValueTile;
+  static constexpr int kKeyCount = KeyTile::kColumns / 2;
+  static constexpr int kValueCount = ValueTile::kColumns / 2;
+  static constexpr int kQueryCount = query_sum_floats(Config::kQueryTile, Config::kHeadDim);
+  static_assert(Config::kKeyTile == 128 && kQueryCount <= kRoundFloats);
+
+  using Stage = OutletStage<outlet_stage_bytes(greater(Config::kHeadDim, Config::kValueDim))>;
+  struct BothTiles {
+    ValueTile d_v;
+    KeyTile d_k;
+  };
+  static constexpr bool kWritesBoth = sizeof(BothTiles) <= sizeof(Stage);  // in one round
+
+  HEEDFUL_DEVICE BackwardRounds(const BackwardParams& params, Outlet& outlet)
+      : params_(params), outlet_(outlet) {}
+
+  // Draws a step's ranks, and returns its duties as flags.
+  HEEDFUL_DEVICE uint32_t draw(const Work& work, const StepPlace& step, uint32_t flags) {
+    uint32_t duties = 0;
+    if ((flags & kNoWork) == 0) {
+      queries_ = {query_rank(work, step), step.contributors};
+      duties = static_cast<uint32_t>(queries_.duty()) << kQueryDutyShift;
+    }
+    if ((flags & kLastStep) == 0) return duties;
+
+    const int32_t group = params_.schedule.group;
+    keys_.contributors = uniform(group / work.heads * work.query_parts);
+    if (keys_.contributors == 1) return duties;
+    keys_.rank = !kDrawsRanks
+                     ? (work.head - work.kv_head * group) / work.heads * work.query_parts + work.query_part
+                     : Rank::draw(params_.scratch.key_states[key_entry(work) * kKeySumsPerTile]);
+    return duties | static_cast<uint32_t>(keys_.duty()) << kKeyDutyShift;
+  }
+
+  // Once the computing warps have the step, since this may have to wait for them.
+  HEEDFUL_DEVICE void announce(const Work& work, const StepPlace& step, uint32_t flags) {
+    if ((flags & kNoWork) == 0) announce_queries(work, step);
+    if ((flags & kLastStep) != 0) announce_keys(work);
+  }
+
+  HEEDFUL_DEVICE void stop() { outlet_.stop(position_); }
+
+  static HEEDFUL_DEVICE void write(const BackwardParams& params, Stage& stage,
+                                   const Outlet::Results& results) {
+    const Gradients& to = params.gradients;
+    if (results.which == kQueries) {
+      if (to.d_q.given()) stage.template as<QueryTile>().store(params.d_q, results.rows[0]);
+      return;
+    }
+    if ((results.which & kValues) != 0 && to.d_v.given())
+      stage.template as<ValueTile>().store(params.d_v, results.rows[0]);
+    if ((results.which & kKeys) != 0 && to.d_k.given()) key_tile(stage).store(params.d_k, results.rows[1]);
+  }
+
+  static HEEDFUL_DEVICE KeyTile& key_tile(Stage& stage) {
+    if constexpr (kWritesBoth) {
+      return stage.template as<BothTiles>().d_k;
+    } else {
+      return stage.template as<KeyTile>();
+    }
+  }
+
+ private:
+  // Ranks follow the tickets, unless a mask makes them slower to count than to draw. All sums must do the
+  // same: an item that waits for a later ticket may hold up one that this ticket waits for.
+  static constexpr bool kDrawsRanks = kIsSparse<Config> && !Config::kDeterministic;
+  static constexpr uint32_t kQueries = 0;
+  static constexpr uint32_t kValues = 1;
+  static constexpr uint32_t kKeys = 2;
+  static HEEDFUL_DEVICE constexpr Tiling tiling() { return Stream::tiling(); }
+
+  HEEDFUL_DEVICE uint32_t query_rank(const Work& work, const StepPlace& step) const {
+    if constexpr (!kIsSparse<Config>) return step.key_tiles_before;
+    if constexpr (kDrawsRanks) return Rank::draw(params_.scratch.query_states[step.entry]);
+    const Sequence& sequence = work.sequence;
+    const int32_t tile = step.first_query / Config::kQueryTile;
+    const auto before = static_cast<int32_t>(step.key_tiles_before);
+    return count_steps<true>(before, [&](int32_t n) {
+      return params_.tiles.template coverage<Config>(sequence, step.head, tiling().queries(sequence, tile),
+                                                     tiling().keys(sequence, work.tile - before + n));
+    });
+  }
+
+  HEEDFUL_DEVICE int64_t key_entry(const Work& work) const {
+    return tile_entry(work.key_slot, tiling().key_tiles(work.sequence),
+                      static_cast<int32_t>(params_.problem.kv_heads), work.kv_head, work.tile) -
+           params_.scratch.first_key_entry;
+  }
+
+  // The latest entry that had this one's place in the ring of sums, or null.
+  HEEDFUL_DEVICE const SumState* earlier_in_ring(int32_t entry) const {
+    const BackwardScratch& scratch = params_.scratch;
+    HEEDFUL_NO_UNROLL
+    for (entry -= scratch.ring_entries; entry >= 0; entry -= scratch.ring_entries) {
+      if (scratch.query_states[entry].contributors > 1) return scratch.query_states + entry;
+    }
+    return nullptr;
+  }
+
+  HEEDFUL_DEVICE void announce_queries(const Work& work, const StepPlace& step) {
+    const BackwardScratch& scratch = params_.scratch;
+    if (queries_.duty() != Duty::kNone) {
+      const uint32_t place = static_cast<uint32_t>(step.entry) % static_cast<uint32_t>(scratch.ring_entries);
+      outlet_.announce(position_, scratch.query_sums + int64_t{place} * (kQueryCount * kSumThreads),
+                       kQueryCount, scratch.query_states[step.entry], queries_, Config::kDeterministic,
+                       queries_.rank == 0 ? earlier_in_ring(step.entry) : nullptr);
+    }
+    if (!Config::kWritesTiles || queries_.duty() == Duty::kGive) return;
+    const Sequence& sequence = work.sequence;
+    const View& to = params_.gradients.d_q;
+    const Rows rows = QueryTile::rows_of(to, to.offset(sequence.batch, step.head, sequence.q_first_row),
+                                         tiling().queries(sequence, step.first_query / Config::kQueryTile));
+    outlet_.announce(position_, {{rows, {}}, kQueries});
+  }
+
+  HEEDFUL_DEVICE void announce_keys(const Work& work) {
+    if (keys_.duty() != Duty::kNone) {
+      const int64_t entry = key_entry(work);
+      SumState* state = params_.scratch.key_states + entry * kKeySumsPerTile;
+      float* sum = params_.scratch.key_sums + entry * ((kKeyCount + kValueCount) * kSumThreads);
+      HEEDFUL_NO_UNROLL
+      for (int done = 0; done < kValueCount + kKeyCount;) {
+        const int floats =
+            lesser(kRoundFloats, (done < kValueCount ? kValueCount : kValueCount + kKeyCount) - done);
+        outlet_.announce(position_, sum + done * kSumThreads, floats, *state++, keys_,
+                         Config::kDeterministic);
+        done += floats;
+      }
+    }
+    if (!Config::kWritesTiles || keys_.duty() == Duty::kGive) return;
+    const Rows values = Stream::key_rows(params_.gradients.d_v, work);
+    if constexpr (!kWritesBoth) outlet_.announce(position_, {{values, {}}, kValues});
+    outlet_.announce(position_,
+                     {{kWritesBoth ? values : Rows{}, Stream::key_rows(params_.gradients.d_k, work)},
+                      kWritesBoth ? kValues | kKeys : kKeys});
+  }
+
+  const BackwardParams& params_;
+  Outlet& outlet_;
+  Outlet::Position position_;
+  Rank queries_, keys_;
+};
+
+}  // namespace heedful::cuda::hopper
