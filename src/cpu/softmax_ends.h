@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "core/modifiers.h"
+#include "core/lse.h"
 #include "cpu/logits.h"
 
 namespace heedful::cpu {

@@ -114,31 +114,6 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
 
-// dK or dV of a wide head. If a group's heads are shared out, each share is written apart and summed after.
-class KeyParts {
- public:
-  KeyParts(Call& call, const View& result, const Extents& extents, int parts)
-      : result_(result), view_(result), extents_(extents), parts_(result.given() ? parts : 1) {
-    Extents all = extents;
-    all.heads *= parts;
-    if (parts_ > 1) view_ = compact_view(call, DType::kFloat32, all);
-  }
-
-  const View& view() const { return view_; }
-
-  void finish(Launcher& launcher) const {
-    View first = view_;
-    first.head *= parts_;
-    if (parts_ > 1) sum_parts(launcher, first, parts_, view_.head, result_, extents_);
-  }
-
- private:
-  View result_;
-  View view_;
-  Extents extents_;
-  int parts_;
-};
-
 void run_wide_keys(Launcher& launcher, const BackwardParams& common, DType type) {
   BackwardParams params = common;
   const Problem& problem = params.problem;
@@ -150,8 +125,9 @@ void run_wide_keys(Launcher& launcher, const BackwardParams& common, DType type)
   if (!gradients.d_k.given() && !gradients.d_v.given()) return;
 
   const int parts = policy.group / policy.fixed_heads_per_unit;
-  const KeyParts d_k(launcher.call(), gradients.d_k, key_extents(problem, problem.head_dim), parts);
-  const KeyParts d_v(launcher.call(), gradients.d_v, key_extents(problem, problem.value_dim), parts);
+  Call& call = launcher.call();
+  const auto d_k = Destination::of_heads(call, gradients.d_k, key_extents(problem, problem.head_dim), parts);
+  const auto d_v = Destination::of_heads(call, gradients.d_v, key_extents(problem, problem.value_dim), parts);
   gradients.d_k = d_k.view();
   gradients.d_v = d_v.view();
   KernelSpec spec = variant("cuda/kernels/hopper/backward_keys.cuh", "hopper::BackwardKeys", problem, tiles);

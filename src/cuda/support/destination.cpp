@@ -20,17 +20,28 @@ Destination Destination::of_elements(Call& call, const View& result, const Exten
   return destination;
 }
 
+Destination Destination::of_heads(Call& call, const View& result, const Extents& extents, int parts) {
+  Destination destination(result, extents, parts);
+  if (!result.given() || parts == 1) return destination;
+  Extents all = extents;
+  all.heads *= parts;
+  destination.view_ = destination.first_part_ = compact_view(call, DType::kFloat32, all);
+  destination.part_stride_ = destination.view_.head;
+  destination.first_part_.head *= parts;
+  return destination;
+}
+
 void Destination::stage(Call& call, DType dtype) {
   Extents all = extents_;
   all.outer *= parts_;
   view_ = compact_view(call, dtype, all);
   part_stride_ = view_.outer * extents_.outer;
   if (extents_.outer == 1) view_.outer = 0;
-  staged_ = true;
+  first_part_ = view_;
 }
 
 void Destination::finish(Launcher& launcher) const {
-  if (staged_) sum_parts(launcher, view_, parts_, part_stride_, result_, extents_);
+  if (first_part_.given()) sum_parts(launcher, first_part_, parts_, part_stride_, result_, extents_);
 }
 
 }  // namespace heedful::cuda

@@ -13,6 +13,8 @@ class Destination {
                              int parts = 1);
   // For a kernel that serves any strides and dtype.
   static Destination of_elements(Call& call, const View& result, const Extents& extents, int parts);
+  // The same, but a head's parts are neighbouring heads of view().
+  static Destination of_heads(Call& call, const View& result, const Extents& extents, int parts);
 
   const View& view() const { return view_; }
   int64_t part_stride() const { return part_stride_; }
@@ -27,10 +29,10 @@ class Destination {
 
   View result_;
   View view_;
+  View first_part_;  // absent if the kernel writes in place
   Extents extents_;
   int parts_;
   int64_t part_stride_ = 0;
-  bool staged_ = false;
 };
 
 }  // namespace heedful::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "core/lse.h"
 #include "core/modifiers.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/launcher.h"

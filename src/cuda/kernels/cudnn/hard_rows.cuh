@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/dropout.h"
-#include "core/modifiers.h"
+#include "core/lse.h"
 #include "core/sequence.h"
 #include "cuda/kernels/cudnn/params.h"
 #include "cuda/kernels/support/elements.cuh"

@@ -6,6 +6,7 @@
 // order.
 #pragma once
 
+#include "core/lse.h"
 #include "cuda/kernels/portable/block.cuh"
 
 namespace heedful::cuda::portable {

@@ -1,6 +1,7 @@
 // The backward pass's work on one tile: the weights again, then the gradient of the scores.
 #pragma once
 
+#include "core/lse.h"
 #include "cuda/kernels/scores/dropout.cuh"
 #include "cuda/kernels/scores/modifiers.cuh"
 

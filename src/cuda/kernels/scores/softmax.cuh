@@ -1,7 +1,7 @@
 // The online softmax of a thread's two rows.
 #pragma once
 
-#include "core/modifiers.h"
+#include "core/lse.h"
 #include "cuda/kernels/scores/place.cuh"
 
 namespace heedful::cuda {
