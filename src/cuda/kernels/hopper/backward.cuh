@@ -173,7 +173,7 @@ struct Backward {
       if (!last) step_.begin(query_use_);
 
       finish<kRest>(d_q);
-      arrive_as_warp(shared_.gradients_read);
+      mbarrier_arrive(shared_.gradients_read);
       if (last) control_.keys.release(key_use_.keys);
       write_query_gradient(place, d_q, duty);
       if constexpr (kRest > 0) finish<0>(d_v_, d_k_, operands...);
@@ -260,9 +260,9 @@ struct Backward {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
       if (params.problem.q.data != nullptr) prefetch_tensor_maps(params.q, params.k, params.v, params.d_out);
-      shared.control.init(8, 8);
+      shared.control.init(2 * kWarpgroup, 2 * kWarpgroup);
       shared.outlet.init();
-      mbarrier_init(shared.gradients_read, 8);
+      mbarrier_init(shared.gradients_read, 2 * kWarpgroup);
     }
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {

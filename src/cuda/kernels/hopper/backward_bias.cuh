@@ -296,9 +296,9 @@ struct BackwardBias {
   static HEEDFUL_DEVICE void run(const Params& params) {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
-      shared.panel_pipe.init(8);
-      shared.bias_pipe.init(8);
-      shared.step_pipe.init(8);
+      shared.panel_pipe.init(2 * kWarpgroup);
+      shared.bias_pipe.init(2 * kWarpgroup);
+      shared.step_pipe.init(2 * kWarpgroup);
     }
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {

@@ -99,7 +99,7 @@ struct BackwardKeys {
       for (int i = 0; i < kScoreCount; i += 4) {
         handover.weights[i / 4][lane()] = {{factors[i], factors[i + 1], factors[i + 2], factors[i + 3]}};
       }
-      arrive_as_warp(filled);
+      mbarrier_arrive(filled);
       handover_use.advance();
 
       uint32_t packed[kScoreCount / 8][4];
@@ -148,8 +148,8 @@ struct BackwardKeys {
   static HEEDFUL_DEVICE void run(const Params& params) {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
-      shared.control.init(8, 4);
-      for (int warp = 0; warp < 4; ++warp) shared.handovers[warp].pipe.init(1);
+      shared.control.init(2 * kWarpgroup, kWarpgroup);
+      for (int warp = 0; warp < 4; ++warp) shared.handovers[warp].pipe.init(32, 32);
     }
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {

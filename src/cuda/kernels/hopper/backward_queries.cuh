@@ -105,7 +105,7 @@ struct BackwardQueries {
 
   static HEEDFUL_DEVICE void run(const Params& params) {
     auto& shared = shared_memory<Shared>();
-    if (thread_index() == 0) shared.control.init(8);
+    if (thread_index() == 0) shared.control.init(2 * kWarpgroup);
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {
           if (warp == 0) load(params, shared);

@@ -288,7 +288,7 @@ struct Forward {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
       prefetch_tensor_maps(params.q, params.k, params.v);
-      shared.control.init(4 * kWarpgroups);
+      shared.control.init(kWarpgroups * kWarpgroup);
     }
     split_roles<kWarpgroups, Config::kHelperRegisters>(
         [&](int warp) {

@@ -30,12 +30,12 @@ struct KeyStream {
     Step steps[Config::kStages];  // each travels with its keys
     Rows bias_rows;               // of the loader's item, since it has no registers for them
 
-    HEEDFUL_DEVICE void init(int computing_warps) {
-      queue.init(computing_warps + 1);
-      queries.init(computing_warps);
-      keys.init(computing_warps);
-      values.init(computing_warps);
-      bias.init(computing_warps);
+    HEEDFUL_DEVICE void init(int computing_threads) {
+      queue.init(computing_threads + 32);
+      queries.init(computing_threads);
+      keys.init(computing_threads);
+      values.init(computing_threads);
+      bias.init(computing_threads);
     }
   };
 

@@ -78,7 +78,7 @@ class Outlet {
       carrier.queue.init(1);
       mbarrier_init(carrier.vacant, 1);
       mbarrier_init(carrier.loaded, 1);
-      mbarrier_init(carrier.used, kSumThreads / 32);
+      mbarrier_init(carrier.used, kSumThreads);
     }
   }
 
@@ -200,7 +200,7 @@ class Outlet {
     // Lets the carrier have the round that ended last, if it does not yet. The copy engine serves in order,
     // so this is best put off until the next loads are under way.
     HEEDFUL_DEVICE void hand_over() {
-      if (holds_) arrive_as_warp(outlet_.carriers_[position_.stage() ^ 1].used);
+      if (holds_) mbarrier_arrive(outlet_.carriers_[position_.stage() ^ 1].used);
       holds_ = false;
     }
 

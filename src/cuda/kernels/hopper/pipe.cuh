@@ -17,27 +17,22 @@ HEEDFUL_DEVICE T uniform(T value) {
 
 HEEDFUL_DEVICE Range uniform(Range range) { return {uniform(range.begin), uniform(range.end)}; }
 
-// Once for the warp, after all its lanes are done with what the barrier guards.
-HEEDFUL_DEVICE void arrive_as_warp(Mbarrier& barrier) {
-  sync_warp();
-  if (elect_one()) mbarrier_arrive(barrier);
-}
-
 // Each side counts its own uses, from 0.
 template <int kStages>
 struct Pipe {
   Mbarrier filled[kStages];   // the writer and its copies arrive; readers wait
-  Mbarrier emptied[kStages];  // each reading warp arrives; the writer waits
+  Mbarrier emptied[kStages];  // each reading thread arrives; the writer waits
 
   HEEDFUL_DEVICE static uint32_t stage(uint32_t use) { return use % kStages; }
   HEEDFUL_DEVICE static uint32_t parity(uint32_t use) { return use / kStages % 2; }
   // Wraps with the parity, since a count can pass 2^32 and kStages need not divide that.
   HEEDFUL_DEVICE static uint32_t after(uint32_t use) { return use == 2 * kStages - 1 ? 0 : use + 1; }
 
-  HEEDFUL_DEVICE void init(int reading_warps) {
+  // Counts threads. One arrival for a whole warp would be no faster, and racecheck could not follow it.
+  HEEDFUL_DEVICE void init(int readers, int writers = 1) {
     for (int n = 0; n < kStages; ++n) {
-      mbarrier_init(filled[n], 1);
-      mbarrier_init(emptied[n], reading_warps);
+      mbarrier_init(filled[n], writers);
+      mbarrier_init(emptied[n], readers);
     }
   }
 
@@ -52,7 +47,7 @@ struct Pipe {
   // For a stage that the warp has already waited for. ptxas hoists a wgmma wait above any arithmetic in its
   // basic block, which would undo their overlap; this loop of one turn ends the block.
   HEEDFUL_DEVICE void end_basic_block(uint32_t use) { wait(use); }
-  HEEDFUL_DEVICE void release(uint32_t use) { arrive_as_warp(emptied[stage(use)]); }
+  HEEDFUL_DEVICE void release(uint32_t use) { mbarrier_arrive(emptied[stage(use)]); }
 };
 
 // One side's place in a Pipe.

@@ -46,12 +46,12 @@ struct QueryStream {
     Pipe<Config::kStages> queries;
     Pipe<1> bias;
 
-    HEEDFUL_DEVICE void init(int computing_warps, int bias_warps) {
-      queue.init(computing_warps + 1);
-      keys.init(computing_warps);
-      values.init(computing_warps);
-      queries.init(computing_warps);
-      bias.init(bias_warps);
+    HEEDFUL_DEVICE void init(int computing_threads, int bias_threads) {
+      queue.init(computing_threads + 32);
+      keys.init(computing_threads);
+      values.init(computing_threads);
+      queries.init(computing_threads);
+      bias.init(bias_threads);
     }
   };
 

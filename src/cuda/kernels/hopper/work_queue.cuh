@@ -13,9 +13,9 @@ using Item = Cursor<kQueueDepth>;
 template <class Entry>
 class WorkQueue {
  public:
-  HEEDFUL_DEVICE void init(int reading_warps) {
-    pipe_.init(reading_warps);
-    mbarrier_init(wanted_, 1);
+  HEEDFUL_DEVICE void init(int readers) {
+    pipe_.init(readers, 32);
+    mbarrier_init(wanted_, 32);
   }
 
   HEEDFUL_DEVICE const Entry& wait(Item position) {
@@ -27,7 +27,7 @@ class WorkQueue {
 
   // The loading warp calls this once an item. A ticket drawn long before its turn would unbalance the end,
   // and hold up the items that depend on it.
-  HEEDFUL_DEVICE void want_next() { arrive_as_warp(wanted_); }
+  HEEDFUL_DEVICE void want_next() { mbarrier_arrive(wanted_); }
 
   // kOwnFirst saves the first draw; it is for kernels whose items never wait for each other.
   // complete(entry) fills in the rest of an entry.
@@ -44,7 +44,7 @@ class WorkQueue {
       own = false;
       sync_warp();
       const bool done = work.heads == 0;
-      arrive_as_warp(filled);
+      mbarrier_arrive(filled);
       if (done) return;
       mbarrier_wait(wanted_, position % 2);
     }
