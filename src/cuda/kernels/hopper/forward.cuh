@@ -91,14 +91,13 @@ struct Forward {
       bool accumulate = false;
       for (;; value_use.advance()) {
         const bool first = (step_.flags() & kLastStep) != 0;
-        const Item earlier_item = item_;
         const Softmax earlier_softmax = softmax_;
         if (first) {
           item_.advance();
           query_use_.advance();
           guesses = false;
           if (!begin_item()) {
-            item_ = earlier_item;
+            item_ = item_.previous();
             break;
           }
         }
@@ -135,13 +134,13 @@ struct Forward {
         }
 
         if (first) {
-          write_results(earlier_item, earlier_softmax);
+          write_results(item_.previous(), earlier_softmax);
         } else {
           rescale.apply(out_);
         }
         if (!guesses) turns.take();
         take_weights(exponent);
-        if (first) send_results(earlier_item);
+        if (first) send_results(item_.previous());
         if (!guesses || Config::kLongTurns) turns.pass();
         // Scores that have just grown may well grow again, as they do under ALiBi.
         guesses = Config::kGuesses && (first || !rescale.needed) && softmax_.can_guess();

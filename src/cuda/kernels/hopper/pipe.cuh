@@ -56,6 +56,11 @@ class Cursor {
  public:
   HEEDFUL_DEVICE operator uint32_t() const { return use_; }  // NOLINT(google-explicit-constructor)
   HEEDFUL_DEVICE uint32_t stage() const { return Pipe<kStages>::stage(use_); }
+  HEEDFUL_DEVICE Cursor previous() const {
+    Cursor cursor;
+    cursor.use_ = use_ == 0 ? 2 * kStages - 1 : use_ - 1;
+    return cursor;
+  }
   HEEDFUL_DEVICE void advance() { use_ = Pipe<kStages>::after(use_); }
 
  private:
