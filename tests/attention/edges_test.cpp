@@ -72,9 +72,9 @@ std::vector<std::string> covering_rows() {
     }
     ++option;
   }
-  rows.insert(rows.end(),
-              {"dtype=fp16 D=64", "D=128 causal=1 Hk=1", "D=128 causal=1 Hk=1 page=16 kv_lengths=random",
-               "dtype=fp32 D=37 Dv=20 causal=1 bias=B,1,1,S layout=odd"});
+  rows.insert(rows.end(), {"dtype=fp16 D=64", "D=128 causal=1 Hk=1", "D=192 Dv=128 causal=1 Hk=1",
+                           "D=128 causal=1 Hk=1 page=16 kv_lengths=random",
+                           "dtype=fp32 D=37 Dv=20 causal=1 bias=B,1,1,S layout=odd"});
   return rows;
 }
 

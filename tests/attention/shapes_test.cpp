@@ -89,6 +89,16 @@ TEST_F(Shapes, ManyHeadsShareTheWorkspace) {
   }
 }
 
+// Hopper sends the gradient of such queries in two parts, and has no register to spare.
+TEST_F(Shapes, KeysMayBeWiderThanValues) {
+  for (const char* words :
+       {"D=192 Dv=128 deterministic=1 fp32=d_q,d_k,d_v",
+        "D=192 Dv=128 deterministic=1 fp32=d_q,d_k,d_v shift=15", "dtype=fp16 D=136 Dv=8 left=150",
+        "D=168 Dv=72 causal=1 q_packed=random kv_packed=random sinks=H d_lse=1"}) {
+    expect_right(text("B=2 T=330 S=400 Hk=2 H=", on_gpu() && !on_emulator() ? 64 : 4, " ", words));
+  }
+}
+
 TEST_F(Shapes, FewQueriesReadLongCaches) {
   for (const char* words :
        {"T=1 H=8 Hk=2", "T=4 H=4 Hk=1 causal=1 page=16", "T=1 H=16 Hk=1 left=700 sinks=H page=5"}) {

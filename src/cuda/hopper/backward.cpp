@@ -50,7 +50,7 @@ void take_sums(Call& call, BackwardParams& params, const BackwardTiles& tiles, c
   }
   const Range shared = shared_key_entries(problem, planned, policy);
   const int floats = (round_up(problem.head_dim, 16) + round_up(problem.value_dim, 16)) * tiles.key_tile;
-  scratch.key_states = call.take<SumState>(int64_t{shared.size()} * kKeySumsPerTile);
+  scratch.key_states = call.take<SumState>(shared.size());
   scratch.key_sums = call.take<float>(int64_t{shared.size()} * floats);
   scratch.first_key_entry = shared.begin;
   scratch.key_entries = shared.size();
@@ -97,7 +97,8 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
   if (!wanted) return;
 
   const Gradients& to = params.gradients;
-  const bool writes_tiles = takes_tiles(to.d_q) && takes_tiles(to.d_k) && takes_tiles(to.d_v);
+  const bool writes_tiles =
+      !is_crowded(problem) && takes_tiles(to.d_q) && takes_tiles(to.d_k) && takes_tiles(to.d_v);
   if (writes_tiles) {
     params.d_q = row_map(launcher, to.d_q, problem.head_dim, tiles.query_tile);
     params.d_k = row_map(launcher, to.d_k, problem.head_dim, tiles.key_tile);

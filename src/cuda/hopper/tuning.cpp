@@ -35,6 +35,10 @@ bool has_heavy_options(const Problem& problem) {
          (problem.bias.given() && !bias_is_tiled(problem));
 }
 
+bool can_seed_scores(const Problem& problem) {
+  return !problem.modifiers.change_slope() && problem.scale > 1e-20 && problem.scale < 1e20;
+}
+
 int shared_bytes(const Problem& problem, const KeyStreamTiles& tiles, int bytes_of_queries) {
   const int keys =
       tile_bytes(tiles.key_tile, problem.head_dim) + tile_bytes(tiles.key_tile, problem.value_dim);
@@ -71,6 +75,15 @@ void choose_guesses(const Problem& problem, KeyStreamTiles& tiles, int fragment_
 }
 
 }  // namespace
+
+bool is_wide(const Problem& problem) {
+  if (widest(problem) <= 128) return false;
+  // One kernel still fits head size 192, unless an option wants registers or shared memory.
+  bool fits = problem.head_dim <= 192 && problem.value_dim <= 128 && !has_heavy_options(problem) &&
+              !problem.bias.given() && !problem.modifiers.any() && can_seed_scores(problem);
+  let_sweep_change("backward.fused", fits);
+  return !fits;
+}
 
 KeyStreamTiles choose_forward_tiles(const Problem& problem, bool can_write_tiles) {
   KeyStreamTiles tiles;
@@ -145,7 +158,7 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   if (widest(problem) <= 64 && !problem.modifiers.change_slope() && !has_heavy_options(problem))
     tiles.query_tile = 128;
   let_sweep_change("backward.query_tile", tiles.query_tile);
-  tiles.seeds_scores = !problem.modifiers.change_slope() && problem.scale > 1e-20 && problem.scale < 1e20;
+  tiles.seeds_scores = can_seed_scores(problem);
 
   // What shared memory is left goes to these, in the order of their worth.
   const auto grow = [&](auto& choice, auto to) {
@@ -155,7 +168,7 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   bool short_items = problem.queries.typical <= 2048;  // these need their next keys early
   let_sweep_change("backward.short_items", short_items);
   if (short_items) grow(tiles.key_stages, 2);
-  grow(tiles.statistics_tile, tiles.seeds_scores && problem.dropout.threshold == 0);
+  grow(tiles.statistics_tile, tiles.seeds_scores && problem.dropout.threshold == 0 && !is_crowded(problem));
   let_sweep_change("backward.statistics_tile", tiles.statistics_tile);
   grow(tiles.key_stages, 2);
   if (tiles.query_tile == 64) grow(tiles.stages, 3);

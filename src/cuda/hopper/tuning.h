@@ -41,7 +41,9 @@ inline bool is_sparse(const Problem& problem) {
 }
 
 // Whether the backward pass takes a kernel for dQ and another for dK and dV.
-inline bool is_wide(const Problem& problem) { return greater(problem.head_dim, problem.value_dim) > 128; }
+bool is_wide(const Problem& problem);
+// Whether it takes one kernel, which has no register or shared memory to spare.
+inline bool is_crowded(const Problem& problem) { return problem.head_dim > 128 && !is_wide(problem); }
 
 KeyStreamTiles choose_query_gradient_tiles(const Problem& problem);
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem);

@@ -1,5 +1,5 @@
-// The backward pass for head sizes up to 128. An item is a tile of 128 keys, for some query heads of their
-// group; each of two computing warpgroups keeps dK and dV of 64 keys in registers.
+// The backward pass for head sizes up to 192, and value sizes up to 128. An item is a tile of 128 keys, for
+// some query heads of their group; each of two computing warpgroups keeps dK and dV of 64 keys in registers.
 //
 // Scores are computed transposed, so that the weights and their gradients feed dV and dK from registers. The
 // gradients also go through shared memory into this tile's part of dQ, which joins a shared sum.
@@ -25,6 +25,8 @@ struct Backward {
   // The warpgroups split dQ by rows if it has 128, and else by columns.
   static constexpr bool kSplitRows = Config::kQueryTile == 128;
   static constexpr int kQueryCount = Rounds::kQueryCount;
+  // dK and dV then leave 40 registers for other products, which therefore come in parts.
+  static constexpr bool kCrowded = Config::kHeadDim > 128;
 
   struct Shared {
     typename Stream::Tiles tiles;
@@ -71,12 +73,14 @@ struct Backward {
 
     HEEDFUL_DEVICE void take_steps(const Work& work) {
       step_.begin_item();
-      control_.values.wait(key_use_.values);
-      control_.keys.wait(key_use_.keys);
+      control_.values.wait(key_use_);
+      control_.keys.wait(key_use_);
       for (uint32_t flags = 0; (flags & kLastStep) == 0;) {
         flags = uniform(step_.flags());
         if (Stream::kMarksIdle && (flags & kIdle << warp_ / 4) != 0) {
           take_idle_step(work, flags);
+        } else if constexpr (kCrowded) {
+          take_crowded_step(work, flags);
         } else {
           take_step(work, flags);
         }
@@ -95,7 +99,7 @@ struct Backward {
       float gradients[kScoreCount];
       step_.seed_scores(weights);
       step_.seed_gradients(gradients);
-      multiply_rows<kType>(weights, shared_.tiles.k[key_use_.keys.stage()], first_row, q, Step::kSeedsScores);
+      multiply_rows<kType>(weights, shared_.tiles.k[key_use_.stage()], first_row, q, Step::kSeedsScores);
       multiply_rows<kType>(gradients, shared_.tiles.v, first_row, d_out, Step::kSeedsGradients);
       outlet_.hand_over();
       step_.read_tables(work);
@@ -114,20 +118,10 @@ struct Backward {
         pack_operands<kType>(packed_weights, weights);
         multiply<kType>(d_v_, packed_weights, d_out, accumulate);
         pack_operands<kType>(packed_gradients, gradients);
-        share_gradients(packed_gradients, {0, Config::kQueryTile}, flags);
+        release_values(flags);
+        share_gradients(packed_gradients, {0, Config::kQueryTile});
       } else {
-        // Each piece of dV runs while the next is exponentiated.
-        constexpr int kPiece = Config::kQueryTile / Config::kValuePieces;
-        HEEDFUL_UNROLL
-        for (int query = 0; query < Config::kQueryTile; query += kPiece) {
-          step_.take_weights(weights, packed_weights, query / 2, (query + kPiece) / 2);
-          multiply<kType>(d_v_, packed_weights, d_out, accumulate, {query, query + kPiece});
-          if (query == 0) finish<1>(gradients);
-          HEEDFUL_UNROLL
-          for (int i = query / 2; i < (query + kPiece) / 2; ++i) gradients[i] *= weights[i];
-          pack_operands<kType>(packed_gradients, gradients, query / 2, (query + kPiece) / 2);
-          share_gradients(packed_gradients, {query, query + kPiece}, flags);
-        }
+        take_pieces<0, kScoreCount>(weights, gradients, packed_weights, packed_gradients, flags);
       }
       // dK has no need of the other warpgroup: a part of it covers the barrier, and the rest dQ's way out.
       constexpr int kBefore = 32;
@@ -136,6 +130,60 @@ struct Backward {
           work, flags,
           [&] { multiply<kType>(d_k_, packed_gradients, q, true, {kBefore, Config::kQueryTile}); },
           packed_weights, packed_gradients);
+    }
+
+    // The parts of v.d_out grow as the weights give up registers. dK reads the gradients from shared memory.
+    HEEDFUL_DEVICE void take_crowded_step(const Work& work, uint32_t flags) {
+      const int first_row = warp_ / 4 * 64;
+      const auto& q = shared_.tiles.q[query_use_.stage()];
+      const auto& d_out = shared_.tiles.d_out[query_use_.stage()];
+      const auto issue_gradients = [&](auto& part, int query) {
+        multiply_rows<kType>(part, shared_.tiles.v, first_row + hidden_zero(flags, query / 16), d_out, true,
+                             {0, Config::kValueDim}, query);
+      };
+      float weights[kScoreCount];
+      float gradients[kScoreCount];
+      step_.seed_scores(weights);
+      step_.seed_gradients(part_of<0, 8>(gradients), 0);
+      multiply_rows<kType>(weights, shared_.tiles.k[key_use_.stage()], first_row, q, true);
+      issue_gradients(part_of<0, 8>(gradients), 0);
+      outlet_.hand_over();
+      finish<1>(weights);
+      step_.take_scores(weights, work, shared_.tiles, bias_use_);
+
+      Operands packed_weights;
+      Operands packed_gradients;
+      take_pieces<0, 8>(weights, gradients, packed_weights, packed_gradients, flags);
+      step_.seed_gradients(part_of<8, 16>(gradients), 16);
+      issue_gradients(part_of<8, 16>(gradients), 16);
+      take_pieces<8, 16>(weights, gradients, packed_weights, packed_gradients, flags);
+      step_.seed_gradients(part_of<16, 32>(gradients), 32);
+      issue_gradients(part_of<16, 32>(gradients), 32);
+      take_pieces<16, 32>(weights, gradients, packed_weights, packed_gradients, flags);
+      end_crowded_step<1>(work, flags, [&](Range queries) {
+        multiply<kType>(d_k_, shared_.score_gradients, first_row, q, (flags & kFirstStep) == 0, queries);
+      });
+    }
+
+    // Without dropout: takes elements [kBegin, kEnd) from scores to dV and to their gradients, while the
+    // latest product still gives them v.d_out. Each piece of dV runs while the next is exponentiated.
+    template <int kBegin, int kEnd>
+    HEEDFUL_DEVICE void take_pieces(float (&weights)[kScoreCount], float (&gradients)[kScoreCount],
+                                    Operands& packed_weights, Operands& packed_gradients, uint32_t flags) {
+      constexpr int kPiece = kScoreCount / Config::kValuePieces;
+      HEEDFUL_UNROLL
+      for (int first = kBegin; first < kEnd; first += kPiece) {
+        const Range queries{2 * first, 2 * (first + kPiece)};
+        step_.take_weights(weights, packed_weights, first, first + kPiece);
+        multiply<kType>(d_v_, packed_weights, shared_.tiles.d_out[query_use_.stage()],
+                        (flags & kFirstStep) == 0, queries);
+        if (first == kBegin) finish<1>(part_of<kBegin, kEnd>(gradients));
+        HEEDFUL_UNROLL
+        for (int i = first; i < first + kPiece; ++i) gradients[i] *= weights[i];
+        pack_operands<kType>(packed_gradients, gradients, first, first + kPiece);
+        if (first == kBegin && kEnd == kScoreCount) release_values(flags);
+        share_gradients(packed_gradients, queries);
+      }
     }
 
     // The warpgroup's keys are all hidden, so it only has its share of dQ to compute.
@@ -150,8 +198,13 @@ struct Backward {
         control_.bias.release(bias_use_);
         bias_use_.advance();
       }
-      share_gradients({}, {0, Config::kQueryTile}, flags);
-      end_step<0>(work, flags, [] {});
+      release_values(flags);
+      share_gradients({}, {0, Config::kQueryTile});
+      if constexpr (kCrowded) {
+        end_crowded_step<0>(work, flags, [](Range) {});
+      } else {
+        end_step<0>(work, flags, [] {});
+      }
     }
 
     // Computes dQ and sends it on its way. issue_rest() commits kRest more products, which `operands` feed.
@@ -162,7 +215,7 @@ struct Backward {
       barrier_sync(kGradientsWritten, 2 * kWarpgroup);
       float d_q[kQueryCount];
       multiply_columns<kType>(d_q, shared_.score_gradients, kSplitRows ? warp_ / 4 * 64 : 0,
-                              shared_.tiles.k[key_use_.keys.stage()], first_query_column());
+                              shared_.tiles.k[key_use_.stage()], first_query_column());
       const bool last = (flags & kLastStep) != 0;
       const Duty duty = duty_in(flags, kQueryDutyShift);
       const Place<true> place = step_.place(work);
@@ -174,17 +227,52 @@ struct Backward {
 
       finish<kRest>(d_q);
       mbarrier_arrive(shared_.gradients_read);
-      if (last) control_.keys.release(key_use_.keys);
+      if (last) control_.keys.release(key_use_);
       write_query_gradient(place, d_q, duty);
       if constexpr (kRest > 0) finish<0>(d_v_, d_k_, operands...);
       control_.queries.release(use);
       if (last) outlet_.hand_over();
     }
 
+    // The same in two parts: a panel, and a half of the third. issue_rest(queries) follows each.
+    template <int kRest, class IssueRest>
+    HEEDFUL_DEVICE void end_crowded_step(const Work& work, uint32_t flags, IssueRest issue_rest) {
+      constexpr int kPanel = kPanelColumns / 2;
+      const auto& k = shared_.tiles.k[key_use_.stage()];
+      float d_q[kQueryCount];
+      fence_shared_for_async();
+      barrier_sync(kGradientsWritten, 2 * kWarpgroup);
+      multiply_columns<kType>(part_of<0, kPanel>(d_q), shared_.score_gradients, 0, k, crowded_column(0));
+      issue_rest({0, 32});
+      finish<kRest>(part_of<0, kPanel>(d_q));
+      write_query_part<0, Stage::kFloats>(work, d_q, flags);
+      outlet_.hand_over();
+
+      multiply_columns<kType>(part_of<kPanel, kQueryCount>(d_q), shared_.score_gradients,
+                              hidden_zero(flags, 3), k, crowded_column(kPanel));
+      issue_rest({32, Config::kQueryTile});
+      finish<kRest>(part_of<kPanel, kQueryCount>(d_q));
+      const bool last = (flags & kLastStep) != 0;
+      if (last) control_.keys.release(key_use_);
+      write_query_part<Stage::kFloats, kQueryCount>(work, d_q, flags);
+      if constexpr (kRest > 0) finish<0>(d_v_, d_k_);
+      mbarrier_arrive(shared_.gradients_read);
+      control_.queries.release(query_use_);
+      query_use_.advance();
+      if (last) {
+        outlet_.hand_over();
+      } else {
+        step_.begin(query_use_);
+      }
+    }
+
     // After v.d_out is done.
-    HEEDFUL_DEVICE void share_gradients(const Operands& gradients, Range queries, uint32_t flags) {
+    HEEDFUL_DEVICE void release_values(uint32_t flags) {
+      if ((flags & kLastStep) != 0) control_.values.release(key_use_);
+    }
+
+    HEEDFUL_DEVICE void share_gradients(const Operands& gradients, Range queries) {
       if (queries.begin == 0) {
-        if ((flags & kLastStep) != 0) control_.values.release(key_use_.values);
         mbarrier_wait(shared_.gradients_read, gradients_parity_);
         gradients_parity_ ^= 1;
       }
@@ -193,25 +281,51 @@ struct Backward {
 
     HEEDFUL_DEVICE int first_query_column() const { return kSplitRows ? 0 : warp_ / 4 * 2 * kQueryCount; }
 
+    HEEDFUL_DEVICE int first_query_row() const { return 16 * (kSplitRows ? warp_ : warp_ % 4); }
+
     HEEDFUL_DEVICE void write_query_gradient(const Place<true>& place, float (&d_q)[kQueryCount], Duty duty) {
       if (duty != Duty::kNone) outlet_.exchange(d_q, duty == Duty::kTake);
       if (duty == Duty::kGive) return;
-      const int first_row = 16 * (kSplitRows ? warp_ : warp_ % 4);
-      const float factors[2] = {params_.constants.scale, params_.constants.scale};
       if constexpr (Config::kWritesTiles) {
         outlet_.begin_round(false);
-        store_scaled<kType>(outlet_.stage().template as<typename Stream::QueryTile>(), first_row,
-                            first_query_column(), d_q, factors);
+        store_scaled<kType>(outlet_.stage().template as<typename Stream::QueryTile>(), first_query_row(),
+                            first_query_column(), d_q, {params_.constants.scale, params_.constants.scale});
         outlet_.end_round();
       } else {
-        const View& to = params_.gradients.d_q;
-        const Sequence& sequence = place.sequence;
-        const int32_t query = place.first_query + first_row;
-        store_rows<Config::kGradientType>(
-            to, to.offset(sequence.batch, place.head, sequence.q_first_row + query) + first_query_column(),
-            to.given() ? sequence.q_length - query : 0, Config::kHeadDim - first_query_column(), d_q,
-            factors);
+        store_query_rows(place, first_query_column(), d_q);
       }
+    }
+
+    // Where the 16 columns from element i of a crowded dQ lie.
+    HEEDFUL_DEVICE int crowded_column(int i) const {
+      constexpr int kPanel = kPanelColumns / 2;
+      return 2 * (i < kPanel ? warp_ / 4 * kPanel + i : kPanel + warp_ / 4 * (kQueryCount - kPanel) + i);
+    }
+
+    template <int kBegin, int kEnd>
+    HEEDFUL_DEVICE void write_query_part(const Work& work, float (&d_q)[kQueryCount], uint32_t flags) {
+      const Duty duty = duty_in(flags, kQueryDutyShift);
+      if (duty != Duty::kNone) outlet_.exchange(part_of<kBegin, kEnd>(d_q), duty == Duty::kTake);
+      if (duty == Duty::kGive) return;
+      HEEDFUL_UNROLL
+      for (int first = kBegin; first < kEnd; first += 8) {
+        float run[8];
+        HEEDFUL_UNROLL
+        for (int i = 0; i < 8; ++i) run[i] = d_q[first + i];
+        store_query_rows(step_.place(work), crowded_column(first), run);
+      }
+    }
+
+    template <int kCount>
+    HEEDFUL_DEVICE void store_query_rows(const Place<true>& place, int column,
+                                         const float (&x)[kCount]) const {
+      const View& to = params_.gradients.d_q;
+      const Sequence& sequence = place.sequence;
+      const int32_t query = place.first_query + first_query_row();
+      store_rows<Config::kGradientType>(
+          to, to.offset(sequence.batch, place.head, sequence.q_first_row + query) + column,
+          to.given() ? sequence.q_length - query : 0, Config::kHeadDim - column, x,
+          {params_.constants.scale, params_.constants.scale});
     }
 
     HEEDFUL_DEVICE void write_key_gradients(const Work& work, Duty duty) {
@@ -275,7 +389,7 @@ struct Backward {
           } else {
             Stage& stage = shared.stages[warp - 2];
             shared.outlet.carry(warp - 2, shared_address(&stage), [&](const Outlet::Results& results) {
-              Rounds::write(params, stage, results);
+              if constexpr (Config::kWritesTiles) Rounds::write(params, stage, results);
             });
           }
         },

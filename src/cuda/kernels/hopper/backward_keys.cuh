@@ -59,14 +59,14 @@ struct BackwardKeys {
         control.queries.release(query_use);
         query_use.advance();
       } else {
-        control.keys.wait(key_use.keys);
-        control.values.wait(key_use.values);
+        control.keys.wait(key_use);
+        control.values.wait(key_use);
         for (bool last = false; !last; query_use.advance()) {
-          last = (take_step(work, key_use.keys.stage(), query_use, sum) & kLastStep) != 0;
+          last = (take_step(work, key_use.stage(), query_use, sum) & kLastStep) != 0;
           control.queries.release(query_use);
         }
-        control.keys.release(key_use.keys);
-        control.values.release(key_use.values);
+        control.keys.release(key_use);
+        control.values.release(key_use);
         key_use.advance();
       }
       // If a group's heads are shared out, each unit has a head of its own to write to.

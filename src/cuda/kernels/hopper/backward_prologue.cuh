@@ -136,8 +136,8 @@ struct BackwardPrologue {
     const BackwardScratch& scratch = params.scratch;
     const bool planned = schedule.planned != nullptr;
     if (!planned && block_index() == 0 && thread_index() == 0) *schedule.next_ticket = 0;
-    for (int64_t n = int64_t{block_index()} * kThreads + thread_index();
-         n < int64_t{scratch.key_entries} * kKeySumsPerTile; n += int64_t{block_count()} * kThreads) {
+    for (int64_t n = int64_t{block_index()} * kThreads + thread_index(); n < scratch.key_entries;
+         n += int64_t{block_count()} * kThreads) {
       scratch.key_states[n] = {};
     }
 
@@ -169,7 +169,7 @@ struct BackwardPrologue {
     }
     if (contributors == 0) clear_query_gradient(params, sequence, head, queries);
     if (lane() != 0) return;
-    scratch.query_states[entry] = {0, 0, contributors, huge ? kHugeLse | kOnEdge : 0};
+    scratch.query_states[entry] = {contributors, huge ? kHugeLse | kOnEdge : 0, 0, {}};
   }
 };
 

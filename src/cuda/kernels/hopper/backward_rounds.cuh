@@ -23,9 +23,10 @@ class BackwardRounds {
   static constexpr int kKeyCount = KeyTile::kColumns / 2;
   static constexpr int kValueCount = ValueTile::kColumns / 2;
   static constexpr int kQueryCount = query_sum_floats(Config::kQueryTile, Config::kHeadDim);
-  static_assert(Config::kKeyTile == 128 && kQueryCount <= kRoundFloats);
 
   using Stage = OutletStage<outlet_stage_bytes(greater(Config::kHeadDim, Config::kValueDim))>;
+  static_assert(Config::kKeyTile == 128 &&
+                ceil_div(kValueCount, Stage::kFloats) + ceil_div(kKeyCount, Stage::kFloats) <= kMostRounds);
   struct BothTiles {
     ValueTile d_v;
     KeyTile d_k;
@@ -49,7 +50,7 @@ class BackwardRounds {
     if (keys_.contributors == 1) return duties;
     keys_.rank = !kDrawsRanks
                      ? (work.head - work.kv_head * group) / work.heads * work.query_parts + work.query_part
-                     : Rank::draw(params_.scratch.key_states[key_entry(work) * kKeySumsPerTile]);
+                     : Rank::draw(params_.scratch.key_states[key_entry(work)]);
     return duties | static_cast<uint32_t>(keys_.duty()) << kKeyDutyShift;
   }
 
@@ -122,9 +123,14 @@ class BackwardRounds {
     const BackwardScratch& scratch = params_.scratch;
     if (queries_.duty() != Duty::kNone) {
       const uint32_t place = static_cast<uint32_t>(step.entry) % static_cast<uint32_t>(scratch.ring_entries);
-      outlet_.announce(position_, scratch.query_sums + int64_t{place} * (kQueryCount * kSumThreads),
-                       kQueryCount, scratch.query_states[step.entry], queries_, Config::kDeterministic,
-                       queries_.rank == 0 ? earlier_in_ring(step.entry) : nullptr);
+      float* sum = scratch.query_sums + int64_t{place} * (kQueryCount * kSumThreads);
+      const SumState* earlier = queries_.rank == 0 ? earlier_in_ring(step.entry) : nullptr;
+      HEEDFUL_UNROLL
+      for (int done = 0; done < kQueryCount; done += Stage::kFloats) {
+        outlet_.announce(position_, sum + done * kSumThreads, lesser(Stage::kFloats, kQueryCount - done),
+                         scratch.query_states[step.entry], done / Stage::kFloats, queries_,
+                         Config::kDeterministic, earlier);
+      }
     }
     if (!Config::kWritesTiles || queries_.duty() == Duty::kGive) return;
     const Sequence& sequence = work.sequence;
@@ -137,13 +143,13 @@ class BackwardRounds {
   HEEDFUL_DEVICE void announce_keys(const Work& work) {
     if (keys_.duty() != Duty::kNone) {
       const int64_t entry = key_entry(work);
-      SumState* state = params_.scratch.key_states + entry * kKeySumsPerTile;
+      SumState& state = params_.scratch.key_states[entry];
       float* sum = params_.scratch.key_sums + entry * ((kKeyCount + kValueCount) * kSumThreads);
       HEEDFUL_NO_UNROLL
-      for (int done = 0; done < kValueCount + kKeyCount;) {
+      for (int done = 0, part = 0; done < kValueCount + kKeyCount; ++part) {
         const int floats =
-            lesser(kRoundFloats, (done < kValueCount ? kValueCount : kValueCount + kKeyCount) - done);
-        outlet_.announce(position_, sum + done * kSumThreads, floats, *state++, keys_,
+            lesser(Stage::kFloats, (done < kValueCount ? kValueCount : kValueCount + kKeyCount) - done);
+        outlet_.announce(position_, sum + done * kSumThreads, floats, state, part, keys_,
                          Config::kDeterministic);
         done += floats;
       }

@@ -12,8 +12,6 @@
 
 namespace heedful::cuda::hopper {
 
-constexpr int kRoundFloats = 32;  // for each computing thread
-
 // What a contributor does about the sum.
 enum class Duty : uint32_t { kNone, kGive, kTake };
 
@@ -35,7 +33,8 @@ struct Rank {
 
 template <int kBytes>
 struct alignas(1024) OutletStage {
-  Floats4 parts[kBytes / kSumThreads / sizeof(Floats4)][kSumThreads];
+  static constexpr int kFloats = kBytes / kSumThreads / 4;  // for each computing thread
+  Floats4 parts[kFloats / 4][kSumThreads];
 
   template <class T>
   HEEDFUL_DEVICE T& as() {
@@ -84,18 +83,18 @@ class Outlet {
 
   // ---- For the whole loading warp: these queue a round.
 
-  // `in_order` makes the additions follow the ranks. The first contributor waits until the sum's memory has
-  // been left by `earlier`, if that is given.
-  HEEDFUL_DEVICE void announce(Position& position, float* floats, int count, SumState& state, Rank rank,
-                               bool in_order, const SumState* earlier = nullptr) {
+  // For one `part` of a sum. `in_order` makes the additions follow the ranks. The first contributor waits
+  // until the part's memory has been left by `earlier`, if that is given.
+  HEEDFUL_DEVICE void announce(Position& position, float* floats, int count, SumState& state, int part,
+                               Rank rank, bool in_order, const SumState* earlier = nullptr) {
+    uint32_t* done = state.done + part;
     const bool takes = rank.duty() == Duty::kTake;
     post(position, rank.rank == 0 ? Action::kStore : (takes ? Action::kLoad : Action::kAdd), count,
          [&](Round& round) {
            if (earlier != nullptr) {
-             round.sum = {floats, &state.done, &earlier->done, earlier->contributors};
+             round.sum = {floats, done, earlier->done + part, earlier->contributors};
            } else {
-             round.sum = {floats, &state.done, &state.done,
-                          takes || in_order ? rank.rank : lesser(rank.rank, 1U)};
+             round.sum = {floats, done, done, takes || in_order ? rank.rank : lesser(rank.rank, 1U)};
            }
          });
   }
@@ -169,20 +168,20 @@ class Outlet {
     template <int kCount>
     HEEDFUL_DEVICE void exchange(float (&x)[kCount], bool takes) {
       HEEDFUL_UNROLL
-      for (int first = 0; first < kCount; first += kRoundFloats) {
+      for (int first = 0; first < kCount; first += Stage::kFloats) {
         begin_round(takes);
         Floats4* part = &stage().parts[0][thread_index() - kWarpgroup];
         if (takes) {
           loads_ ^= 1U << position_.stage();
           HEEDFUL_UNROLL
-          for (int i = first; i < lesser(first + kRoundFloats, kCount); i += 4, part += kSumThreads) {
+          for (int i = first; i < lesser(first + Stage::kFloats, kCount); i += 4, part += kSumThreads) {
             const Floats4 others = *part;
             HEEDFUL_UNROLL
             for (int n = 0; n < 4; ++n) x[i + n] += others.value[n];
           }
         } else {
           HEEDFUL_UNROLL
-          for (int i = first; i < lesser(first + kRoundFloats, kCount); i += 4, part += kSumThreads) {
+          for (int i = first; i < lesser(first + Stage::kFloats, kCount); i += 4, part += kSumThreads) {
             *part = {{x[i], x[i + 1], x[i + 2], x[i + 3]}};
           }
         }

@@ -36,12 +36,14 @@ struct ForwardParams {
   Schedule schedule;
 };
 
+constexpr int kMostRounds = 7;  // of the Outlet, that a sum takes
+
 // A tile that several items add to.
 struct alignas(16) SumState {
-  uint32_t arrived;
-  uint32_t done;
   uint32_t contributors;  // of a query tile: the key tiles that it shares a step with
   uint32_t flags;         // of a query tile: for each of its steps
+  uint32_t arrived;
+  uint32_t done[kMostRounds];
 };
 
 // For each query of a tile: -lse, in the unit that BackwardParams::lse_factor gives, and -delta.
@@ -77,19 +79,19 @@ using Statistics = typename Either<Config::kStatisticsTile, StatisticsTile<Confi
 
 constexpr int kSumThreads = 256;
 
-// A computing thread's share of a tile of dQ. Tiles of 64 rows are split by columns, at most at a panel's
-// end.
+// A computing thread's share of a tile of dQ. Tiles of 64 rows are split by columns: the warpgroups take a
+// panel each while there are two, and halve a panel that is left.
 HEEDFUL_INLINE constexpr int query_sum_floats(int query_tile, int head_dim) {
   if (query_tile == 128) return round_up(head_dim, 16) / 2;
-  return head_dim > kPanelColumns ? kPanelColumns / 2 : round_up(head_dim, 32) / 4;
+  const int paired = head_dim > kPanelColumns ? 2 * kPanelColumns : 0;
+  return (paired + round_up(greater(head_dim - paired, 0), 32)) / 4;
 }
 
-// A stage holds up to 64 columns of a key tile's sums, or a whole tile of results.
+// A stage holds up to 64 columns of a key tile's sums, or a whole tile of results. Heads above 128 leave room
+// for 48 columns only.
 HEEDFUL_INLINE constexpr int outlet_stage_bytes(int widest_head) {
-  return clamped(round_up(widest_head, 16), 32, 64) / 2 * kSumThreads * 4;
+  return clamped(round_up(widest_head, 16), 32, widest_head > 128 ? 48 : 64) / 2 * kSumThreads * 4;
 }
-
-constexpr int kKeySumsPerTile = 4;  // dK and dV, 64 columns at a time
 
 // Arrays with an entry for each head and tile, in the order of tile_entry().
 struct BackwardScratch {

@@ -56,15 +56,7 @@ struct QueryStream {
   };
 
   // A place in the pipes of the keys and the values, which an item uses once if it has work.
-  struct KeyUse {
-    Cursor<Config::kKeyStages> keys;
-    Cursor<1> values;
-
-    HEEDFUL_DEVICE void advance() {
-      keys.advance();
-      values.advance();
-    }
-  };
+  using KeyUse = Cursor<Config::kKeyStages>;
 
   static HEEDFUL_DEVICE Rows key_rows(const View& view, const Work& work) {
     const Sequence& sequence = work.sequence;
@@ -237,10 +229,9 @@ struct QueryStream {
     };
     // In the order in which their stages come free.
     if constexpr (Config::kKeyStages == 1)
-      load_tile(tiles.v, params.v, params.problem.v, control.values, use.values);
-    load_tile(tiles.k[use.keys.stage()], params.k, params.problem.k, control.keys, use.keys);
-    if constexpr (Config::kKeyStages > 1)
-      load_tile(tiles.v, params.v, params.problem.v, control.values, use.values);
+      load_tile(tiles.v, params.v, params.problem.v, control.values, use);
+    load_tile(tiles.k[use.stage()], params.k, params.problem.k, control.keys, use);
+    if constexpr (Config::kKeyStages > 1) load_tile(tiles.v, params.v, params.problem.v, control.values, use);
     use.advance();
   }
 

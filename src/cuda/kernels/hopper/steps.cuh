@@ -18,6 +18,12 @@ constexpr uint32_t kIdle = 64;  // no query sees the first 64 keys; the next bit
 
 HEEDFUL_DEVICE bool hides(uint32_t flags) { return (flags & (kOnEdge | kPartial)) != 0; }
 
+// One of four zeros that ptxas cannot see through: no flag has bits 12 to 15. Products that share an operand
+// add different ones to its address, or its descriptors would be kept in registers between them.
+HEEDFUL_DEVICE int hidden_zero(uint32_t flags, int which) {
+  return static_cast<int>(flags >> (12 + which) & 1);
+}
+
 template <class Config>
 constexpr bool kIsSparse = Config::kMask || Config::kSegments;
 

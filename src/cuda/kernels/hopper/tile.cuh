@@ -104,16 +104,23 @@ HEEDFUL_DEVICE void pin(uint32_t (&x)[kSteps][4]) {
   for (int i = 0; i < 4 * kSteps; ++i) cuda::pin(x[i / 4][i % 4]);
 }
 
+// Elements [kBegin, kEnd) of a fragment, as one of its own.
+template <int kBegin, int kEnd, int kCount>
+HEEDFUL_DEVICE auto& part_of(float (&x)[kCount]) {
+  static_assert(kBegin < kEnd && kEnd <= kCount);
+  return *reinterpret_cast<float (*)[kEnd - kBegin]>(x + kBegin);
+}
+
 // Each product below is issued and committed as one group. Its registers are the caller's again after
 // finish().
 
-// d = a[first_row : +64] * transpose(b), plus d if `accumulate`. Only `columns` count.
-template <DType kType, class A, class B>
-HEEDFUL_DEVICE void multiply_rows(float (&d)[B::kRows / 2], const A& a, int first_row, const B& b,
-                                  bool accumulate = false, Range columns = {0, A::kColumns}) {
+// d = a[first_row : +64] * transpose(b[b_row : +2 * kCount]), plus d if `accumulate`. Only `columns` count.
+template <DType kType, int kCount, class A, class B>
+HEEDFUL_DEVICE void multiply_rows(float (&d)[kCount], const A& a, int first_row, const B& b,
+                                  bool accumulate = false, Range columns = {0, A::kColumns}, int b_row = 0) {
   static_assert(A::kColumns == B::kColumns);
   const uint32_t from_a = a.descriptor(first_row);
-  const uint32_t from_b = b.descriptor();
+  const uint32_t from_b = b.descriptor(b_row);
   wgmma_fence();
   HEEDFUL_UNROLL
   for (int k = 0; k < A::kColumns; k += 16) {
@@ -139,6 +146,23 @@ HEEDFUL_DEVICE void multiply(float (&d)[B::kColumns / 2], uint32_t (&a)[B::kRows
   for (int k = 0; k < B::kRows; k += 16) {
     if (k < rows.begin || k >= rows.end) continue;
     wgmma<kType, true>(d, a[k / 16], advanced(from_b, B::offset(k, 0)), accumulate || k > 0);
+  }
+  wgmma_commit();
+}
+
+// The same for a[first_row : +64] in shared memory.
+template <DType kType, class A, class B>
+HEEDFUL_DEVICE void multiply(float (&d)[B::kColumns / 2], const A& a, int first_row, const B& b,
+                             bool accumulate, Range rows) {
+  static_assert(A::kColumns == B::kRows);
+  const uint32_t from_a = a.descriptor(first_row);
+  const uint32_t from_b = b.descriptor();
+  if (rows.begin == 0) pin(d);
+  wgmma_fence();
+  HEEDFUL_UNROLL
+  for (int k = rows.begin; k < rows.end; k += 16) {
+    wgmma<kType, false, true>(d, advanced(from_a, A::offset(0, k)), advanced(from_b, B::offset(k, 0)),
+                              accumulate || k > 0);
   }
   wgmma_commit();
 }

@@ -53,6 +53,11 @@ class TransposedStep {
       load(gradients, statistics().minus_deltas);
     }
   }
+  // The same for some of them, from `first_query` of the tile.
+  template <int kPart>
+  HEEDFUL_DEVICE void seed_gradients(float (&gradients)[kPart], int first_query) const {
+    load(gradients, statistics().minus_deltas + first_query);
+  }
 
   HEEDFUL_DEVICE uint32_t flags() const { return step_.flags(); }
   HEEDFUL_DEVICE Place<true> place(const Work& work) const {
@@ -152,9 +157,10 @@ class TransposedStep {
     return pair.value[i % 2];
   }
 
-  HEEDFUL_DEVICE static void load(float (&x)[kCount], const float* values) {
+  template <int kPart>
+  HEEDFUL_DEVICE static void load(float (&x)[kPart], const float* values) {
     HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = of_query(values, i);
+    for (int i = 0; i < kPart; ++i) x[i] = of_query(values, i);
     pin(x);
   }
 
