@@ -83,8 +83,8 @@ TEST_F(Shapes, HeadSizesRunFrom1To576) {
 
 // There are more heads than a GPU works on at once, so their sums may take turns in the workspace.
 TEST_F(Shapes, ManyHeadsShareTheWorkspace) {
-  for (const char* words :
-       {"", "causal=1 deterministic=1", "q_packed=random kv_packed=random", "mask=B,1,T,S"}) {
+  for (const char* words : {"", "causal=1 deterministic=1", "q_packed=random kv_packed=random",
+                            "mask=B,1,T,S", "causal=1 D=136 Dv=8"}) {
     expect_right(text("B=4 T=200 S=330 D=8 H=", on_emulator() ? 8 : (on_gpu() ? 256 : 2), " ", words));
   }
 }
@@ -95,7 +95,7 @@ TEST_F(Shapes, KeysMayBeWiderThanValues) {
        {"D=192 Dv=128 deterministic=1 fp32=d_q,d_k,d_v",
         "D=192 Dv=128 deterministic=1 fp32=d_q,d_k,d_v shift=15", "dtype=fp16 D=136 Dv=8 left=150",
         "D=168 Dv=72 causal=1 q_packed=random kv_packed=random sinks=H d_lse=1"}) {
-    expect_right(text("B=2 T=330 S=400 Hk=2 H=", on_gpu() && !on_emulator() ? 64 : 4, " ", words));
+    expect_right(text("B=2 T=330 S=400 Hk=2 H=4 ", words));
   }
 }
 

@@ -205,7 +205,10 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
   let_sweep_change("backward.fewest_steps", policy.fewest_steps);
   policy.may_cut_tail = !(problem.deterministic && problem.ragged());
   policy.lookahead = 1;
-  policy.tail_waves = is_sparse(problem) ? 2 : 1;
+  // Without a group the tail is not cut, and under a diagonal its longest items take two waves.
+  const bool long_whole_items = problem.group() == 1 && !problem.ragged() && problem.queries.typical > 2048 &&
+                                !tiling.cost(typical_sequence(problem)).is_even();
+  policy.tail_waves = is_sparse(problem) || long_whole_items ? 2 : 1;
   policy.lag_steps = 2;
   // A mask usually leaves out half the steps or more.
   policy.most_average_steps = is_sparse(problem) ? 600 : 300;

@@ -250,11 +250,15 @@ template <class Config, Pass kPass, class OwnHead, class OwnValue, class Scores,
 HEEDFUL_DEVICE void multiply_both(const Block<Config, kPass>& block, const OwnHead& own_head,
                                   const OwnValue& own_value, int stage, Scores& scores, Scores& gradients,
                                   Between between) {
+  // Warps that share a scheduler would otherwise wait for their exchanges at the same time.
+  const bool early = Config::kSlices > 1 && any_lane(block.warp >= 4);
+  if (early) between();
   multiply_rows<Config>(scores, own_head, block.head_tile(stage), 0, block.slice);
-  between();
+  if (!early) between();
   if constexpr (Config::kValueDim > 0) {
-    multiply_rows<Config>(gradients, own_value, block.value_tile(stage), 0, block.slice);
-    block.exchange().sum(scores, gradients);
+    block.exchange().sum(scores, gradients, [&] {
+      multiply_rows<Config>(gradients, own_value, block.value_tile(stage), 0, block.slice);
+    });
   } else {
     block.exchange().sum(scores);
   }

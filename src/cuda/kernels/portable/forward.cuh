@@ -31,10 +31,11 @@ struct Forward {
     Accumulator<Config, Shape::kFragments, Config::kValueDim> out;
 
     own.stream_keys(block, p, [&](WarpScores<Config, false>& warp, bool partial, int stage, auto prefetch) {
-      prefetch();  // while the scores leave it registers
+      if constexpr (Config::kSlices == 1) prefetch();  // while the scores leave it registers
       typename Shape::Scores scores;
       multiply_rows<Config>(scores, q, Shape::head_tile(stage), 0, block.slice);
       block.exchange().sum(scores);
+      if constexpr (Config::kSlices > 1) prefetch();  // while the softmax leaves shared memory idle
       warp.modify_and_hide(scores, partial);
       Softmax::Exponent exponents[Shape::kFragments];
       HEEDFUL_UNROLL

@@ -233,31 +233,54 @@ class SliceExchange {
   HEEDFUL_DEVICE SliceExchange(int offset, int team, int slice)
       : offset_(offset), team_(team), slice_(slice) {}
 
-  template <int kFragments, int kCount, class... More>
-  HEEDFUL_DEVICE void sum(float (&first)[kFragments][kCount], More&... more) const {
+  template <int kFragments, int kCount>
+  HEEDFUL_DEVICE void sum(float (&x)[kFragments][kCount]) const {
     if constexpr (kSlices > 1) {
-      constexpr int kQuads = kFragments * kCount / 4;
-      // With many slices, fewer bytes move if each of them sums only its part and then shows that to all.
-      constexpr bool kDivided = kSlices >= 4 && kQuads % kSlices == 0;
-      constexpr int kArray = kQuads * kSlices * 32;
-      Floats4* const mine = shared_at<Floats4>(offset_) + team_ * (1 + sizeof...(more)) * kArray + lane();
-      publish<kDivided>(first, mine);
-      (publish<kDivided>(more, mine + kArray), ...);
-      barrier_sync(1 + team_, 32 * kSlices);
-      if constexpr (kDivided) {
-        sum_part(first, mine);
-        (sum_part(more, mine + kArray), ...);
-        barrier_sync(1 + team_, 32 * kSlices);
-        gather_parts(first, mine);
-        (gather_parts(more, mine + kArray), ...);
-      } else {
-        sum_all(first, mine);
-        (sum_all(more, mine + kArray), ...);
-      }
+      Floats4* const mine = shared_at<Floats4>(offset_) + team_ * kFloats4<kFragments * kCount> + lane();
+      publish(x, mine);
+      combine(mine, x);
+    }
+  }
+
+  // The first goes on its way while compute_second() runs.
+  template <int kFragments, int kCount, class Compute>
+  HEEDFUL_DEVICE void sum(float (&first)[kFragments][kCount], float (&second)[kFragments][kCount],
+                          Compute compute_second) const {
+    if constexpr (kSlices > 1) {
+      Floats4* const mine = shared_at<Floats4>(offset_) + team_ * 2 * kFloats4<kFragments * kCount> + lane();
+      publish(first, mine);
+      compute_second();
+      publish(second, mine + kFloats4<kFragments * kCount>);
+      combine(mine, first, second);
+    } else {
+      compute_second();
     }
   }
 
  private:
+  // For a thread's kScores: the room that a team's take; and whether each slice sums only its part and then
+  // shows that to all, which moves fewer bytes if there are many slices.
+  template <int kScores>
+  static constexpr int kFloats4 = kScores / 4 * kSlices * 32;
+  template <int kScores>
+  static constexpr bool kDivided = kSlices >= 4 && kScores / 4 % kSlices == 0;
+
+  template <int kFragments, int kCount, class... More>
+  HEEDFUL_DEVICE void combine(Floats4* mine, float (&first)[kFragments][kCount], More&... more) const {
+    constexpr int kArray = kFloats4<kFragments * kCount>;
+    barrier_sync(1 + team_, 32 * kSlices);
+    if constexpr (kDivided<kFragments * kCount>) {
+      sum_part(first, mine);
+      (sum_part(more, mine + kArray), ...);
+      barrier_sync(1 + team_, 32 * kSlices);
+      gather_parts(first, mine);
+      (gather_parts(more, mine + kArray), ...);
+    } else {
+      sum_all(first, mine);
+      (sum_all(more, mine + kArray), ...);
+    }
+  }
+
   // A quad is four of a thread's scores. In shared memory each has a place for every slice.
   template <int kFragments, int kCount>
   static HEEDFUL_DEVICE Floats4 quad(const float (&x)[kFragments][kCount], int n) {
@@ -271,11 +294,12 @@ class SliceExchange {
     for (int j = 0; j < 4; ++j) x[4 * n / kCount][4 * n % kCount + j] = four.value[j];
   }
 
-  template <bool kDivided, int kFragments, int kCount>
+  template <int kFragments, int kCount>
   HEEDFUL_DEVICE void publish(const float (&x)[kFragments][kCount], Floats4* to) const {
     HEEDFUL_UNROLL
     for (int n = 0; n < kFragments * kCount / 4; ++n) {
-      if (!kDivided || n % kSlices != slice_) (to + slice_ * 32)[n * kSlices * 32] = quad(x, n);
+      if (!kDivided<kFragments * kCount> || n % kSlices != slice_)
+        (to + slice_ * 32)[n * kSlices * 32] = quad(x, n);
     }
   }
 
