@@ -37,8 +37,8 @@ Bin make_even_bin(const Policy& policy, const BinLoad& load) {
   const auto in_tail = static_cast<uint32_t>(
       round_up<int64_t>(ceil_div<int64_t>(left, load.tiles) * bulk.heads_per_unit, policy.group));
   const auto waves = [&](const Band& band, uint32_t of_heads) {
-    return static_cast<float>(int64_t{of_heads} / band.heads_per_unit * band.query_parts * load.tiles) /
-           static_cast<float>(policy.blocks);
+    const int64_t items = int64_t{of_heads} / band.heads_per_unit * band.query_parts * load.tiles;
+    return static_cast<float>(items) / static_cast<float>(policy.blocks);
   };
   // The blocks that the bulk's last wave leaves idle begin the tail early.
   const float spare_steps =
