@@ -152,7 +152,7 @@ class NamedCall {
     if (heedful_optional_int* integer = find(integers, name)) {
       *integer = {1, parse<int64_t>(value)};
     } else if (name == "scale" || name == "softcap") {
-      (name == "scale" ? p.scale : p.softcap) = {1, parse<double>(value)};
+      (name == "scale" ? p.scale : p.softcap) = heedful_optional_real{1, parse<double>(value)};
     } else if (name == "dropout") {
       p.dropout = parse<double>(value);
     } else if (name == "dropout_origin") {
