@@ -45,12 +45,13 @@ HEEDFUL_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
 HEEDFUL_DEVICE void sync_block() { __syncthreads(); }
 HEEDFUL_DEVICE void sync_warp() { __syncwarp(); }
 
-// Named barriers 1 to 15. `threads` counts those that arrive and those that wait.
+// Named barriers 1 to 15. `threads` counts those that arrive and those that wait. Warps may meet at
+// different instructions, which the aligned form forbids.
 HEEDFUL_DEVICE void barrier_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 HEEDFUL_DEVICE void barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // T has 4 or 8 bytes.
