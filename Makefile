@@ -1,7 +1,8 @@
 # Every target does its own set-up. It needs Python 3.10 or later, a C++20 compiler and make.
 PYTHON ?= python3
 BUILD ?= build
-JOBS ?= $(shell nproc)
+# nproc would obey OpenMP's variables, which clusters often set to 1.
+JOBS ?= $(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 CMAKE_FLAGS ?=
 DEMO_FLAGS ?=
 

@@ -55,7 +55,7 @@ if(HEEDFUL_EMULATOR_ENVIRONMENT)
   foreach(backend hopper portable)
     add_attention_test(emulated.${backend} ${backend} Options/Pairs.*:Workspace.*
       LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
-    add_attention_test(emulated.${backend}.more ${backend} Shapes.*:*Values.*:Conventions.*:Splitting.*:Draws/*
+    add_attention_test(emulated.${backend}.more ${backend} Shapes*:*Values.*:Conventions.*:Splitting.*:Draws/*
       LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_TEST_DRAWS=20)
   endforeach()
 endif()

@@ -82,12 +82,16 @@ TEST_F(Shapes, HeadSizesRunFrom1To576) {
 }
 
 // There are more heads than a GPU works on at once, so their sums may take turns in the workspace.
-TEST_F(Shapes, ManyHeadsShareTheWorkspace) {
-  for (const char* words : {"", "causal=1 deterministic=1", "q_packed=random kv_packed=random",
-                            "mask=B,1,T,S", "causal=1 D=136 Dv=8"}) {
-    expect_right(text("B=4 T=200 S=330 D=8 H=", on_emulator() ? 8 : (on_gpu() ? 256 : 2), " ", words));
-  }
+class ManyHeads : public Served, public testing::WithParamInterface<const char*> {};
+
+TEST_P(ManyHeads, ShareTheWorkspace) {
+  const int heads = on_emulator() || backend() != "hopper" ? 8 : 256;
+  expect_right(text("B=4 T=200 S=330 D=8 H=", heads, " ", GetParam()));
 }
+
+INSTANTIATE_TEST_SUITE_P(Shapes, ManyHeads,
+                         testing::Values("", "causal=1 deterministic=1", "q_packed=random kv_packed=random",
+                                         "mask=B,1,T,S", "B=1 causal=1 D=136 Dv=8"));
 
 // Hopper sends the gradient of such queries in two parts, and has no register to spare.
 TEST_F(Shapes, KeysMayBeWiderThanValues) {

@@ -167,6 +167,8 @@ void mbarrier_arrive(Mbarrier& barrier) { mbarrier_arrive_expecting(barrier, 0);
 void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes) {
   MemoryBarrier& state = state_of(barrier);
   if (state.missing_arrivals == 0) fault(name_of(state), " gets more than its ", state.arrivals, " arrivals");
+  if (state.awaited_phases != state.phase)
+    fault("missing wait: nothing has waited for phase ", state.phase - 1, " of ", name_of(state));
   state.missing_bytes += bytes;
   if (state.missing_bytes > kMostCounted)
     fault(name_of(state), " cannot count ", state.missing_bytes, " bytes");
@@ -184,6 +186,7 @@ void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
         return concat(name_of(state), ", whose phase ", state.phase, " lacks ", state.missing_arrivals,
                       " of ", state.arrivals, " arrivals and ", state.missing_bytes, " bytes");
       });
+  state.awaited_phases = state.phase;
   running_warp().clock.join(state.completed);
 }
 

@@ -124,6 +124,7 @@ struct MemoryBarrier {
   int missing_arrivals = 0;
   int64_t missing_bytes = 0;
   uint32_t phase = 0;
+  uint32_t awaited_phases = 0;
   uint8_t agent = 0;  // 0 until a copy signals it
   Clock arriving;
   Clock completed;

@@ -62,6 +62,7 @@ TEST_F(Faults, MissingWaitOrFence) {
   expect_report(Fault::kNoProductFence, {"missing wgmma_fence", kPlace});
   expect_report(Fault::kAccumulatorWritten, {"missing wait", "accumulator", kPlace});
   expect_report(Fault::kNoWaitForStore, {"missing wait", "a bulk store of warp 0"});
+  expect_report(Fault::kNoWaitForPhase, {"missing wait", "phase 1 of the mbarrier", kPlace});
   expect_report(Fault::kNoWaitForKernel, {"before wait_for_previous_kernel", kPlace});
 }
 

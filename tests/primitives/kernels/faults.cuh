@@ -79,6 +79,10 @@ struct Faulty {
     fence_shared_for_async();
     if (fault != Fault::kNoBarrier) sync_block();
     if (thread != 0) return;
+    if (fault == Fault::kNoWaitForPhase) {
+      mbarrier_arrive(shared.full);
+      mbarrier_arrive(shared.full);
+    }
     bulk_store(params.data, shared_address(shared.copy), sizeof(shared.copy));
     bulk_commit();
     if (fault == Fault::kSourceOverwritten) shared.copy[0] = 0;

@@ -67,6 +67,7 @@ enum class Fault : int {
   kNoWaitForStore,
   kNoWaitForCopy,
   kNoWaitForKernel,
+  kNoWaitForPhase,
   kDivergence,
 };
 

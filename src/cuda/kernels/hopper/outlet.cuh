@@ -160,8 +160,9 @@ class Outlet {
     HEEDFUL_DEVICE void begin_round(bool takes) {
       hand_over();
       Carrier& carrier = outlet_.carriers_[position_.stage()];
-      mbarrier_wait(takes ? carrier.loaded : carrier.vacant,
-                    takes ? loads_ >> position_.stage() & 1 : position_.use() % 2 ^ 1);
+      // A load implies this, but every phase of a barrier must be waited for.
+      mbarrier_wait(carrier.vacant, position_.use() % 2 ^ 1);
+      if (takes) mbarrier_wait(carrier.loaded, loads_ >> position_.stage() & 1);
     }
 
     // Gives or takes x, in as many rounds as it needs.
