@@ -24,9 +24,9 @@ FOR_CMAKE = $(call with,build)
 
 configure = cmake -S . -B $(BUILD) -G Ninja -DHEEDFUL_PYTHON=ON -DPython_EXECUTABLE="$$python" \
 	--log-level=NOTICE $(1) $(CMAKE_FLAGS)
-# The C++ tests find NVRTC in its wheel if there is no toolkit.
+# The C++ tests take NVRTC and cuDNN from their wheels, as the Python tests do.
 ctest = wheels=$$("$$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))") && \
-	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$$wheels/nvidia/cu13/lib" \
+	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$$wheels/nvidia/cu13/lib:$$wheels/nvidia/cudnn/lib" \
 	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
 pytest = "$$python" -m pytest -o pythonpath="$(BUILD)/python tests/python"
 

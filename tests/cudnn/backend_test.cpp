@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <regex>
 
 #include "harness/check.h"
 #include "harness/memory.h"
@@ -16,8 +17,18 @@ Inputs inputs_of(const std::string& words) {
   return make_inputs(parse_case("backend=cudnn poison=0 D=16 " + words));
 }
 
+// Before 9.18, some of these cases meet a known fault, and the reason for declining names a version.
+bool is_declined_as_too_old(const Verdict& verdict) {
+  const char* info = nullptr;
+  std::cmatch minor;
+  return verdict.outcome == Outcome::kDeclined && verdict.report.find("cuDNN 9.") != std::string::npos &&
+         heedful_info(&info) == HEEDFUL_OK &&
+         std::regex_search(info, minor, std::regex(R"(cuDNN: 9\.(\d+))")) && std::stoi(minor[1]) < 18;
+}
+
 void expect_right(const Inputs& inputs) {
   const Verdict verdict = check(inputs);
+  if (is_declined_as_too_old(verdict)) GTEST_SKIP() << verdict.report;
   EXPECT_EQ(verdict.outcome, Outcome::kPassed) << "attention_case " << to_words(inputs.test) << "\n"
                                                << verdict.report;
 }

@@ -148,7 +148,7 @@ def test_packed_segments():
     expected_out, expected_lse = np.zeros(q.shape), np.full((6, 4, 64), -np.inf)
     for index, (row, start, size) in enumerate(SEGMENTS):
         # The rows after a segment's end are hidden from it by the causal mask, so one shape serves all.
-        arrays = (np.roll(np.asarray(x)[row], -start, 0) for x in (q, k, v))
+        arrays = in_fp32_on_the_cpu([np.roll(np.asarray(x)[row], -start, 0) for x in (q, k, v)])
         own_out, own_lse = map(np.asarray, xla(*arrays, is_causal=True, return_residual=True))
         expected_out[row, start : start + size], expected_lse[index, :, :size] = (
             own_out[:size],
@@ -221,11 +221,11 @@ def test_linen():
 def test_nnx():
     nnx = pytest.importorskip("flax.nnx")
     x, mask = CPU.normal(0, 2, 8, 16), np.tri(8)[None, None]
-    with jax.default_device(CPU.device()):
+    with jax.default_device(CPU.device()):  # a GPU would multiply in TF32
         layer = nnx.MultiHeadAttention(2, 16, decode=False, rngs=nnx.Rngs(0))
-    expected = nnx.jit(lambda layer: layer(x, mask=mask))(layer)
-    layer.attention_fn = hj.flax_attention
-    CPU.assert_close(nnx.jit(lambda layer: layer(x, mask=mask))(layer), expected)
+        expected = nnx.jit(lambda layer: layer(x, mask=mask))(layer)
+        layer.attention_fn = hj.flax_attention
+        CPU.assert_close(nnx.jit(lambda layer: layer(x, mask=mask))(layer), expected)
 
 
 @pytest.mark.parametrize("broadcast", [True, False])
