@@ -1,19 +1,45 @@
-"""What one eager GPU call costs the host: heedful beside PyTorch's attention, on a problem of no size."""
+"""What one eager GPU call costs the host: heedful's two functions beside PyTorch's attention."""
 
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import heedful.torch
 
-CALLS = 200
+CALLS = 100  # too few to fill the GPU's queue, so that the host never waits
+ROUNDS = 11
+HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
+
+
+class Case(NamedTuple):
+    name: str
+    queries: int
+    keys: int
+    native: dict[str, Any]
+    sdpa: dict[str, Any]
+
+
+def cases() -> list[Case]:
+    mask = torch.ones(1, 1, 2048, 2048, dtype=torch.bool, device="cuda").tril()
+    causal: dict[str, Any] = {"causal": True}
+    is_causal: dict[str, Any] = {"is_causal": True}
+    return [
+        Case("causal", 128, 128, causal, is_causal),
+        Case("causal", 2048, 2048, causal, is_causal),
+        # PyTorch has no such options, so it runs without them.
+        Case("window, softcap", 2048, 2048, causal | {"window": (1023, 0), "softcap": 50.0}, is_causal),
+        Case("mask", 2048, 2048, {"mask": mask}, {"attn_mask": mask}),
+        Case("dropout", 2048, 2048, causal | {"dropout": 0.1}, is_causal | {"dropout_p": 0.1}),
+        Case("decode", 1, 2048, {}, {}),
+    ]
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """Too few calls to fill the GPU's queue, so that the host never waits."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(CALLS):
@@ -21,36 +47,41 @@ def microseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-def compare(title: str, train: bool, backward: bool) -> None:
-    def new(heads: int) -> torch.Tensor:
-        return torch.randn(1, 128, heads, 128, device="cuda", dtype=torch.bfloat16, requires_grad=train)
+def compare(case: Case, train: bool, backward: bool) -> dict[str, float]:
+    rows_first = [
+        torch.randn(1, rows, heads, HEAD_SIZE, device="cuda", dtype=torch.bfloat16, requires_grad=train)
+        for rows, heads in ((case.queries, HEADS), (case.keys, KV_HEADS), (case.keys, KV_HEADS))
+    ]
+    heads_first = [x.detach().transpose(1, 2).requires_grad_(train) for x in rows_first]
 
-    rows_first = q, k, v = new(8), new(2), new(2)
-    heads_first = qt, kt, vt = [x.detach().transpose(1, 2).requires_grad_(train) for x in rows_first]
-    drop_in = heedful.torch.scaled_dot_product_attention
-    calls: dict[str, Callable[[], object]] = {}
+    def step(function: Callable[..., Tensor], inputs: list[Tensor], **options: Any) -> Callable[[], object]:
+        d_out = torch.randn_like(function(*inputs, **options))
+        if backward:
+            return lambda: torch.autograd.grad(function(*inputs, **options), inputs, d_out)
+        return lambda: function(*inputs, **options)
 
-    def add(name: str, call: Callable[[], torch.Tensor], inputs: list[torch.Tensor]) -> None:
-        d_out = torch.randn_like(call())
-        calls[name] = (lambda: torch.autograd.grad(call(), inputs, d_out)) if backward else call
+    calls = {
+        "PyTorch": step(F.scaled_dot_product_attention, heads_first, enable_gqa=True, **case.sdpa),
+        "attention": step(heedful.torch.attention, rows_first, **case.native),
+        "drop-in": step(
+            heedful.torch.scaled_dot_product_attention, heads_first, enable_gqa=True, **case.sdpa
+        ),
+    }
+    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
-    add(
-        "PyTorch",
-        lambda: F.scaled_dot_product_attention(qt, kt, vt, is_causal=True, enable_gqa=True),
-        heads_first,
-    )
-    add("attention", lambda: heedful.torch.attention(q, k, v, causal=True), list(rows_first))
-    # Any other option, even one that changes nothing, turns a call away from the short cut.
-    add("with options", lambda: heedful.torch.attention(q, k, v, causal=True, dropout=0.0), list(rows_first))
-    add("drop-in", lambda: drop_in(qt, kt, vt, is_causal=True, enable_gqa=True), heads_first)
-    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(7)]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in calls}
-    cells = (f"{name} {cost:6.1f} us ({cost / medians['PyTorch']:.2f})" for name, cost in medians.items())
-    print(f"{title:22}", *cells, sep="  ")
+
+def main() -> None:
+    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
+    passes = {"inference": (False, False), "forward": (True, False), "both passes": (True, True)}
+    for case in cases():
+        for title, (train, backward) in passes.items():
+            if train and case.queries == 1:
+                continue
+            costs = compare(case, train, backward)
+            cells = (f"{name} {cost:6.1f} us ({cost / costs['PyTorch']:.2f})" for name, cost in costs.items())
+            print(f"{case.name:16}{case.keys:5} keys  {title:12}", *cells, sep="  ", flush=True)
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    compare("forward, inference", train=False, backward=False)
-    compare("forward, training", train=True, backward=False)
-    compare("forward and backward", train=True, backward=True)
+    main()

@@ -5,6 +5,7 @@
 
 #include "convert.h"
 #include "core_limits.h"
+#include "usual_options.h"
 
 namespace heedful::python {
 namespace {
@@ -218,6 +219,9 @@ void define(nb::module_& module) {
       .def("scores", scores)
       .def("scores_backward", scores_backward)
       .def("explain", explain, given, optional);
+  nb::class_<UsualOptions>(module, "UsualOptions")
+      .def(nb::init<nb::tuple, nb::tuple, nb::tuple, nb::dict>())
+      .def("read", &UsualOptions::read, optional, optional, optional, given);
   module.def("merge", merge);
   module.def("merge_backward", merge_backward, given, given, given, optional, given, given, given);
   module.def("info", info);

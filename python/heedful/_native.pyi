@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from heedful._abi import Context, Layout
-from heedful._options import Settings
+from heedful._options import Arrays, Settings
 
 _Array: TypeAlias = Any  # a Layout, or an array whose type has __dlpack_c_exchange_api__
 _Results: TypeAlias = tuple[_Array | None, ...]  # out, lse, lse_residual; or out, and those two stacked
@@ -34,6 +34,21 @@ class Problem:
     def scores(self, weights: _Array, context: Context, /) -> int: ...
     def scores_backward(self, gradients: _Gradients, context: Context, /) -> int: ...
     def explain(self, results: _Results, gradients: _Gradients | None, /) -> tuple[str | None, str]: ...
+
+class UsualOptions:
+    def __init__(
+        self,
+        array_types: tuple[type, ...],
+        no_arrays: Arrays,
+        no_settings: Settings,
+        places: dict[str, tuple[object, int | None, int | None, type | None]],
+        /,
+    ) -> None:
+        """An option's place is its default, its index in Arrays and in Settings, and its setting's type."""
+    def read(
+        self, q: object, k: object, v: object, options: dict[str, Any], /
+    ) -> tuple[Arrays, Settings, tuple[Any, ...]] | None:
+        """What read_options gives, and the arrays that are not None. None if any value has another type."""
 
 def merge(outs: Sequence[_Array], lses: Sequence[_Array], merged: _Results, context: Context, /) -> int: ...
 def merge_backward(

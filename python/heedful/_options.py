@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 Array = TypeVar("Array")
@@ -104,10 +104,9 @@ def _wrong(name: str, value: object, must_be: str) -> ValueError:
     return ValueError(f"{name} is {shown}, but must be {must_be}")
 
 
-def _not_an_array(arrays: Arrays, culprit: object, array_type: Any) -> ValueError:
-    name = next(name for name, array in zip(Arrays._fields, arrays, strict=True) if array is culprit)
+def _not_an_array(name: str, value: object, array_type: Any) -> ValueError:
     kind = getattr(array_type, "__name__", "array")
-    return ValueError(f"{name} is of type {type(culprit).__name__}, but must be {kind}")
+    return ValueError(f"{name} is of type {type(value).__name__}, but must be {kind}")
 
 
 def _is_symbolic(value: object) -> bool:
@@ -146,89 +145,92 @@ def _pair(name: str, value: Any, must_be: str) -> tuple[Any, Any]:
     return _integer(name, value[0]), _integer(name, value[1])
 
 
-def _seed(value: Any) -> Any:
+def _seed(name: str, value: Any) -> Any:
     """Generators give unsigned seeds, and the C ABI takes the same bits as a signed one."""
-    seed = _integer("seed", value)
+    seed = _integer(name, value)
     return seed - 2**64 if 2**63 <= seed < 2**64 else seed
 
 
+def _backend(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    raise _wrong(name, value, "the name of a back end")
+
+
+# Every option and its default, in the order that help() shows.
+_DEFAULTS = dict.fromkeys(
+    (
+        "scale", "causal", "window", "diagonal", "bias", "mask", "mask_block", "softcap", "alibi", "sinks",
+        "q_lengths", "kv_lengths", "kv_starts", "q_segments", "kv_segments", "q_offsets", "kv_offsets",
+        "max_q_len", "max_kv_len", "page_table", "dropout", "seed", "deterministic", "backend",
+    )
+) | {"causal": False, "dropout": 0.0}  # fmt: skip
+
+_ARRAY_PLACES = {name: place for place, name in enumerate(Arrays._fields) if name in _DEFAULTS} | {
+    "diagonal": Arrays._fields.index("diagonals"),
+    "seed": Arrays._fields.index("seeds"),
+}
+# A setting's place, the type that it takes as it is, and what reads any other.
+_SCALARS: dict[str, tuple[int, type | None, Callable[[str, Any], Any]]] = {
+    name: (Settings._fields.index(name), usual_type, read)
+    for name, usual_type, read in (
+        ("scale", float, _real),
+        ("softcap", float, _real),
+        ("causal", bool, _flag),
+        ("diagonal", int, _integer),
+        ("max_q_len", int, _integer),
+        ("max_kv_len", int, _integer),
+        ("dropout", float, _real),
+        ("seed", None, _seed),
+        ("deterministic", bool, _flag),
+        ("backend", str, _backend),
+    )
+}
+_PAIRS = {
+    "window": (Settings._fields.index("window_left"), "(left, right), each an integer or None"),
+    "mask_block": (Settings._fields.index("mask_block_rows"), "(rows, keys)"),
+}
+_NO_ARRAYS = Arrays(None, None)[3:]
+_NO_SETTINGS: tuple[Any, ...] = Settings()[:]
+
+
 def read_options(
-    array_type: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    /,
-    *,
-    scale: Any = None,
-    causal: Any = False,
-    window: Any = None,
-    diagonal: Any = None,
-    bias: Any = None,
-    mask: Any = None,
-    mask_block: Any = None,
-    softcap: Any = None,
-    alibi: Any = None,
-    sinks: Any = None,
-    q_lengths: Any = None,
-    kv_lengths: Any = None,
-    kv_starts: Any = None,
-    q_segments: Any = None,
-    kv_segments: Any = None,
-    q_offsets: Any = None,
-    kv_offsets: Any = None,
-    max_q_len: Any = None,
-    max_kv_len: Any = None,
-    page_table: Any = None,
-    dropout: Any = 0.0,
-    seed: Any = None,
-    deterministic: Any = None,
-    backend: Any = None,
-    **unknown: Any,
+    array_type: Any, q: Any, k: Any, v: Any, options: Mapping[str, Any]
 ) -> tuple[Arrays, Settings]:
     """`array_type` is what isinstance needs to know the framework's arrays. `v` is None for scores."""
-    if unknown:  # Python's own error would name this function, which the user never called
-        raise TypeError(f"heedful got an unexpected keyword argument {next(iter(unknown))!r}")
-    diagonals = seeds = left = right = block_rows = block_keys = None
-    if diagonal is not None:
-        on_device = isinstance(diagonal, array_type)
-        diagonals, diagonal = (diagonal, None) if on_device else (None, _integer("diagonal", diagonal))
-    if seed is not None:
-        seeds, seed = (seed, None) if isinstance(seed, array_type) else (None, _seed(seed))
-    if window is not None:
-        left, right = _pair("window", window, "(left, right), each an integer or None")
-    if mask_block is not None:
-        block_rows, block_keys = _pair("mask_block", mask_block, "(rows, keys)")
-    if backend is not None and not isinstance(backend, str):
-        raise _wrong("backend", backend, "the name of a back end")
-    arrays = Arrays(
-        q, k, v, bias, sinks, mask, alibi, diagonals, q_lengths, kv_lengths, kv_starts, q_segments,
-        kv_segments, q_offsets, kv_offsets, page_table, seeds,
-    )  # fmt: skip
-    for array in arrays:
-        if array is not None and not isinstance(array, array_type):
-            raise _not_an_array(arrays, array, array_type)
-    if q is None or k is None:
-        raise _not_an_array(arrays, None, array_type)
-    settings = Settings(
-        None if scale is None else _real("scale", scale),
-        None if softcap is None else _real("softcap", softcap),
-        causal if isinstance(causal, bool) else _flag("causal", causal),
-        left,
-        right,
-        diagonal,
-        block_rows,
-        block_keys,
-        None if max_q_len is None else _integer("max_q_len", max_q_len),
-        None if max_kv_len is None else _integer("max_kv_len", max_kv_len),
-        _real("dropout", dropout),
-        seed,
-        None,
-        None,
-        None if deterministic is None else _flag("deterministic", deterministic),
-        None,
-        backend,
-    )
-    return arrays, settings
+    arrays, settings = [q, k, v, *_NO_ARRAYS], [*_NO_SETTINGS]
+    for name, value in options.items():
+        if name not in _DEFAULTS:
+            raise TypeError(f"heedful got an unexpected keyword argument {name!r}")
+        if value is None and _DEFAULTS[name] is None:
+            continue
+        if name in _ARRAY_PLACES and isinstance(value, array_type):
+            arrays[_ARRAY_PLACES[name]] = value
+        elif name in _SCALARS:
+            place, usual_type, read = _SCALARS[name]
+            settings[place] = value if type(value) is usual_type else read(name, value)
+        elif name in _PAIRS:
+            place, must_be = _PAIRS[name]
+            settings[place], settings[place + 1] = _pair(name, value, must_be)
+        else:
+            raise _not_an_array(name, value, array_type)
+    if not isinstance(q, array_type):
+        raise _not_an_array("q", q, array_type)
+    if not isinstance(k, array_type):
+        raise _not_an_array("k", k, array_type)
+    if v is not None and not isinstance(v, array_type):
+        raise _not_an_array("v", v, array_type)
+    return Arrays._make(arrays), Settings._make(settings)
+
+
+def usual_places() -> dict[str, tuple[object, int | None, int | None, type | None]]:
+    """The same tables, for _native.UsualOptions."""
+    settings: dict[str, tuple[int | None, type | None]] = {name: row[:2] for name, row in _SCALARS.items()}
+    settings |= {name: (place, tuple) for name, (place, _) in _PAIRS.items()}
+    return {
+        name: (default, _ARRAY_PLACES.get(name), *settings.get(name, (None, None)))
+        for name, default in _DEFAULTS.items()
+    }
 
 
 def needs_seed(arrays: Arrays, settings: Settings) -> bool:
@@ -265,9 +267,11 @@ def is_wide(out_dtype: object, q_dtype: object, float32: object) -> bool:
 def lists_options(function: Function) -> Function:
     """Spells out a function's **options for help() and inspect.signature."""
     signature = inspect.signature(function)
-    options = [p for p in inspect.signature(read_options).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    names = {p.name for p in options}
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD and p.name not in names]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    options = [inspect.Parameter(name, keyword, default=default) for name, default in _DEFAULTS.items()]
+    own = [
+        p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD and p.name not in _DEFAULTS
+    ]
     parameters = [p.replace(annotation=p.empty) for p in (*own, *options)]
     function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     return function

@@ -64,7 +64,7 @@ _CONTEXT: _abi.Context = (_abi.RUN, _allocate, None, 0)
 def _read(
     q: Any, k: Any, v: Any, out_dtype: DTypeLike | None, options: Any
 ) -> tuple[Arrays, Settings, np.dtype[Any]]:
-    arrays, settings = read_options(np.ndarray, q, k, v, **options)
+    arrays, settings = read_options(np.ndarray, q, k, v, options)
     arrays = Arrays(*map(_readable, arrays))
     if arrays.mask is not None and arrays.q.ndim > 4:
         arrays = _batch.without_repeats(arrays, "mask", arrays.mask.strides)

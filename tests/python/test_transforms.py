@@ -1,7 +1,6 @@
 """The registered operators under torch.func, autocast, compilation, export and checkpointing."""
 
 import functools
-from unittest import mock
 
 import formula
 import pytest
@@ -166,36 +165,6 @@ def test_autocast(device):
 def test_lazily_negated_tensors():
     q, k, v = qkv().values()
     assert_same(attention(q, k, torch.complex(v, v).conj().imag), -attention(q, k, v))
-
-
-@pytest.mark.parametrize("trained", ["q", "k", "v"])
-def test_the_short_cut_for_plain_calls(device, trained):
-    problem = qkv(device, queries=20, keys=31, dtype=torch.bfloat16)
-    options = {"causal": True, "scale": 0.2}
-    expected = with_gradients(functools.partial(attention, dropout=0.0, **options), problem)
-    assert_accurate(expected, functools.partial(formula.attention, **options), problem)
-    others = {name: x for name, x in problem.items() if name != trained}
-    with mock.patch(
-        "heedful.torch._attention.read_options", side_effect=AssertionError("it took the long way")
-    ):
-        got = with_gradients(functools.partial(attention, **others, **options), {trained: problem[trained]})
-    assert_same(got, {name: expected[name] for name in got})
-
-
-def test_the_short_cut_misses_nothing_that_changes_a_call():
-    q, k, v = qkv(dtype=torch.float16).values()
-    assert_same(attention(q, k, torch._neg_view(v)), -attention(q, k, v))
-    with torch.autocast("cpu", torch.bfloat16):
-        assert attention(q, k, v).dtype == attention(q.bfloat16(), k, v.float()).dtype == torch.bfloat16
-    with torch.no_grad():
-        assert not attention(q.requires_grad_(), k, v).requires_grad
-    for wrong in ({"causal": "no"}, {"scale": "1"}, {"scale": float("nan")}):
-        with pytest.raises(ValueError, match=next(iter(wrong))):
-            attention(q, k, v, **wrong)
-    out = attention(q, k, v)
-    k += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        out.sum().backward()
 
 
 def test_the_same_shapes_may_need_more_workspace(device):

@@ -16,7 +16,7 @@ def _prepare(workload: Workload, device: int, backend: str | None) -> None:
     }
     trained = [name for name in DIFFERENTIABLE if workload.train and name in layouts]
     q, k, v = (layouts.pop(name) for name in "qkv")
-    problem = read_options(tuple, q, k, v, backend=backend, **layouts, **workload.options())
+    problem = read_options(tuple, q, k, v, {"backend": backend, **layouts, **workload.options()})
     _abi.prepare(*problem, _abi.already_described, trained)
 
 

@@ -60,7 +60,7 @@ def _seed(seed: Any) -> Any:
 def read(q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Arrays, Settings]:
     options = {name: as_array(value) for name, value in options.items()}
     options["seed"] = _seed(options.get("seed"))
-    arrays, settings = read_options(jax.Array, as_array(q), as_array(k), as_array(v), **options)
+    arrays, settings = read_options(jax.Array, as_array(q), as_array(k), as_array(v), options)
     if settings.deterministic is None:
         deterministic = _DETERMINISM_FLAG.search(os.environ.get("XLA_FLAGS", "")) is not None
         settings = settings._replace(deterministic=deterministic)

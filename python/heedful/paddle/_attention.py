@@ -82,7 +82,7 @@ def _run_problem(name: str, arrays: Arrays, text: str, wide: bool, sizes: Any = 
 
 
 def _read(q: Any, k: Any, v: Any, out_dtype: Any, options: Any) -> tuple[Arrays, Settings, bool]:
-    arrays, settings = read_options(TENSORS, q, k, v, **options)
+    arrays, settings = read_options(TENSORS, q, k, v, options)
     if arrays.alibi is not None and not arrays.alibi.stop_gradient and paddle.is_grad_enabled():
         raise ValueError("alibi requires a gradient, but its slopes have none; detach them, or train a bias")
     if _batch.batch_rank(arrays) > 2 and _has_open_sizes(arrays):

@@ -69,11 +69,10 @@ def checked(arrays: Arrays) -> Arrays:
 
 
 def seeded(arrays: Arrays, settings: Settings) -> Arrays:
-    """Draws a missing seed on the device, so that each replay of a CUDA graph draws anew."""
     if not needs_seed(arrays, settings):
         return arrays
     q = arrays.q
-    seed = torch.randint(2**63 - 1, (), device=q.device)
+    seed = _kernels.new_seed(q)
     return arrays._replace(
         seeds=_dtensor.common_seed(seed, q.device_mesh) if _dtensor.is_dtensor(q) else seed
     )
@@ -135,28 +134,19 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 @lists_options
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    out_dtype: Any = None,
-    return_lse: bool = False,
-    scale: Any = None,
-    causal: Any = False,
-    **options: Any,
+    q: Any, k: Any, v: Any, *, out_dtype: Any = None, return_lse: bool = False, **options: Any
 ) -> Any:
     """Attention of q (B, T, H, D) over k (B, S, Hk, D) and v (B, S, Hk, Dv).
 
     Returns out (B, T, H, Dv), or with `return_lse` (out, lse), where lse is (B, H, T). Both have gradients,
     which reach q, k, v, bias and sinks. docs/contract.md explains the options.
     """
-    if not options and out_dtype is None and not return_lse:
-        out = _eager.plain_attention(q, k, v, scale, causal, False, True)
+    if out_dtype is None and not return_lse:
+        out = _eager.usual_attention(q, k, v, options, False)
         if out is not None:
             return out
     require_values(v)
-    arrays, settings = read_options(Tensor, q, k, v, scale=scale, causal=causal, **options)
-    results = attend(arrays, settings, out_dtype, return_lse)
+    results = attend(*read_options(Tensor, q, k, v, options), out_dtype, return_lse)
     return results if return_lse else results[0]
 
 
@@ -165,7 +155,7 @@ def scores(
     q: Tensor, k: Tensor, *, out_dtype: torch.dtype | None = None, **options: Unpack[Options[Tensor]]
 ) -> Tensor:
     """The attention weights after dropout, (B, H, T, S). For packed sequences T and S are the two maxima."""
-    arrays, settings = read_options(Tensor, q, k, None, **options)
+    arrays, settings = read_options(Tensor, q, k, None, options)
     arrays = seeded(checked(arrays), settings)
     wide = is_wide(out_dtype, arrays.q.dtype, torch.float32)
 
@@ -193,7 +183,7 @@ def explain(
 ) -> Explanation:
     """Which back end attention() would run with these arguments, and why the others would not."""
     require_values(v)
-    arrays, settings = read_options(Tensor, q, k, v, **options)
+    arrays, settings = read_options(Tensor, q, k, v, options)
     arrays, settings = _batch.first_folded(torch, checked(arrays), settings)
     inputs = zip(DIFFERENTIABLE, arrays, strict=False)
     trained = [name for name, x in inputs if x is not None and x.requires_grad and torch.is_grad_enabled()]

@@ -4,7 +4,6 @@ The dispatcher and a Python autograd kernel would cost the host more than the re
 each line here shows in bench/host_cost.py. With `transposed`, q, k, v and out are (B, H, T, D).
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,18 +25,19 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from heedful import _batch, _native
-from heedful._options import Arrays, Settings
+from heedful._options import Arrays, Settings, needs_seed, usual_places
 from heedful.torch import _operators
 from heedful.torch._kernels import (
     context,
     new_gradients,
     new_out,
     new_results,
+    new_seed,
     new_statistics,
     problem_of,
 )
 
-_NO_OPTIONS = Arrays(None, None)[3:]
+_read_usual = _native.UsualOptions((Tensor, Parameter), Arrays(None, None), Settings(), usual_places()).read
 
 
 def transpose(tensor: Tensor) -> Tensor:
@@ -161,49 +161,50 @@ def attention(
     return joined if with_lse else (joined, None)
 
 
-@functools.lru_cache(maxsize=256)
-def _plain_settings(scale: float | None, causal: bool, top_left: bool) -> Settings:
-    return Settings(scale=scale, causal=causal, diagonal=0 if causal and top_left else None)
+def _options_are_ready(arrays: Arrays, given: Sequence[Tensor]) -> bool:
+    return _are_ordinary(given) and (arrays.alibi is None or not arrays.alibi.requires_grad)
 
 
-def plain_attention(
-    q: Any, k: Any, v: Any, scale: Any, causal: Any, sdpa: bool, enable_gqa: Any
-) -> Tensor | None:
-    """A short cut for the commonest call: 16 bits, four axes, one head size, and no other option.
+def usual_attention(q: Any, k: Any, v: Any, options: dict[str, Any], transposed: bool) -> Tensor | None:
+    """A short cut for the commonest calls: 16 bits, and nothing to convert or fold.
 
-    With `sdpa`, the tensors are transposed and the causal mask is top-left. The arguments are unchecked, and
-    whatever is in doubt gets None: the general way then serves it, or says what is wrong.
+    It repeats attention() in one frame. The arguments are unchecked, and whatever is in doubt gets None: the
+    general way then serves it, or says what is wrong. A seed drawn here is left in `options` for that way, so
+    that the generator moves once.
     """
-    if _is_observed() or not (type(q) is type(k) is type(v) is Tensor and type(causal) is bool):
+    call = None if _is_observed() else _read_usual(q, k, v, options)
+    if call is None:
         return None
-    dtype = q.dtype
+    arrays, settings, given = call
+    dtype, only_qkv = q.dtype, len(given) == 3
     if (
         (dtype is not bfloat16 and dtype is not float16)
-        or (scale is not None and type(scale) is not float)
-        or (q.is_meta or q.is_neg() or k.is_neg() or v.is_neg())
+        or q.is_meta
+        or (q.is_neg() or k.is_neg() or v.is_neg())
+        or not (only_qkv or _options_are_ready(arrays, given[3:]))
         or _get_deterministic_algorithms()
+        or (_is_any_autocast_enabled() and dtype is not torch.get_autocast_dtype(q.device.type))
     ):
         return None
-    settings = _plain_settings(scale, causal, sdpa)
+    if settings.dropout and needs_seed(arrays, settings):
+        options["seed"] = new_seed(q)
+        return usual_attention(q, k, v, options, transposed)
     try:
-        problem = _native.Problem((q, k, v, *_NO_OPTIONS), settings, None)
-        batch, first, second, size = q.shape
-        if (
-            size != v.shape[3]
-            or not (q.stride()[3] == 1 if sdpa else q.is_contiguous())
-            or not (enable_gqa or first == k.shape[1])
-            or (_is_any_autocast_enabled() and dtype is not torch.get_autocast_dtype(q.device.type))
-        ):
+        problem = _native.Problem(arrays, settings, None)
+        *batch, first, second, size = q.shape
+        if len(batch) > 1:
             return None
-        out = empty_like(q)
-        if not ((q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled()):
-            problem.forward((out, None, None), False, context(q), sdpa)
+        alike = size == v.shape[-1] and (q.stride()[-1] == 1 if transposed else q.is_contiguous())
+        out = empty_like(q) if alike else new_out(q, v, False, transposed)
+        trainable = given if only_qkv else arrays[:5]
+        if not (is_grad_enabled() and (q.requires_grad or _any_requires_grad(*trainable))):
+            problem.forward((out, None, None), False, context(q), transposed)
             return out
-        statistics = q.new_empty(
-            size=(2, batch, first, second) if sdpa else (2, batch, second, first), dtype=float32
-        )
-        backend, _ = problem.forward((out, statistics), True, context(q), sdpa)
+        shape = (2, *batch, first, second) if transposed else (2, *batch, second, first)
+        results = out, q.new_empty(size=shape, dtype=float32)
+        backend, _ = problem.forward(results, True, context(q), transposed)
     except (ValueError, IndexError):
         return None
-    joined: Tensor = _apply(((out, statistics, q, k, v), (settings, backend, sdpa, False)), q, k, v)
+    saved = results + (given if only_qkv else arrays)
+    joined: Tensor = _apply((saved, (settings, backend, transposed, False)), *trainable)
     return joined

@@ -33,13 +33,14 @@ def _problem(
     num_splits: int | None = None,  # a hint for speed alone
 ) -> tuple[Arrays, Settings]:
     options: dict[str, Any] = {"kv_lengths": seqused_k, "alibi": alibi_slopes, "page_table": block_table}
-    if tensors[0].ndim == 3:
+    q, k, v = tensors
+    if q.ndim == 3:
         options.update(q_offsets=offsets[0], max_q_len=longest[0], max_kv_len=longest[1])
         options.update(kv_offsets=offsets[1] if block_table is None else None)
     if dropout and rng_state is not None:
         options.update(dropout=dropout, seed=rng_state.view(torch.int64)[0])
     window = [None if side is None or side < 0 else side for side in (window_size_left, window_size_right)]
-    return read_options(Tensor, *tensors, scale=scale, causal=causal, window=window, **options)
+    return read_options(Tensor, q, k, v, options | {"scale": scale, "causal": causal, "window": window})
 
 
 def _forward_into(

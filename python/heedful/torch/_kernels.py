@@ -85,7 +85,10 @@ def new_statistics(q: Tensor, transposed: bool) -> Tensor:
 
     With `transposed`, q is (B, H, T, D).
     """
-    shape = tuple(q.shape)
+    shape = q.shape
+    if len(shape) == 4:  # slices would take as long as the allocation
+        batch, first, second, _ = shape
+        return _new_row_values(q, (2, batch, first, second) if transposed else (2, batch, second, first))
     return _new_row_values(q, (2, *(shape[:-1] if transposed else _shapes.lse_shape(shape))))
 
 
@@ -108,6 +111,11 @@ def new_gradients(arrays: Arrays, wanted: Sequence[bool], wide: bool) -> tuple[A
 
 def new_weights(arrays: Arrays, settings: Settings, wide: bool) -> Tensor:
     return _new_rows(arrays.q, _shapes.weights_shape(arrays, settings), wide, False)
+
+
+def new_seed(like: Tensor) -> Tensor:
+    """It is drawn on the device, so that each replay of a CUDA graph draws anew."""
+    return torch.randint(2**63 - 1, size=(), device=like.device)
 
 
 def new_compact(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heedful._options import read_options
 from heedful.torch._attention import attend
-from heedful.torch._eager import plain_attention
+from heedful.torch._eager import usual_attention
 
 
 def _head_counts(heads: list[int], enable_gqa: bool) -> tuple[int, int]:
@@ -50,25 +50,32 @@ def _broadcast(tensors: list[Tensor], enable_gqa: bool) -> list[Tensor]:
 def _is_ready(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
     """The usual call: four axes each, and nothing to broadcast."""
     for tensor in (query, key, value):
-        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim != 4:
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
             return False
     q, k, v = query.shape, key.shape, value.shape
+    if not len(q) == len(k) == len(v) == 4:
+        return False
     return bool(q[0] == k[0] == v[0] and k[1] == v[1] and q[1] > 0 and (enable_gqa or q[1] == k[1]))
 
 
-def _mask_options(attn_mask: Any, is_causal: bool, rank: int) -> dict[str, Any]:
-    options: dict[str, Any] = {"causal": is_causal, "diagonal": 0} if is_causal else {}
+def _options(q: Tensor, attn_mask: Any, dropout: Any, is_causal: bool, scale: Any) -> dict[str, Any]:
+    options = {"scale": scale, "dropout": dropout}
+    if is_causal:
+        options["causal"], options["diagonal"] = is_causal, 0
     if attn_mask is None:
         return options
     if type(attn_mask).__name__ == "CausalBias":  # by name, since its module takes seconds to import
         if is_causal:
             raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
         lower_right = attn_mask.variant.name == "LOWER_RIGHT"
-        return {"causal": True, "diagonal": attn_mask.seq_len_kv - attn_mask.seq_len_q if lower_right else 0}
+        diagonal = attn_mask.seq_len_kv - attn_mask.seq_len_q if lower_right else 0
+        return options | {"causal": True, "diagonal": diagonal}
     if not isinstance(attn_mask, Tensor):
         raise ValueError(f"attn_mask is of type {type(attn_mask).__name__}, but must be a Tensor")
-    full_rank = attn_mask if attn_mask.ndim >= rank else attn_mask[(None,) * (rank - attn_mask.ndim)]
-    return options | {"mask" if attn_mask.dtype == torch.bool else "bias": full_rank}
+    missing = q.ndim - attn_mask.ndim
+    name = "mask" if attn_mask.dtype == torch.bool else "bias"
+    options[name] = attn_mask[(None,) * missing] if missing > 0 else attn_mask
+    return options
 
 
 def _number(value: Any) -> Any:
@@ -92,18 +99,18 @@ def scaled_dot_product_attention(
 
     Tensors are (..., H, T, D), and `is_causal` is aligned top-left. A mask may come with `is_causal`.
     """
-    if attn_mask is None and type(dropout_p) in (float, int) and dropout_p == 0:
-        out = plain_attention(query, key, value, scale, is_causal, True, enable_gqa)
+    q, k, v, seed = query, key, value, None
+    if type(q) is type(k) is Tensor and q.ndim == k.ndim == 4 and (enable_gqa or q.shape[1] == k.shape[1]):
+        options = _options(q, attn_mask, dropout_p, is_causal, scale)
+        out = usual_attention(q, k, v, options, True)
         if out is not None:
             return out
-    q, k, v = query, key, value
+        seed = options.get("seed")
     if not _is_ready(q, k, v, enable_gqa):
         q, k, v = _broadcast([q, k, v], enable_gqa)
         if q.shape[-3] == 0:  # the native function needs a head
             return q @ k.mT @ v
-    options = _mask_options(attn_mask, is_causal, q.ndim)
-    arrays, settings = read_options(
-        Tensor, q, k, v, scale=_number(scale), dropout=_number(dropout_p), **options
-    )
+    options = _options(q, attn_mask, _number(dropout_p), is_causal, _number(scale))
+    arrays, settings = read_options(Tensor, q, k, v, options | {"seed": seed})
     out = attend(arrays, settings, None, False, True)[0]
     return out[0] if query.ndim == 2 and key.ndim == value.ndim == 2 else out

@@ -89,7 +89,7 @@ def attention(
     """
     require_values(v)
     kv_layout = layout if kv_layout is None else kv_layout
-    arrays, settings = read_options(Tensor, q, k, v, **options)
+    arrays, settings = read_options(Tensor, q, k, v, options)
     _check_shards(arrays, layout, kv_layout)
     arrays = seeded(checked(arrays), settings)
     lengths = layout.length, kv_layout.length
