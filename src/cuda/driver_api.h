@@ -68,6 +68,7 @@ struct LaunchConfig {
   ENTRY(pop_context, cuCtxPopCurrent_v2, Result(Context*))                                                   \
   ENTRY(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, Result(int* mode))                         \
   ENTRY(capture_status, cuStreamIsCapturing, Result(Stream, int* status))                                    \
+  ENTRY(stream_id, cuStreamGetId, Result(Stream, uint64_t* id))                                              \
   ENTRY(load_module, cuModuleLoadData, Result(Module*, const void* cubin))                                   \
   ENTRY(function, cuModuleGetFunction, Result(Function*, Module, const char* name))                          \
   ENTRY(set_function_attribute, cuFuncSetAttribute, Result(Function, int attribute, int value))              \

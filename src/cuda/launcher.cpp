@@ -1,10 +1,12 @@
 #include "cuda/launcher.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
 #include "cuda/devices.h"
 #include "cuda/driver.h"
+#include "cuda/kernels/stream_places.h"
 #include "cuda/program.h"
 #include "cuda/variants.h"
 
@@ -65,6 +67,22 @@ void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void
     cuda.raise(result,
                concat("launching ", describe(spec), " on ", grid.blocks, " blocks of ", grid.threads));
   }
+}
+
+std::optional<int> Launcher::stream_place() const {
+  static constinit std::array<std::atomic<uint64_t>, kStreamPlaces> owners{};  // a stream's id, plus 1
+  if (!call_.runs()) return std::nullopt;
+  const Driver& cuda = driver();
+  const api::Stream stream = call_.context().stream;
+  int captured = 0;
+  uint64_t id = 0;  // unlike a handle, it is never used again
+  if (cuda.capture_status(stream, &captured) != 0 || captured != 0 || cuda.stream_id(stream, &id) != 0) {
+    return std::nullopt;
+  }
+  const auto place = static_cast<int>(id % kStreamPlaces);
+  uint64_t owner = 0;
+  const bool owns = owners.at(place).compare_exchange_strong(owner, id + 1) || owner == id + 1;
+  return owns ? std::optional(place) : std::nullopt;
 }
 
 void Launcher::zero(void* data, size_t bytes) {

@@ -103,6 +103,11 @@ class Launcher {
     launch_bytes(spec, grid, &params);
   }
 
+  // A number below kStreamPlaces that no other stream ever gets, so kernels that have it run one after
+  // another. There is none unless the call runs, nor in a capture, since a graph may be replayed on any
+  // stream.
+  std::optional<int> stream_place() const;
+
   void zero(void* data, size_t bytes);
   TensorMap tensor_map(const TensorMapShape& shape) const;
 

@@ -57,6 +57,9 @@ Result cuThreadExchangeStreamCaptureMode(int* mode) { return give(mode, std::exc
 Result cuStreamIsCapturing(api::Stream /*stream*/, int* status) {
   return give(status, fake_cuda().capturing ? 1 : 0);
 }
+Result cuStreamGetId(api::Stream stream, uint64_t* id) {
+  return give(id, reinterpret_cast<uintptr_t>(stream));
+}
 Result cuModuleGetFunction(api::Function* function, api::Module module, const char* /*name*/) {
   return give(function, module);
 }

@@ -12,6 +12,7 @@
 #include "cuda/devices.h"
 #include "cuda/driver.h"
 #include "cuda/info.h"
+#include "cuda/kernels/stream_places.h"
 #include "cudnn/bounded_cache.h"
 #include "fake_cuda.h"
 #include "scratch.h"
@@ -72,6 +73,30 @@ class Launch : public testing::Test {
   ScratchFolder cache;
   FakeCuda& fake = fake_cuda();
 };
+
+TEST_F(Launch, NoTwoStreamsShareAPlace) {
+  const auto place_of = [](uintptr_t stream, heedful_action action = HEEDFUL_RUN) {
+    heedful_context context{};
+    context.action = action;
+    context.stream = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr): the fake's id
+    Call call({HEEDFUL_DEVICE_CUDA, 0}, context);
+    return Launcher(call).stream_place();
+  };
+  in_new_process([&] {
+    std::set<int> places;
+    for (uintptr_t stream = 0; stream < kStreamPlaces; ++stream) {
+      places.insert(place_of(stream).value_or(-1));
+      EXPECT_EQ(place_of(stream), place_of(stream));
+      EXPECT_FALSE(place_of(stream + kStreamPlaces));
+    }
+    EXPECT_EQ(places.size(), kStreamPlaces);
+    EXPECT_EQ(*places.begin(), 0);
+    EXPECT_EQ(*places.rbegin(), kStreamPlaces - 1);
+    EXPECT_FALSE(place_of(0, HEEDFUL_PREPARE));
+    fake.capturing = true;
+    EXPECT_FALSE(place_of(0));
+  });
+}
 
 TEST_F(Launch, MeasuringCompilesNothingAndPreparingLeavesNothingToDo) {
   in_new_process([&] {

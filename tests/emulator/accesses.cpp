@@ -12,7 +12,7 @@ uint8_t* touch_shared(uint32_t address, uint32_t bytes, Access::Kind kind, const
 }
 
 void check_global(const void* pointer, size_t bytes) {
-  if (!device_memory().holds(pointer, bytes)) {
+  if (!device_memory().holds(pointer, bytes) && !running_launch().module->holds(pointer)) {
     fault("out of bounds: ", bytes, " bytes at ", device_memory().locate(pointer));
   }
   if (!running_block().may_touch_global) fault("global memory is touched before wait_for_previous_kernel");

@@ -124,7 +124,17 @@ extern "C" {
 Result cuInit(unsigned /*flags*/) { return 0; }
 Result cuCtxSynchronize() { return serve(kInvalidValue, require_context); }
 Result cuThreadExchangeStreamCaptureMode(int* /*mode*/) { return 0; }
-Result cuStreamIsCapturing(void* /*stream*/, int* status) { return *status = 0; }
+
+// Now and then it says yes, so that tests also take the ways that serve a graph.
+Result cuStreamIsCapturing(api::Stream /*stream*/, int* status) {
+  static int calls = number_setting("HEEDFUL_EMULATOR_SEED", 0);
+  return serve(kInvalidValue, [&] { *status = static_cast<int>(++calls % 3 == 0); });
+}
+
+Result cuStreamGetId(api::Stream stream, uint64_t* id) {
+  *id = reinterpret_cast<uintptr_t>(stream);
+  return 0;
+}
 
 Result cuDriverGetVersion(int* version) {
   *version = 13000;

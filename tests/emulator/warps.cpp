@@ -180,6 +180,13 @@ uint32_t atomic_add(uint32_t* counter, uint32_t value) {
   return old;
 }
 
+uint32_t atomic_count(uint32_t* counter, uint32_t last) {
+  const uint32_t old = add_atomically(counter, 0U);
+  *counter = old >= last ? 0 : old + 1;
+  yield();
+  return old;
+}
+
 uint64_t atomic_add(uint64_t* counter, uint64_t value) { return add_atomically(counter, value); }
 void atomic_raise(uint32_t* most, uint32_t value) {
   if (value > add_atomically(most, 0U)) *most = value;

@@ -51,6 +51,18 @@ TEST_F(Warps, AtomicAdditions) {
             (std::vector{kSum, 2 * kSum, 3 * kSum, 4 * kSum, -kSum}));
 }
 
+TEST_F(Warps, ACounterWrapsAndOutlastsItsLaunch) {
+  const auto count_to_four = [&] {
+    return apply({kWarps, "primitives::Counts"}, {2, 32}, std::vector<uint32_t>{4}, std::vector<uint32_t>(5));
+  };
+  // 64 threads leave out one number, which is one lower each time.
+  for (int launch = 0; launch < 5; ++launch) {
+    std::vector<uint32_t> expected(5, 13);
+    expected[4 - launch] = 12;
+    EXPECT_EQ(count_to_four(), expected);
+  }
+}
+
 // To `digits` binary places, ties to even, in a format whose exponents go from `lowest` to `highest`.
 double rounded(double x, int digits, int lowest, int highest) {
   if (x == 0 || !std::isfinite(x)) return x;

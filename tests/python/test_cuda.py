@@ -132,6 +132,29 @@ def test_many_threads_and_streams(cuda):
         list(pool.map(work, range(4)))
 
 
+def test_streams_and_graphs_that_run_one_kernel_at_once(cuda):
+    """Blocks draw their work from a counter, which these calls must not share."""
+    q, k, v = qkv(cuda, queries=1500, heads=16).values()
+    values = [v + index for index in range(24)]  # so that stale memory never holds the answer
+    expected = [attention(q, k, value, causal=True) for value in values]
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=streams[0]):
+        replayed = [attention(q, k, value, causal=True) for value in values]
+    torch.cuda.synchronize()
+
+    torch.cuda._sleep(200_000_000)  # all is queued meanwhile, and then starts together
+    outs = []
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            outs.append([attention(q, k, value, causal=True) for value in values])
+    graph.replay()
+    torch.cuda.synchronize()
+    for got in (*outs, replayed):
+        assert all(map(torch.equal, got, expected))
+
+
 def test_the_global_deterministic_switch(cuda):
     problem = qkv(cuda, queries=2048, heads=8)
     expected = with_gradients(functools.partial(attention, deterministic=True), problem)

@@ -124,6 +124,8 @@ Planned plan_query_items(Launcher& launcher, const Problem& problem, int query_t
   if (problem.ragged()) return planned;
   if (planned.schedule.bin.tickets() == planned.blocks) {
     planned.schedule.next_ticket = nullptr;
+  } else if (const std::optional<int> place = launcher.stream_place()) {
+    planned.schedule.stream_place = *place;  // which spares the host a second launch
   } else {
     launcher.zero(planned.schedule.next_ticket, sizeof(uint32_t));
   }

@@ -71,6 +71,15 @@ struct Atomics : OneWarp {
   }
 };
 
+// Every thread counts once, and tallies the number that it got.
+template <class Config>
+struct Counts : OneWarp {
+  static HEEDFUL_DEVICE void run(const Params& params) {
+    static uint32_t counter;
+    atomic_add(params.out + atomic_count(&counter, params.in[0]), 1U);
+  }
+};
+
 template <class Config>
 struct Arithmetic : OneWarp {
   static HEEDFUL_DEVICE void run(const Params& params) {

@@ -199,6 +199,7 @@ HEEDFUL_INLINE Bin make_bin(const Policy& policy, const BinLoad& load, uint32_t 
 
 struct Schedule {
   uint32_t* next_ticket = nullptr;  // starts at 0; null if each block has one item, its own
+  int32_t stream_place = -1;  // if not negative, the kernel's own counter for this stream serves instead
   int32_t heads = 1;
   int32_t group = 1;
   int32_t lookahead = 0;  // the next item is drawn when this many steps are left to load

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/hopper/pipe.cuh"
 #include "cuda/kernels/hopper/schedule.h"
+#include "cuda/kernels/stream_places.h"
 
 namespace heedful::cuda::hopper {
 
@@ -59,6 +60,12 @@ class WorkQueue {
   template <bool kOwnFirst>
   HEEDFUL_DEVICE static uint32_t draw(const Schedule& schedule) {
     if (schedule.next_ticket == nullptr) return ~0U;
+    if (kOwnFirst && schedule.stream_place >= 0) {
+      // Each block has one ticket without a draw, and draws one past the end. So there are as many draws as
+      // tickets, and the last leaves the counter at 0 for the next launch.
+      static uint32_t counters[kStreamPlaces];
+      return atomic_count(counters + schedule.stream_place, schedule.bin.tickets() - 1) + block_count();
+    }
     return atomic_add(schedule.next_ticket, 1U) + (kOwnFirst ? block_count() : 0);
   }
 

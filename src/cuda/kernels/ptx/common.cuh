@@ -74,6 +74,8 @@ HEEDFUL_DEVICE uint64_t atomic_add(uint64_t* counter, uint64_t value) {
   using Wide = unsigned long long;  // NOLINT(google-runtime-int): the built-in's type
   return atomicAdd(reinterpret_cast<Wide*>(counter), static_cast<Wide>(value));
 }
+// Adds 1, but after `last` comes 0.
+HEEDFUL_DEVICE uint32_t atomic_count(uint32_t* counter, uint32_t last) { return atomicInc(counter, last); }
 HEEDFUL_DEVICE void atomic_raise(uint32_t* most, uint32_t value) { atomicMax(most, value); }
 HEEDFUL_DEVICE void atomic_add(float* sum, float value) { atomicAdd(sum, value); }
 
