@@ -11,8 +11,8 @@ from torch import Tensor
 
 import heedful.torch
 
-CALLS = 100  # too few to fill the GPU's queue, so that the host never waits
-ROUNDS = 11
+CALLS = 30  # too few to fill the GPU's queue, so that the host never waits
+ROUNDS = 41
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 
 
@@ -47,7 +47,8 @@ def microseconds(call: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / CALLS * 1e6
 
 
-def compare(case: Case, train: bool, backward: bool) -> dict[str, float]:
+def compare(case: Case, train: bool, backward: bool) -> list[dict[str, float]]:
+    """Each round's costs. A shared host's speed drifts, so only those of one round may be compared."""
     rows_first = [
         torch.randn(1, rows, heads, HEAD_SIZE, device="cuda", dtype=torch.bfloat16, requires_grad=train)
         for rows, heads in ((case.queries, HEADS), (case.keys, KV_HEADS), (case.keys, KV_HEADS))
@@ -67,8 +68,16 @@ def compare(case: Case, train: bool, backward: bool) -> dict[str, float]:
             heedful.torch.scaled_dot_product_attention, heads_first, enable_gqa=True, **case.sdpa
         ),
     }
-    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+    return [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+
+
+def summary(name: str, rounds: list[dict[str, float]]) -> str:
+    """The median cost, and the quartiles of its ratio to PyTorch's."""
+    text = f"{name} {statistics.median(costs[name] for costs in rounds):6.1f} us"
+    if name == "PyTorch":
+        return text
+    low, median, high = statistics.quantiles(costs[name] / costs["PyTorch"] for costs in rounds)
+    return f"{text} {median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def main() -> None:
@@ -78,8 +87,8 @@ def main() -> None:
         for title, (train, backward) in passes.items():
             if train and case.queries == 1:
                 continue
-            costs = compare(case, train, backward)
-            cells = (f"{name} {cost:6.1f} us ({cost / costs['PyTorch']:.2f})" for name, cost in costs.items())
+            rounds = compare(case, train, backward)
+            cells = (summary(name, rounds) for name in rounds[0])
             print(f"{case.name:16}{case.keys:5} keys  {title:12}", *cells, sep="  ", flush=True)
 
 
