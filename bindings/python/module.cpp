@@ -5,6 +5,7 @@
 
 #include "convert.h"
 #include "core_limits.h"
+#include "philox.h"
 #include "usual_options.h"
 
 namespace heedful::python {
@@ -224,6 +225,7 @@ void define(nb::module_& module) {
       .def("read", &UsualOptions::read, optional, optional, optional, given);
   module.def("merge", merge);
   module.def("merge_backward", merge_backward, given, given, given, optional, given, given, given);
+  module.def("philox", philox);
   module.def("info", info);
   module.def("version", heedful_version);
   module.def("multiply_in_registers", multiply_in_registers, nb::call_guard<nb::gil_scoped_release>());

@@ -9,8 +9,9 @@ import pytest
 import torch
 from formula import assert_accurate, assert_same, ints, qkv, randn, with_gradients
 
+from heedful import _native
 from heedful._options import read_options, usual_places
-from heedful.torch import _eager, attention, scaled_dot_product_attention
+from heedful.torch import _eager, _seeds, attention, scaled_dot_product_attention
 
 
 def only_the_short_cut(module="_attention"):
@@ -108,14 +109,47 @@ def test_the_drop_in_takes_masks_on_the_short_cut(device):
 @pytest.mark.parametrize("batch", [(2,), (1, 2)])
 def test_every_way_draws_one_seed(device, function, batch):
     q = randn(*batch, 8, 8, 64, device=device, dtype=torch.bfloat16)
-    k = q if function is attention else q[:1]  # broadcasting turns the drop-in off the short cut, after the draw
+    # Broadcasting turns the drop-in off the short cut, after the draw.
+    k = q if function is attention else q[:1]
     dropout = {"dropout" if function is attention else "dropout_p": 0.5}
+    if q.is_cuda:
+        settled_seed(q)
     results = []
     for call in (functools.partial(function, q, k, k), the_long_way(functools.partial(function, q, k, k))):
         torch.manual_seed(3)
         results.append({"first": call(**dropout), "second": call(**dropout)})
     assert_same(*results)
     assert not torch.equal(*results[0].values())
+
+
+def test_philox_gives_the_published_words():
+    assert _native.philox(0, 0) == 0x6627E8D5_E169C58D
+
+
+def settled_seed(like):
+    """After the GPU has answered the trial."""
+    _seeds.eager_seed(like)
+    torch.cuda.synchronize()
+    return _seeds.eager_seed(like)
+
+
+def test_the_host_draws_the_seeds_that_the_gpu_would(cuda):
+    like = torch.zeros(1, device=cuda)
+    assert type(settled_seed(like)) is int
+    draws = []
+    for draw in (_seeds.new_seed, _seeds.eager_seed):
+        torch.manual_seed(2**64 - 5)
+        torch.cuda.default_generators[like.get_device()].set_offset(2**34 - 40)
+        draws.append([(int(draw(like)), float(torch.rand_like(like))) for _ in range(10)])
+    assert draws[0] == draws[1]
+
+
+def test_the_gpu_draws_the_seed_if_the_host_disagrees(cuda):
+    with (
+        mock.patch.object(_seeds, "_agreement", _seeds._Agreement()),
+        mock.patch.object(_native, "philox", return_value=7),
+    ):
+        assert isinstance(settled_seed(torch.zeros(1, device=cuda)), torch.Tensor)
 
 
 def test_the_short_cut_misses_nothing_that_changes_a_call():

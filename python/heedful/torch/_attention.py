@@ -21,7 +21,7 @@ from heedful._options import (
     read_options,
     require_values,
 )
-from heedful.torch import _dtensor, _eager, _kernels, _operators
+from heedful.torch import _dtensor, _eager, _kernels, _operators, _seeds
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -72,7 +72,7 @@ def seeded(arrays: Arrays, settings: Settings) -> Arrays:
     if not needs_seed(arrays, settings):
         return arrays
     q = arrays.q
-    seed = _kernels.new_seed(q)
+    seed = _seeds.new_seed(q)
     return arrays._replace(
         seeds=_dtensor.common_seed(seed, q.device_mesh) if _dtensor.is_dtensor(q) else seed
     )

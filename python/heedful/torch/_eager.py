@@ -32,10 +32,10 @@ from heedful.torch._kernels import (
     new_gradients,
     new_out,
     new_results,
-    new_seed,
     new_statistics,
     problem_of,
 )
+from heedful.torch._seeds import eager_seed
 
 _read_usual = _native.UsualOptions((Tensor, Parameter), Arrays(None, None), Settings(), usual_places()).read
 
@@ -187,7 +187,7 @@ def usual_attention(q: Any, k: Any, v: Any, options: dict[str, Any], transposed:
     ):
         return None
     if settings.dropout and needs_seed(arrays, settings):
-        options["seed"] = new_seed(q)
+        options["seed"] = eager_seed(q)
         return usual_attention(q, k, v, options, transposed)
     try:
         problem = _native.Problem(arrays, settings, None)

@@ -113,11 +113,6 @@ def new_weights(arrays: Arrays, settings: Settings, wide: bool) -> Tensor:
     return _new_rows(arrays.q, _shapes.weights_shape(arrays, settings), wide, False)
 
 
-def new_seed(like: Tensor) -> Tensor:
-    """It is drawn on the device, so that each replay of a CUDA graph draws anew."""
-    return torch.randint(2**63 - 1, size=(), device=like.device)
-
-
 def new_compact(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors]
 
