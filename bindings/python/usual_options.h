@@ -72,6 +72,7 @@ class UsualOptions {
       return true;
     }
     if (!value.type().is(type)) return false;
+    if (int64_t fits = 0; PyLong_CheckExact(value.ptr()) && !nb::try_cast(value, fits)) return false;
     auto place = nb::cast<size_t>(setting_place);
     if (!nb::isinstance<nb::tuple>(value)) {
       put(settings, place, value);

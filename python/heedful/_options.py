@@ -134,6 +134,8 @@ def _real(name: str, value: Any) -> Any:
 
 
 def _flag(name: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
     if isinstance(value, numbers.Integral) or type(value).__name__ in ("bool", "bool_", "SymBool"):
         return bool(value)
     raise _wrong(name, value, "True or False")
@@ -170,8 +172,8 @@ _ARRAY_PLACES = {name: place for place, name in enumerate(Arrays._fields) if nam
     "diagonal": Arrays._fields.index("diagonals"),
     "seed": Arrays._fields.index("seeds"),
 }
-# A setting's place, the type that it takes as it is, and what reads any other.
-_SCALARS: dict[str, tuple[int, type | None, Callable[[str, Any], Any]]] = {
+# A setting's place, its usual type, and what reads it.
+_SCALARS: dict[str, tuple[int, type, Callable[[str, Any], Any]]] = {
     name: (Settings._fields.index(name), usual_type, read)
     for name, usual_type, read in (
         ("scale", float, _real),
@@ -181,7 +183,7 @@ _SCALARS: dict[str, tuple[int, type | None, Callable[[str, Any], Any]]] = {
         ("max_q_len", int, _integer),
         ("max_kv_len", int, _integer),
         ("dropout", float, _real),
-        ("seed", None, _seed),
+        ("seed", int, _seed),
         ("deterministic", bool, _flag),
         ("backend", str, _backend),
     )
@@ -207,8 +209,8 @@ def read_options(
         if name in _ARRAY_PLACES and isinstance(value, array_type):
             arrays[_ARRAY_PLACES[name]] = value
         elif name in _SCALARS:
-            place, usual_type, read = _SCALARS[name]
-            settings[place] = value if type(value) is usual_type else read(name, value)
+            place, _, read = _SCALARS[name]
+            settings[place] = read(name, value)
         elif name in _PAIRS:
             place, must_be = _PAIRS[name]
             settings[place], settings[place + 1] = _pair(name, value, must_be)

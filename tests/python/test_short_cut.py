@@ -1,5 +1,6 @@
 """The short cut of eager calls gives what the general way does, or leaves the call to it."""
 
+import contextlib
 import functools
 import itertools
 from unittest import mock
@@ -82,6 +83,7 @@ def test_other_shapes_stay_on_the_short_cut(device):
     offsets = ints([0, 7, 20], device)
     for problem in (
         {"q": q, "k": k, "v": v, "dropout": 0.5, "seed": offsets[1].long()},
+        {"q": q, "k": k, "v": v, "dropout": 0.5, "seed": 2**63 - 1},
         {"q": q.contiguous(), "k": k, "v": v[..., :32]},
         {"q": q[0], "k": k[0], "v": v[0], "q_offsets": offsets, "kv_offsets": offsets, "max_q_len": 13},
     ):
@@ -106,7 +108,7 @@ def test_the_drop_in_takes_masks_on_the_short_cut(device):
 
 
 @pytest.mark.parametrize("function", [attention, scaled_dot_product_attention])
-@pytest.mark.parametrize("batch", [(2,), (1, 2)])
+@pytest.mark.parametrize("batch", [(2,), (1, 2), (2, 3, 2)])
 def test_every_way_draws_one_seed(device, function, batch):
     q = randn(*batch, 8, 8, 64, device=device, dtype=torch.bfloat16)
     # Broadcasting turns the drop-in off the short cut, after the draw.
@@ -115,11 +117,21 @@ def test_every_way_draws_one_seed(device, function, batch):
     if q.is_cuda:
         settled_seed(q)
     results = []
-    for call in (functools.partial(function, q, k, k), the_long_way(functools.partial(function, q, k, k))):
+    # Hooks, like a checkpoint's, send a call to the operator.
+    for way in (contextlib.nullcontext(), torch.autograd.graph.save_on_cpu()):
         torch.manual_seed(3)
-        results.append({"first": call(**dropout), "second": call(**dropout)})
+        with way:
+            results.append({call: function(q, k, k, **dropout) for call in ("first", "second")})
     assert_same(*results)
     assert not torch.equal(*results[0].values())
+
+
+def test_dropout_stays_on_the_short_cut(device):
+    q, k, v = qkv(device, dtype=torch.bfloat16).values()
+    if q.is_cuda:
+        settled_seed(q)
+    with only_the_short_cut():
+        assert not torch.equal(attention(q, k, v, dropout=0.5), attention(q, k, v, dropout=0.5))
 
 
 def test_philox_gives_the_published_words():

@@ -25,7 +25,7 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from heedful import _batch, _native
-from heedful._options import Arrays, Settings, needs_seed, usual_places
+from heedful._options import Arrays, Settings, usual_places
 from heedful.torch import _operators
 from heedful.torch._kernels import (
     context,
@@ -172,7 +172,13 @@ def usual_attention(q: Any, k: Any, v: Any, options: dict[str, Any], transposed:
     general way then serves it, or says what is wrong. A seed drawn here is left in `options` for that way, so
     that the generator moves once.
     """
-    call = None if _is_observed() else _read_usual(q, k, v, options)
+    if _is_observed():
+        return None
+    if type(rate := options.get("dropout")) is float and rate > 0 and options.get("seed") is None:
+        if type(q) is not Tensor and type(q) is not Parameter:
+            return None
+        options["seed"] = eager_seed(q)
+    call = _read_usual(q, k, v, options)
     if call is None:
         return None
     arrays, settings, given = call
@@ -186,9 +192,6 @@ def usual_attention(q: Any, k: Any, v: Any, options: dict[str, Any], transposed:
         or (_is_any_autocast_enabled() and dtype is not torch.get_autocast_dtype(q.device.type))
     ):
         return None
-    if settings.dropout and needs_seed(arrays, settings):
-        options["seed"] = eager_seed(q)
-        return usual_attention(q, k, v, options, transposed)
     try:
         problem = _native.Problem(arrays, settings, None)
         *batch, first, second, size = q.shape

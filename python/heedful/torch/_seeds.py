@@ -52,8 +52,8 @@ def eager_seed(like: Tensor) -> Tensor | int:
     """The value of new_seed(), if possible without its launch, which is half of a call's host time."""
     if (
         like.is_cuda
-        and (index := like.get_device()) == torch.cuda.current_device()
-        and not torch.cuda.is_current_stream_capturing()
+        and (index := like.get_device()) == torch._C._cuda_getDevice()
+        and not torch._C._cuda_isCurrentStreamCapturing()
         and _agreement.holds(like)
     ):
         return _draw_on_host(torch.cuda.default_generators[index])
