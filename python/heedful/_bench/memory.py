@@ -7,9 +7,17 @@ import torch
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
 
 
+def _settle_autograd(device: torch.device) -> None:
+    """Autograd's GPU thread may free a pass's gradients late, but does so before it runs the next pass."""
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    torch.autograd.backward(nothing, nothing.detach())
+
+
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """The most that `step` holds at once of PyTorch's allocator, which gives heedful its workspace too."""
-    gc.collect()  # or older garbage, freed during the step, would hide what the step takes
+    # Older garbage, freed during the step, would hide what the step takes.
+    _settle_autograd(device)
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
