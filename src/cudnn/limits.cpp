@@ -5,8 +5,6 @@
 #include <cmath>
 #include <initializer_list>
 
-#include "cuda/support/support.h"
-
 namespace heedful::cuda::cudnn {
 namespace {
 
@@ -67,8 +65,8 @@ double span_of(const View& view, const Extents& e) {
 const char* size_limit(const Request& request) {
   const Problem& p = request.problem;
   const Gradients& g = request.gradients;
-  const Extents q = query_extents(p, p.head_dim);
-  const Extents out = query_extents(p, p.value_dim);
+  const Extents q = shown_query_extents(request, p.head_dim);
+  const Extents out = shown_query_extents(request, p.value_dim);
   const Extents k = key_extents(p, p.head_dim);
   const Extents v = key_extents(p, p.value_dim);
   const auto scores = [&](const View& view) {
@@ -160,6 +158,17 @@ std::optional<Band> band_of(const Problem& p) {
   const int64_t diagonal = p.bottom_right ? keys - queries : p.diagonal;
   if (const std::optional<Band> band = about(diagonal, false)) return band;
   return about(diagonal - (keys - queries), true);
+}
+
+bool pads_query(const Request& request) {
+  const Side& queries = request.problem.queries;
+  return queries.rows == 1 && !queries.offsets.given() && !request.gradients.d_out.given();
+}
+
+Extents shown_query_extents(const Request& request, int64_t columns) {
+  Extents extents = query_extents(request.problem, columns);
+  if (pads_query(request)) extents.rows = 2;
+  return extents;
 }
 
 int32_t planned_rows(const Side& side) {

@@ -62,7 +62,8 @@ class Layout {
     graph.band = band_of(p).value_or(Band{});
     // Without lengths, cuDNN refuses these bands, and up to 9.15.0 gives NaN for a partial tile of keys.
     const bool tall_band = p.queries.rows > p.keys.rows && (graph.band.left || graph.band.bottom_right);
-    add_indices(p.ragged() || tall_band || (backward && version <= 91500 && p.keys.rows % 128 != 0));
+    const bool partial_tile = backward && version <= 91500 && p.keys.rows % 128 != 0;
+    add_indices(p.ragged() || pads_query(request_) || tall_band || partial_tile);
     graph.scale = static_cast<float>(p.scale);
     graph.dropout = static_cast<float>(p.dropout.threshold) / 65536;
     graph.deterministic = backward && p.deterministic;
@@ -111,10 +112,11 @@ class Layout {
         slot >= kK};
   }
 
-  // A result that the caller does not want goes to the workspace.
+  // A result that the caller does not want goes to the workspace. So does a padded query, as its row repeats.
   View add_rows(Slot slot, const View& given, int64_t columns, bool is_result) {
     const Side& side = slot >= kK ? problem_.keys : problem_.queries;
-    const Extents extents = slot >= kK ? key_extents(problem_, columns) : query_extents(problem_, columns);
+    const Extents own = slot >= kK ? key_extents(problem_, columns) : query_extents(problem_, columns);
+    const Extents extents = slot >= kK ? own : shown_query_extents(request_, columns);
     const Axes usual = rows_outermost(extents);
     // cuDNN shapes its packed workspace after the results' strides, and takes d_q to be laid out like q.
     const bool needs_usual = is_result || (slot == kQ && request_.gradients.d_out.given());
@@ -123,7 +125,7 @@ class Layout {
     const bool in_place = given.given() && rows_are_aligned(given, extents) && !repeats(given, extents) &&
                           (!side.offsets.given() || fits_packing);
     const View view = in_place ? given : take(problem_.dtype(), extents, usual);
-    if (!in_place && is_result) pass_.after[slot] = {view, given, extents};
+    if (!in_place && is_result) pass_.after[slot] = {view, given, own};
     if (!in_place && !is_result) pass_.before[slot] = {given, view, extents};
     add(slot, view, extents, usual);
     if (side.offsets.given()) pack(slot, side);
@@ -132,7 +134,7 @@ class Layout {
 
   void add_stats() {
     const bool packed = problem_.queries.offsets.given();
-    const Extents extents = query_extents(problem_, 1);
+    const Extents extents = shown_query_extents(request_, 1);
     const Axes strides = packed ? rows_outermost(extents) : heads_outermost(extents);
     pass_.tensors.stats = take(DType::kFloat32, extents, strides);
     pass_.stats_bytes = extents.inner * strides[0] * sizeof(float);
@@ -162,7 +164,7 @@ class Layout {
     padded.columns = round_up<int64_t>(extents.columns, 8);
     // Its backward pass misreads a bias that has one row, but not one that repeats its row.
     Extents described = extents;
-    described.rows = problem_.queries.rows;
+    described.rows = shown_query_extents(request_, 1).rows;
     add(kBias, view, described, heads_outermost(padded));
   }
 

@@ -103,6 +103,12 @@ INSTANTIATE_TEST_SUITE_P(
                     "B=2 T=1 S=40 H=4 Hk=1 D=128 page=1 kv_lengths=40,7",
                     "B=2 T=20 S=128 H=2 page=64 q_packed=20,3 kv_lengths=70,128 causal=1 sinks=H"));
 
+// These would go to a kernel of cuDNN whose last bits do not repeat.
+INSTANTIATE_TEST_SUITE_P(OneQuery, Serves,
+                         testing::Values("B=3 T=1 S=900 H=8 Hk=2 kv_lengths=900,3,500 backward=0 repeats=10",
+                                         "B=2 T=1 S=300 H=4 Hk=2 causal=1 left=200 repeats=3",
+                                         "B=2 T=1 S=300 H=4 Hk=2 causal=1 diagonal=200 repeats=3"));
+
 // cuDNN alone gives a NaN d_q for these.
 INSTANTIATE_TEST_SUITE_P(VeryNegativeScores, Serves,
                          testing::Values("T=192 D=64 bias=1,1,T,S shift=4 gain=0.1",

@@ -23,6 +23,8 @@ class Model {
 
   void run() {
     const Index& sizes = graph_.tensors[kQ].sizes;
+    if (sizes[2] == 1 && !graph_.backward())
+      fail(HEEDFUL_RUNTIME_ERROR, "one query would not repeat its bits");
     for (b_ = 0; b_ < sizes[0]; ++b_) {
       queries_ = has(kQLengths) ? static_cast<int64_t>(read(kQLengths, {b_})) : sizes[2];
       keys_ = has(kKvLengths) ? static_cast<int64_t>(read(kKvLengths, {b_})) : graph_.tensors[kK].sizes[2];
