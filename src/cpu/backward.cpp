@@ -1,5 +1,7 @@
 // The backward pass: five products a tile. A task keeps a block's Q, dO and dQ in the cache while the keys
 // pass by, and adds to dK and dV in its turn (see chains.h).
+#include <algorithm>
+
 #include "cpu/chains.h"
 #include "cpu/option_gradients.h"
 #include "cpu/passes.h"
@@ -138,7 +140,8 @@ class alignas(kCacheLine) BackwardWorker {
   void load_d_out(int strip) {
     const int count = logits_.strips()[strip].queries.size();
     Real dots[kStrip] = {};
-    Real d_lse[kStrip] = {};
+    Real* const d_lse = d_lse_.data() + strip * kStrip;
+    std::fill_n(d_lse, kStrip, 0);
     if (problem_.value_dim > 0) {
       const int columns = problem_.value_dim;
       Rows<Real> d_out = d_out_.load(gradients_.d_out, logits_.sequence(), strip, logits_.strips()[strip],
@@ -158,6 +161,11 @@ class alignas(kCacheLine) BackwardWorker {
     }
   }
 
+  // A row with one key puts out its value, so delta cancels dP, unless dropout has scaled it off the grid.
+  bool rounds_lone_values() const {
+    return problem_.dropout.threshold > 0 && problem_.value_dim > 0 && size_of(results_.out.dtype) == 2;
+  }
+
   void differentiate(const Link& link, const Tile& tile) {
     logits_.compute(tile, slopes_.data);
     if (problem_.value_dim > 0) {
@@ -168,8 +176,9 @@ class alignas(kCacheLine) BackwardWorker {
       const Lines<Real> d_scores = logits_.lines(d_scores_, tile, s);
       if (problem_.value_dim == 0)
         load_weight_gradient(shared_, logits_, gradients_.d_out, tile, s, d_scores);
-      kernels_.gradient_step(logits_.lines(logits_.scores(), tile, s), d_scores.data, saved_.of(s),
-                             logits_.dropout(tile, s));
+      const Lines<Real> weights = logits_.lines(logits_.scores(), tile, s);
+      kernels_.gradient_step(weights, d_scores.data, saved_.of(s), logits_.dropout(tile, s));
+      if (rounds_lone_values()) kernels_.settle_whole_weights(weights, d_scores.data, &d_lse_[s * kStrip]);
       if (sums_.d_bias.given() && sums_.d_bias.has_keys()) {
         sums_.d_bias.add(link.copy, logits_, s, tile.keys, d_scores);
       } else if (sums_.d_bias.given() && !bias_gradient_vanishes(problem_, gradients_)) {
@@ -243,6 +252,7 @@ class alignas(kCacheLine) BackwardWorker {
   }
 
   SavedRows<Real> saved_;
+  typename SavedRows<Real>::Lanes d_lse_;
   typename SavedRows<Real>::Lanes row_sums_;  // of dS, for a bias with no key axis
   const Shared<Real>& shared_;
   const Problem& problem_;

@@ -172,6 +172,8 @@ struct Kernels {
   void (*softmax_step)(Lines<Real> logits, Running<Real> running, const DropoutTile& dropout);
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
   void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
+  // Where a weight is 1, no change of its logit moves it, so the logit's gradient is set to that of lse.
+  void (*settle_whole_weights)(Lines<Real> weights, Real* gradient, const Real* d_lse);
 
   // Puts queries into the order for keys of this type, or takes outputs out of that for values.
   void (*decode_reorder)(Rows<Real> rows, int count, int columns, DType cache, Order to);

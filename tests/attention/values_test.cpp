@@ -90,6 +90,13 @@ TEST_F(Values, NanInAnUnusedCacheChangesNoBit) {
 
 TEST_F(Values, AnFp32OutputGradientCancelsOnASingleKey) { expect_right("T=200 S=1 fp32=d_out,out"); }
 
+// Dropout's factor makes the output inexact, and the bias's gradient adds that up over the heads.
+TEST_F(Values, DropoutCancelsOnASingleKey) {
+  if (on_gpu()) GTEST_SKIP() << "the GPU is exempt for rows with a single key";
+  for (const char* words : {"S=1 d_lse=1", "S=1 d_lse=1 dtype=fp16", "S=70 left=0 right=0"})
+    expect_right(text("T=70 H=48 Hk=1 dropout=0.25 bias=1,1,T,S ", words));
+}
+
 TEST_F(Values, ABiasThatAllKeysShareHasNoGradient) {
   for (const char* bias : {"1,1,1,1", "B,H,T,1 layout=odd"}) {
     const Arrays results = expect_right(text("B=2 H=2 T=150 bias=", bias));

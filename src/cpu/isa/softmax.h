@@ -97,6 +97,13 @@ class Softmax {
     });
   }
 
+  static void settle_whole_weights(Lines<Real> weights, Real* gradient, const Real* d_lse) {
+    for_each_vector(weights, [&](const Real* weight, int, int lane) {
+      Real* const at = gradient + (weight - weights.data);
+      Isa::store(at, Isa::load(weight) == 1 ? Isa::load(d_lse + lane) : Isa::load(at));
+    });
+  }
+
  private:
   using Words = typename Isa::Words;
   static constexpr int kWidth = Isa::kWidth;

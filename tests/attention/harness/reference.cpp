@@ -308,7 +308,7 @@ class Head {
   }
 
   // The exception in docs/contract.md. In a row with one key the plain formula cancels exactly, whatever it
-  // has rounded. A fused kernel takes this sum from the output, which dropout's factor makes inexact.
+  // has rounded. A GPU kernel takes this sum from the output, which dropout's factor makes inexact.
   void redo_single_key_rows(std::vector<double>& common) const {
     if (bytes_of(precision_) != 2) return;
     const Array& d_out = inputs_["d_out"];
@@ -338,7 +338,7 @@ class Head {
       d_q.add_energy(term * term * scale_ * scale_ * k_squares[n]);
       d_k.add_energy(term * term * scale_ * scale_ * q_squares[i]);
     });
-    if (test_.dropout > 0 && test_.op == "attention") redo_single_key_rows(common);
+    if (test_.dropout > 0 && test_.op == "attention" && test_.on_gpu()) redo_single_key_rows(common);
     const Sum d_sinks(results_, "d_sinks");
     for (int64_t i = 0; i < q_.rows; ++i) {
       if (d_lse.given()) common[i] += d_lse[s_.query(head_, i)];
