@@ -121,7 +121,6 @@ class alignas(kCacheLine) BackwardWorker {
     saved_.load(results_, block.sequence, logits_.strips());
     logits_.load_queries(saved_.lse.data());
     d_q_.clear(block.strips);
-    clear<Real>({row_sums_.data(), kStrip}, block.strips);
     for (int s = 0; s < block.strips; ++s) load_d_out(s);
   }
 
@@ -179,11 +178,8 @@ class alignas(kCacheLine) BackwardWorker {
       const Lines<Real> weights = logits_.lines(logits_.scores(), tile, s);
       kernels_.gradient_step(weights, d_scores.data, saved_.of(s), logits_.dropout(tile, s));
       if (rounds_lone_values()) kernels_.settle_whole_weights(weights, d_scores.data, &d_lse_[s * kStrip]);
-      if (sums_.d_bias.given() && sums_.d_bias.has_keys()) {
+      if (sums_.d_bias.given() && sums_.d_bias.has_keys())
         sums_.d_bias.add(link.copy, logits_, s, tile.keys, d_scores);
-      } else if (sums_.d_bias.given() && !bias_gradient_vanishes(problem_, gradients_)) {
-        add_lines(kernels_, d_scores, row_sums_.data() + s * kStrip);
-      }
       if (problem_.modifiers.change_slope())
         kernels_.scale_by(d_scores, logits_.lines(slopes_, tile, s).data);
     }
@@ -244,16 +240,24 @@ class alignas(kCacheLine) BackwardWorker {
 
   void add_row_sums(const Link& link, int strip) {
     const BatchIndex batch = logits_.sequence().batch;
-    if (sums_.d_bias.given() && !sums_.d_bias.has_keys()) {
-      sums_.d_bias.add_rows(link.copy, batch, logits_.strips()[strip], {0, 1},
-                            {row_sums_.data() + strip * kStrip, 1});
+    const Strip& place = logits_.strips()[strip];
+    const Saved<Real> saved = saved_.of(strip);
+    const std::array<Real, kStrip> d_sinks = sink_gradients(shared_, batch, place, saved);
+    if (sums_.d_sinks.given()) sums_.d_sinks.add(batch, place, d_sinks);
+    if (!sums_.d_bias.given() || sums_.d_bias.has_keys()) return;
+
+    // Raising all of a row's logits and its sink moves only lse. Summing dS instead would add up its errors.
+    // For `scores`, d_lse only carries delta.
+    Real d_bias[kStrip] = {};
+    for (int i = 0; i < place.queries.size(); ++i) {
+      if (saved.lse[i] == kInfinity<Real>) continue;
+      d_bias[i] = (problem_.value_dim > 0 ? d_lse_[strip * kStrip + i] : 0) - d_sinks[i];
     }
-    if (sums_.d_sinks.given()) sums_.d_sinks.add(batch, logits_.strips()[strip], saved_.of(strip));
+    sums_.d_bias.add_rows(link.copy, batch, place, {0, 1}, {d_bias, 1});
   }
 
   SavedRows<Real> saved_;
   typename SavedRows<Real>::Lanes d_lse_;
-  typename SavedRows<Real>::Lanes row_sums_;  // of dS, for a bias with no key axis
   const Shared<Real>& shared_;
   const Problem& problem_;
   const Kernels<Real>& kernels_;

@@ -1,7 +1,6 @@
 #include "cpu/option_gradients.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cpu/padding.h"
 
@@ -112,12 +111,9 @@ void SinkGradient<Real>::clear() const {
 }
 
 template <class Real>
-void SinkGradient<Real>::add(BatchIndex batch, const Strip& strip, Saved<Real> saved) const {
-  const Real sink = number_at(shared_.kernels, shared_.problem.sinks, batch, strip.head);
-  for (int i = 0; i < strip.queries.size(); ++i) {
-    sum(batch, strip.head) -=
-        std::exp(lesser<Real>((sink - saved.lse[i]) - saved.residual[i], 0)) * saved.delta[i];
-  }
+void SinkGradient<Real>::add(BatchIndex batch, const Strip& strip,
+                             const std::array<Real, kStrip>& rows) const {
+  for (const Real row : rows) sum(batch, strip.head) += row;
 }
 
 template <class Real>

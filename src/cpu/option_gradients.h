@@ -2,6 +2,8 @@
 // order.
 #pragma once
 
+#include <array>
+
 #include "cpu/logits.h"
 
 namespace heedful::cpu {
@@ -47,7 +49,7 @@ class SinkGradient {
   bool given() const { return d_sinks_.given(); }
 
   void clear() const;
-  void add(BatchIndex batch, const Strip& strip, Saved<Real> saved) const;
+  void add(BatchIndex batch, const Strip& strip, const std::array<Real, kStrip>& rows) const;
   void finish() const;
 
  private:

@@ -107,6 +107,12 @@ TEST_F(Values, ABiasThatAllKeysShareHasNoGradient) {
   for (const char* rival : {"sinks=H", "d_lse=1"}) expect_right(text("H=2 T=150 bias=1,H,T,1 ", rival));
 }
 
+TEST_F(Values, ABiasThatAllKeysShareHasTheGradientOfLse) {
+  if (on_gpu()) GTEST_SKIP() << "the GPU sums the scores' gradient, with its rounding errors";
+  const Inputs inputs = inputs_of("H=2 T=70 bias=1,H,T,1 d_lse=1 dropout=0.25 fp32=d_bias");
+  EXPECT_EQ(expect_right(inputs).at("d_bias").values, inputs["d_lse"].values);
+}
+
 TEST_F(Values, DropoutOfOneGivesZeros) {
   for (const auto& [name, array] : expect_right("T=70 dropout=1")) {
     if (name.starts_with("lse")) continue;
