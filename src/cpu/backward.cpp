@@ -5,6 +5,7 @@
 #include "cpu/chains.h"
 #include "cpu/option_gradients.h"
 #include "cpu/passes.h"
+#include "cpu/row_bias.h"
 #include "cpu/softmax_ends.h"
 
 namespace heedful::cpu {
@@ -49,7 +50,8 @@ class alignas(kCacheLine) BackwardWorker {
  public:
   BackwardWorker(const Shared<Real>& shared, const Results& results, const Gradients& gradients,
                  const Sums<Real>& sums, int panels, Call& call)
-      : shared_(shared),
+      : row_bias_(shared, gradients),
+        shared_(shared),
         problem_(shared.problem),
         kernels_(shared.kernels),
         results_(results),
@@ -121,6 +123,7 @@ class alignas(kCacheLine) BackwardWorker {
     saved_.load(results_, block.sequence, logits_.strips());
     logits_.load_queries(saved_.lse.data());
     d_q_.clear(block.strips);
+    row_bias_.clear();
     for (int s = 0; s < block.strips; ++s) load_d_out(s);
   }
 
@@ -176,10 +179,12 @@ class alignas(kCacheLine) BackwardWorker {
       if (problem_.value_dim == 0)
         load_weight_gradient(shared_, logits_, gradients_.d_out, tile, s, d_scores);
       const Lines<Real> weights = logits_.lines(logits_.scores(), tile, s);
+      row_bias_.add_logits(s, weights, saved_.of(s));
       kernels_.gradient_step(weights, d_scores.data, saved_.of(s), logits_.dropout(tile, s));
       if (rounds_lone_values()) kernels_.settle_whole_weights(weights, d_scores.data, &d_lse_[s * kStrip]);
       if (sums_.d_bias.given() && sums_.d_bias.has_keys())
         sums_.d_bias.add(link.copy, logits_, s, tile.keys, d_scores);
+      row_bias_.add_gradient(s, d_scores);
       if (problem_.modifiers.change_slope())
         kernels_.scale_by(d_scores, logits_.lines(slopes_, tile, s).data);
     }
@@ -242,22 +247,21 @@ class alignas(kCacheLine) BackwardWorker {
     const BatchIndex batch = logits_.sequence().batch;
     const Strip& place = logits_.strips()[strip];
     const Saved<Real> saved = saved_.of(strip);
-    const std::array<Real, kStrip> d_sinks = sink_gradients(shared_, batch, place, saved);
-    if (sums_.d_sinks.given()) sums_.d_sinks.add(batch, place, d_sinks);
-    if (!sums_.d_bias.given() || sums_.d_bias.has_keys()) return;
-
-    // Raising all of a row's logits and its sink moves only lse. Summing dS instead would add up its errors.
-    // For `scores`, d_lse only carries delta.
+    const std::array<Real, kStrip> sinks = sink_weights(shared_, batch, place, saved);
+    std::array<Real, kStrip> d_sinks{};
     Real d_bias[kStrip] = {};
-    for (int i = 0; i < place.queries.size(); ++i) {
-      if (saved.lse[i] == kInfinity<Real>) continue;
-      d_bias[i] = (problem_.value_dim > 0 ? d_lse_[strip * kStrip + i] : 0) - d_sinks[i];
+    for (int i = 0, lane = strip * kStrip; i < place.queries.size(); ++i, ++lane) {
+      if (problem_.sinks.given()) d_sinks[i] = -sinks[i] * saved.delta[i];
+      d_bias[i] = row_bias_.total(lane, sinks[i], d_sinks[i], d_lse_[lane]);
     }
-    sums_.d_bias.add_rows(link.copy, batch, place, {0, 1}, {d_bias, 1});
+    if (sums_.d_sinks.given()) sums_.d_sinks.add(batch, place, d_sinks);
+    if (sums_.d_bias.given() && !sums_.d_bias.has_keys())
+      sums_.d_bias.add_rows(link.copy, batch, place, {0, 1}, {d_bias, 1});
   }
 
   SavedRows<Real> saved_;
   typename SavedRows<Real>::Lanes d_lse_;
+  RowBiasSums<Real> row_bias_;
   const Shared<Real>& shared_;
   const Problem& problem_;
   const Kernels<Real>& kernels_;

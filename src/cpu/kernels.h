@@ -172,6 +172,8 @@ struct Kernels {
   void (*softmax_step)(Lines<Real> logits, Running<Real> running, const DropoutTile& dropout);
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
   void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
+  // sums[lane] += the weights of each line's lane, before dropout.
+  void (*sum_weights)(Lines<Real> logits, Saved<Real> saved, Real* sums);
   // Where a weight is 1, no change of its logit moves it, so the logit's gradient is set to that of lse.
   void (*settle_whole_weights)(Lines<Real> weights, Real* gradient, const Real* d_lse);
 

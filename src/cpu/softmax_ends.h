@@ -62,15 +62,23 @@ struct SavedRows {
   }
 };
 
-// What each of a strip's rows adds to the gradient of its sink; 0 without one.
+// sums[lane] += each line's lane.
 template <class Real>
-std::array<Real, kStrip> sink_gradients(const Shared<Real>& shared, BatchIndex batch, const Strip& strip,
-                                        Saved<Real> saved) {
+void add_lines(const Kernels<Real>& kernels, Lines<Real> lines, Real* sums) {
+  Real tile[kStrip] = {};
+  kernels.add({lines.data, lines.pitch}, lines.count, kStrip, {tile, 0});
+  kernels.add({tile, 0}, 1, kStrip, {sums, 0});
+}
+
+// The sink's weight in each of a strip's rows; 0 without one.
+template <class Real>
+std::array<Real, kStrip> sink_weights(const Shared<Real>& shared, BatchIndex batch, const Strip& strip,
+                                      Saved<Real> saved) {
   std::array<Real, kStrip> rows{};
   if (!shared.problem.sinks.given()) return rows;
   const Real sink = number_at(shared.kernels, shared.problem.sinks, batch, strip.head);
   for (int i = 0; i < strip.queries.size(); ++i)
-    rows[i] = -std::exp(lesser<Real>((sink - saved.lse[i]) - saved.residual[i], 0)) * saved.delta[i];
+    rows[i] = std::exp(lesser<Real>((sink - saved.lse[i]) - saved.residual[i], 0));
   return rows;
 }
 

@@ -5,14 +5,6 @@
 namespace heedful::cpu {
 namespace {
 
-// sums[lane] += each line's lane.
-template <class Real>
-void add_lines(const Kernels<Real>& kernels, Lines<Real> lines, Real* sums) {
-  Real tile[kStrip] = {};
-  kernels.add({lines.data, lines.pitch}, lines.count, kStrip, {tile, 0});
-  kernels.add({tile, 0}, 1, kStrip, {sums, 0});
-}
-
 struct WeightsJob {
   const Results& results;
   View weights;

@@ -97,6 +97,13 @@ class Softmax {
     });
   }
 
+  static void sum_weights(Lines<Real> logits, Saved<Real> saved, Real* sums) {
+    for_each_vector(logits, [&](const Real* at, int, int lane) {
+      const Vec shifted = (Isa::load(at) - Isa::load(saved.lse + lane)) - Isa::load(saved.residual + lane);
+      Isa::store(sums + lane, Isa::load(sums + lane) + Exponential<Isa>::exp(Isa::min(Vec{}, shifted)));
+    });
+  }
+
   static void settle_whole_weights(Lines<Real> weights, Real* gradient, const Real* d_lse) {
     for_each_vector(weights, [&](const Real* weight, int, int lane) {
       Real* const at = gradient + (weight - weights.data);

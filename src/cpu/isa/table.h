@@ -27,6 +27,7 @@ consteval Kernels<typename Isa::Real> kernels_of() {
       .scale_by = Softmax<Isa>::scale_by,
       .softmax_step = Softmax<Isa>::softmax_step,
       .gradient_step = Softmax<Isa>::gradient_step,
+      .sum_weights = Softmax<Isa>::sum_weights,
       .settle_whole_weights = Softmax<Isa>::settle_whole_weights,
       .decode_reorder = Decoding<Isa>::reorder,
       .decode_logits = Decoding<Isa>::logits,
