@@ -157,6 +157,20 @@ def check_precision():
     problem = qkv(queries=11, dim=8) | {"bias": torch.full((1, 1, 1, 11), torch.finfo().min)}
     Split().check(problem)
 
+    problem = qkv(queries=26, dim=16, dtype=torch.bfloat16) | {"bias": randn(2, 4, 26, 1), "causal": True}
+    assert_accurate(
+        Split().with_gradients(problem), functools.partial(formula.attention, return_lse=True), problem
+    )
+
+
+def check_bias_without_a_gradient_of_lse():
+    """Within one block, these biases are the same for all keys."""
+    sinks = {"sinks": randn(4)}
+    for length, keys, more in [(3, 3, {}), (13, 13, {}), (26, 1, sinks)]:
+        problem = qkv(queries=length, dim=8) | {"bias": randn(1, 4, length, keys)} | more
+        got = summed(with_gradients(lambda **arguments: Split()(**arguments)[0], problem))
+        assert_accurate(got, formula.attention, problem)
+
 
 def check_refusals():
     layout = Layout(24)
@@ -237,6 +251,7 @@ def check_rank(device, ranks):
             Split(dist.new_subgroups_by_enumeration([[0, 2], [1]])[0]).check(problem)
         check_traffic(ranks)
         check_precision()
+        check_bias_without_a_gradient_of_lse()
         check_refusals()
         check_the_docs_example()
         check_pytorchs_own(ranks)

@@ -108,7 +108,7 @@ def test_inside_shard_map_a_replicated_bias_gets_its_sum(kind, manual):
             assert collectives(with_gradients(mapped), *sharded) == collectives(without_attention, *sharded)
 
 
-def on_ring(rows, keys, balanced, wrap=lambda function: function, **options):
+def on_ring(rows, keys, balanced, wrap=lambda function: function, results=2, **options):
     """attention() of whole arrays, computed on a ring."""
     layout, kv_layout = (hj.RingLayout(length, 4) if balanced else None for length in (rows, keys))
 
@@ -124,16 +124,16 @@ def on_ring(rows, keys, balanced, wrap=lambda function: function, **options):
         )
         mapped = jax.shard_map(wrap(local), mesh=mesh_of(ring=4), in_specs=in_specs, out_specs=out_specs)
         if not balanced:
-            return mapped(q, k, v, *whole)
+            return mapped(q, k, v, *whole)[:results]
         out, lse = mapped(layout.shard(q, -3), kv_layout.shard(k, -3), kv_layout.shard(v, -3), *whole)
-        return layout.unshard(out, -3), layout.unshard(lse, -1)
+        return (layout.unshard(out, -3), layout.unshard(lse, -1))[:results]
 
     return with_gradients(function)
 
 
-def unsplit(**options):
+def unsplit(results=2, **options):
     def function(q, k, v, bias=None, sinks=None):
-        return hj.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **options)
+        return hj.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **options)[:results]
 
     return with_gradients(function)
 
@@ -175,6 +175,13 @@ def test_ring_with_bias_sinks_mask_and_slopes():
     }
     arrays = *CPU.qkv((2,), 29, 29, size=8), CPU.normal(3, 1, 4, 29, 29), CPU.normal(4, 4)
     CPU.assert_close(on_ring(29, 29, True, **options)(*off_device(arrays)), unsplit(**options)(*arrays))
+
+
+@pytest.mark.parametrize(("length", "keys"), [(8, 8), (29, 1)], ids=["one key a chunk", "no key axis"])
+def test_ring_with_a_bias_and_no_gradient_of_lse(length, keys):
+    arrays = *CPU.qkv((2,), length, length, size=8), CPU.normal(3, 1, 4, length, keys), CPU.normal(4, 4)
+    actual = on_ring(length, length, True, results=1)(*off_device(arrays))
+    CPU.assert_close(actual, unsplit(results=1)(*arrays))
 
 
 def test_ring_with_huge_logits():

@@ -117,6 +117,9 @@ def _backward(ring: Ring, operands: Named, wanted: tuple[str, ...]) -> Named:
         sums = {name: list(x) if name in sides else x for name, x in pass_on_keys(sums).items()}
         for i, j, starts, local in _pairs(ring, operands, held, owner, last):
             names = tuple(name for name in wanted if name[2:] in local)
+            if "d_bias" in names and "d_lse" not in local and local["bias"].shape[-1] == 1:
+                # Without d_lse, the core takes these keys for a whole row, where such a bias has no gradient.
+                local["d_lse"] = jnp.zeros_like(local["lse"])
             for name, term in (run(_call(ring, "backward", names), local) if names else {}).items():
                 if name in sides:
                     sums[name][i if name == "d_q" else j] += term

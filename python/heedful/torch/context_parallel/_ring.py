@@ -138,6 +138,9 @@ class Ring:
         for arrays, settings in self._restrictor.problems(*block):
             wanted = [total is not False and x is not None for total, x in zip(sums, arrays, strict=False)]
             gradients = _kernels.new_gradients(arrays, wanted, True)
+            if d_lse is None and wanted[3] and arrays.bias is not None and arrays.bias.shape[-1] == 1:
+                # Without d_lse, the core takes these keys for a whole row, where such a bias has no gradient.
+                d_lse = torch.zeros_like(queries.of(given[1], -1))
             _kernels.backward(arrays, settings, (out, lse, residual), (d_out, d_lse, *gradients))
             for index, gradient in enumerate(gradients):
                 if gradient is not None:
