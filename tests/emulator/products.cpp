@@ -51,6 +51,13 @@ float& fragment_element(std::span<Column> columns, int lane, int i) {
 }
 
 void read_register_a(DType type, int lane, const uint32_t* registers, std::span<Column> a) {
+  if (type == DType::kFloat8E4m3) {
+    for (int i = 0; i < 16; ++i) {
+      const auto byte = static_cast<std::byte>(registers[i / 4] >> i % 4 * 8);
+      a[i / 8 * 16 + lane % 4 * 4 + i % 4][lane / 4 + i / 4 % 2 * 8] = widen_e4m3_byte(byte);
+    }
+    return;
+  }
   for (int i = 0; i < 8; ++i) fragment_element(a, lane, i) = widen(type, registers[i / 2] >> i % 2 * 16);
 }
 
@@ -182,8 +189,7 @@ void issue(Warp& warp, const ProductForm& form, const Product& product) {
   const Access access{Access::Kind::kAsyncLoad, agent, 0, warp.product_groups + 1, running_site()};
 
   const int depth = depth_of(form.type);
-  if (depth != kDepth && (form.transpose_a || form.transpose_b || product.a_registers != nullptr))
-    fault("e4m3 operands must be K-major, and are emulated in shared memory only");
+  if (depth != kDepth && (form.transpose_a || form.transpose_b)) fault("e4m3 operands must be K-major");
   std::array<float, size_t{kMostColumns} * 2 * kDepth> values;
   std::array<Column, 2 * kDepth> a;
   if (product.a_registers != nullptr) {

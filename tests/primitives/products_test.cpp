@@ -96,9 +96,14 @@ class Products : public DeviceTest {
     std::vector<uint16_t> image;
     lay_out(b, type, params.transpose_b, image, params.b);
     if (a_source == Source::kRegisters) {
-      const std::vector<float> values = in_registers(a);
-      std::vector<uint32_t> pairs(values.size() / 2);
-      for (size_t i = 0; i < pairs.size(); ++i) pairs[i] = pair_of(type, values[2 * i], values[2 * i + 1]);
+      Matrix bits(a.size(), std::vector<float>(kDepth));
+      for (size_t m = 0; m < a.size(); ++m) {
+        for (int k = 0; k < kDepth; ++k) bits[m][k] = sixteen_bits(type, a[m], k);
+      }
+      const std::vector<float> halves = in_registers(bits);
+      std::vector<uint32_t> pairs(halves.size() / 2);
+      for (size_t i = 0; i < halves.size(); ++i)
+        pairs[i / 2] |= static_cast<uint32_t>(halves[i]) << i % 2 * 16;
       params.a_registers = upload(pairs);
     } else {
       lay_out(a, type, params.transpose_a, image, params.a);
@@ -144,8 +149,10 @@ TEST_F(Products, WgmmaOfE4m3) {
   const Matrix a = small_integers(64, 2 * kDepth, 1);
   const Matrix b = small_integers(80, 2 * kDepth, 2);
   const Matrix d = small_integers(64, 80, 3);
-  EXPECT_EQ(wgmma(DType::kFloat8E4m3, a, Source::kMajorK, b, Source::kMajorK, d, true),
-            in_registers(add_product(d, a, b)));
+  for (const Source a_source : {Source::kMajorK, Source::kRegisters}) {
+    EXPECT_EQ(wgmma(DType::kFloat8E4m3, a, a_source, b, Source::kMajorK, d, true),
+              in_registers(add_product(d, a, b)));
+  }
 }
 
 TEST_F(Products, WgmmaGivesTheSameBitsWithItsFactorsSwapped) {

@@ -103,16 +103,17 @@ TEST_F(Warps, ConversionsAndApproximations) {
 TEST_F(Warps, EveryE4m3NumberAndBytePermutations) {
   std::vector<uint8_t> in(256);
   std::iota(in.begin(), in.end(), 0);
-  const auto out = apply({kWarps, "primitives::Bytes"}, {2, 32}, in, std::vector<uint32_t>(5 * 64));
+  const auto out = apply({kWarps, "primitives::Bytes"}, {2, 32}, in, std::vector<uint32_t>(6 * 64));
   for (int byte = 0; byte < 256; ++byte) {
     const int exponent = byte / 8 % 16;
     double size = exponent == 0 ? std::ldexp(byte % 8, -9) : std::ldexp(8 + byte % 8, exponent - 10);
     if (byte % 128 == 127) size = NAN;
-    const auto got = std::bit_cast<float>(out[byte / 4 * 5 + byte % 4]);
+    const auto got = std::bit_cast<float>(out[byte / 4 * 6 + byte % 4]);
     expect_near("e4m3", static_cast<float>(byte), got, byte < 128 ? size : -size, 0);
+    EXPECT_EQ(out[byte / 4 * 6 + 5] >> byte % 4 * 8 & 0xff, byte == 255 ? 127 : byte);
   }
   for (uint32_t n = 0; n < 64; ++n)
-    EXPECT_EQ(out[5 * n + 4], 4 * n | (4 * n + 3) << 8 | 0xdd << 16 | (4 * n + 1) << 24);
+    EXPECT_EQ(out[6 * n + 4], 4 * n | (4 * n + 3) << 8 | 0xdd << 16 | (4 * n + 1) << 24);
 }
 
 }  // namespace

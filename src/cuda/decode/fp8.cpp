@@ -5,13 +5,12 @@
 
 #include "cuda/decode/decode.h"
 #include "cuda/decode/plan.h"
-#include "cuda/kernels/decode/widen_params.h"
 #include "cuda/support/destination.h"
 
 namespace heedful::cuda {
 namespace {
 
-using decoding::WidenParams;
+using decoding::CopyPlan;
 
 // A copy moves five times the bytes, and pays once the decode kernel would read each key for several tiles.
 // With lists it would also hold keys that none names.
@@ -59,75 +58,82 @@ Problem with_widened_queries(Launcher& launcher, Problem problem) {
   return problem;
 }
 
-struct Widened {
-  Problem problem;
-  View lengths, direct_lengths;  // of the queries that the copy serves, and of the others
-};
+constexpr const char* kHeader = "cuda/kernels/decode/widen.cuh";
+constexpr int kWarps = kSupportThreads / 32;
 
-// Beside an fp8 q, k stays in fp8. It is then copied only if v's copy has other pages than its own.
-Widened widen_keys(Launcher& launcher, const Problem& problem, int32_t most_direct, int64_t pages) {
+View integers(Call& call, const Problem& problem, int64_t columns) {
+  return compact_view(call, DType::kInt32, {problem.outer_batch, problem.inner_batch, 1, 1, columns});
+}
+
+// A paged cache's copy has room for `pages`, and any other for all keys.
+CopyPlan plan_copy(Launcher& launcher, const Problem& problem, int32_t most_direct, int64_t pages,
+                   int key_tile = 0) {
   Call& call = launcher.call();
-  const auto integers = [&](int64_t columns) {
-    return compact_view(call, DType::kInt32, {problem.outer_batch, problem.inner_batch, 1, 1, columns});
-  };
-  WidenParams params{.problem = problem,
-                     .page_size = Divisor(problem.page_size),
-                     .inner_batch = Divisor(problem.inner_batch),
-                     .most_direct_queries = most_direct,
-                     .k = {},
-                     .v = {},
-                     .page_table = {},
-                     .widened_lengths = integers(1),
-                     .direct_lengths = integers(1),
-                     .ends = call.take<int64_t>(problem.sequences())};
-  Problem wide = problem;
-  const bool keeps_fp8 = is_fp8(problem.dtype());
-  const DType type = widened(problem.dtype());
-  wide.v_scale = {};
-  if (!keeps_fp8) wide.q_scale = wide.k_scale = {};
+  CopyPlan plan{.problem = problem,
+                .page_size = Divisor(problem.page_size),
+                .inner_batch = Divisor(problem.inner_batch),
+                .key_tile = key_tile,
+                .most_direct_queries = most_direct,
+                .copied_lengths = integers(call, problem, 1),
+                .direct_lengths = integers(call, problem, 1),
+                .origins = call.take<int64_t>(problem.sequences()),
+                .ends = call.take<int64_t>(problem.sequences())};
   if (problem.page_table.given()) {
-    wide.pool_pages = std::clamp<int64_t>(pages, 1, INT32_MAX);
-    wide.page_table = params.page_table = integers(problem.keys.rows / problem.page_size);
-    params.room = wide.pool_pages * problem.page_size;
+    plan.room = std::clamp<int64_t>(pages, 1, INT32_MAX) * problem.page_size;
+  } else if (key_tile > 0) {
+    plan.room =
+        problem.keys.rows * (problem.keys.offsets.given() ? problem.outer_batch : problem.sequences());
   }
-  const auto copy_of = [&](const View& view, DType dtype, int columns) {
-    return decoding::WidenedTensor{compact_view(call, dtype, key_extents(wide, columns)),
+  if (key_tile > 0) plan.room = round_up<int64_t>(plan.room + problem.sequences() * (key_tile - 1), key_tile);
+  launcher.launch(KernelSpec(kHeader, "decoding::PlanCopy"),
+                  {.blocks = problem.sequences() > 0 ? 1 : 0,
+                   .threads = kSupportThreads,
+                   .shared_bytes = kWarps * sizeof(int64_t)},
+                  plan);
+  return plan;
+}
+
+// The plan's problem, on a copy in 16 bits.
+Problem widen_keys(Launcher& launcher, const CopyPlan& plan) {
+  Call& call = launcher.call();
+  const Problem& problem = plan.problem;
+  decoding::WidenParams params{.plan = plan, .k = {}, .v = {}, .page_table = {}};
+  Problem wide = problem;
+  wide.q_scale = wide.k_scale = wide.v_scale = {};
+  if (problem.page_table.given()) {
+    wide.pool_pages = plan.room / problem.page_size;
+    wide.page_table = params.page_table = integers(call, problem, problem.keys.rows / problem.page_size);
+  }
+  const auto copy_of = [&](const View& view, int columns) {
+    return decoding::WidenedTensor{compact_view(call, problem.dtype(), key_extents(wide, columns)),
                                    Divisor(ceil_div(columns, kPiece)),
                                    rows_are_aligned(view, key_extents(problem, columns))};
   };
-  if (!keeps_fp8 || problem.page_table.given()) {
-    params.k = copy_of(problem.k, problem.dtype(), problem.head_dim);
-    wide.k = params.k.to;
-  }
-  const bool latent = problem.v.given() && !keeps_fp8 && one_copy_serves_both(problem);
-  if (problem.v.given() && !latent) params.v = copy_of(problem.v, type, problem.value_dim);
+  params.k = copy_of(problem.k, problem.head_dim);
+  const bool latent = problem.v.given() && one_copy_serves_both(problem);
+  if (problem.v.given() && !latent) params.v = copy_of(problem.v, problem.value_dim);
+  wide.k = params.k.to;
   wide.v = latent ? params.k.to : params.v.to;
 
-  constexpr const char* kHeader = "cuda/kernels/decode/widen.cuh";
-  constexpr int kWarps = kSupportThreads / 32;
   const Extents keys = key_extents(wide, 1);
   const int64_t blocks = std::min<int64_t>(ceil_div<int64_t>(keys.outer * keys.inner * keys.rows, kWarps),
                                            8 * launcher.device().multiprocessors);
-  if (problem.sequences() > 0) {
-    launcher.launch(KernelSpec(kHeader, "decoding::PlanWidening"),
-                    {.blocks = 1, .threads = kSupportThreads, .shared_bytes = kWarps * sizeof(int64_t)},
-                    params);
-    launcher.launch(KernelSpec(kHeader, "decoding::Widen").set("kType", type),
-                    {.blocks = blocks, .threads = kSupportThreads}, params);
-  }
-  return {wide, params.widened_lengths, params.direct_lengths};
+  launcher.launch(KernelSpec(kHeader, "decoding::Widen").set("kType", problem.dtype()),
+                  {.blocks = problem.sequences() > 0 ? blocks : 0, .threads = kSupportThreads}, params);
+  return wide;
 }
 
-// The 16-bit kernels write q's dtype or fp32, and fp8 queries may also ask for fp16.
-void run_widened(Launcher& launcher, const Problem& problem, Results results, ForwardPass pass) {
+// The passes write q's dtype, widened, or fp32. But fp8 queries may also ask for fp16.
+template <class Run>
+void with_writable_out(Launcher& launcher, const Problem& problem, Results results, Run run) {
   if (results.out.dtype == widened(problem.dtype()) || results.out.dtype == DType::kFloat32) {
-    pass.run(launcher, problem, results);
+    run(results);
     return;
   }
   const auto out = Destination::of_rows(launcher.call(), results.out, DType::kFloat32,
                                         query_extents(problem, problem.value_dim));
   results.out = out.view();
-  pass.run(launcher, problem, results);
+  run(results);
   out.finish(launcher);
 }
 
@@ -139,10 +145,12 @@ void forward_or_widen(Launcher& launcher, const Problem& given, const Results& r
     return;
   }
   if (!fits_decode(given)) {
-    run_widened(launcher, with_widened_inputs(launcher, given), results, pass);
+    const Problem wide = with_widened_inputs(launcher, given);
+    with_writable_out(launcher, wide, results, [&](const Results& to) { pass.run(launcher, wide, to); });
     return;
   }
-  Problem problem = pass.multiplies_fp8 ? given : with_widened_queries(launcher, given);
+  const bool in_fp8 = pass.fp8_key_tile > 0;
+  Problem problem = in_fp8 ? given : with_widened_queries(launcher, given);
   const int32_t most_direct = most_direct_queries(problem);
   // The two ways round differently, so batch invariance can have only one.
   if (pass.decodes || problem.batch_invariant || longest_queries(problem) <= most_direct ||
@@ -155,13 +163,16 @@ void forward_or_widen(Launcher& launcher, const Problem& given, const Results& r
   const int64_t pages = paged ? pages_worth_taking(problem, most_direct) : 0;
   const bool mixed = mixes_decodes_and_prefills(problem);
   const bool divides = mixed || (paged && pages < pages_for_all(problem));
-  Widened widened = widen_keys(launcher, problem, divides ? most_direct : 0, pages);
-  if (divides) widened.problem.queries.lengths = widened.lengths;
-  run_widened(launcher, widened.problem, results, pass);
+  const CopyPlan plan = plan_copy(launcher, problem, divides ? most_direct : 0, pages, pass.fp8_key_tile);
+  Problem copied = in_fp8 ? problem : widen_keys(launcher, plan);
+  if (divides) copied.queries.lengths = plan.copied_lengths;
+  with_writable_out(launcher, copied, results, [&](const Results& to) {
+    in_fp8 ? pass.run_in_fp8(launcher, copied, plan, to) : pass.run(launcher, copied, to);
+  });
   if (!divides) return;
 
   // To the pass above, the other sequences were padding.
-  problem.queries.lengths = widened.direct_lengths;
+  problem.queries.lengths = plan.direct_lengths;
   if (mixed) problem.queries.typical = 1;
   decode_without_padding(launcher, with_widened_queries(launcher, problem), results);
 }
@@ -169,7 +180,7 @@ void forward_or_widen(Launcher& launcher, const Problem& given, const Results& r
 Problem with_widened_inputs(Launcher& launcher, const Problem& problem) {
   if (!is_fp8(problem.k.dtype)) return problem;
   const int64_t pages = problem.page_table.given() ? pages_for_all(problem) : 0;
-  return widen_keys(launcher, with_widened_queries(launcher, problem), 0, pages).problem;
+  return widen_keys(launcher, plan_copy(launcher, with_widened_queries(launcher, problem), 0, pages));
 }
 
 }  // namespace heedful::cuda

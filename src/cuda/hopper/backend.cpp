@@ -86,8 +86,9 @@ class Hopper final : public Backend {
     Launcher launcher(call);
     const Problem problem = with_function_tables(launcher, given);
     const MaxLogitsInWorkspace max_logits(launcher, problem, results);
-    forward_or_widen(launcher, problem, max_logits.results(),
-                     {.run = hopper::forward, .multiplies_fp8 = multiplies_in_fp8(problem)});
+    forward_or_widen(
+        launcher, problem, max_logits.results(),
+        {.run = hopper::forward, .fp8_key_tile = fp8_key_tile(problem), .run_in_fp8 = forward_in_fp8});
     max_logits.finish();
   }
 

@@ -35,7 +35,7 @@ struct KeyStreamTiles {
   int key_tile = 128;
   int packed_heads = 1;
   int heads_per_warp = 1;
-  int slices = 1;               // of the columns, each a warpgroup's
+  bool in_fp8 = false;          // a row of q or k then counts as half as wide
   bool values_in_keys = false;  // and are not loaded apart
   int stages = 2;
   int query_stages = 1;
@@ -46,15 +46,19 @@ struct KeyStreamTiles {
 
   Tiling tiling() const { return {query_tile, key_tile, false, packed_heads, heads_per_warp}; }
 
+  int value_bytes(const Problem& problem) const {
+    return in_fp8 ? tile_bytes(transposed_value_rows(problem.value_dim), key_tile / 2)
+                  : tile_bytes(key_tile, problem.value_dim);
+  }
+
   // `query_columns` are those of all tiles that stay in place.
   bool fit(const Problem& problem, int query_columns) const {
-    const int keys = tile_bytes(key_tile, problem.head_dim) +
-                     (values_in_keys ? 0 : tile_bytes(key_tile, problem.value_dim));
+    const int keys = tile_bytes(key_tile, problem.head_dim) + (values_in_keys ? 0 : value_bytes(problem));
     const int bias = bias_stages * bias_tile_bytes(problem, query_tile, key_tile);
     const int out = writes_tiles ? tile_bytes(query_tile, problem.value_dim) : 0;
-    const int scores = slices > 1 ? 4 * query_tile * key_tile : 0;
+    const int weights = widest(problem) > 256 ? tile_bytes(query_tile, 2 * key_tile) + 2048 : 0;
     const int longer_queue = work_batch > 1 ? 2048 : 0;
-    return query_stages * tile_bytes(query_tile, query_columns) + stages * keys + bias + out + scores +
+    return query_stages * tile_bytes(query_tile, query_columns) + stages * keys + bias + out + weights +
                longer_queue <=
            kTileBytes;
   }

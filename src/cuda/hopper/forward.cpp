@@ -45,35 +45,57 @@ int64_t plan_work(Launcher& launcher, const ForwardChoices& choices, const Paddi
   return planned.blocks;
 }
 
-// To all but the product's instruction, a row of fp8 is one of half as many 16-bit elements.
+// To all but the product's instruction, a row of q or k is one of half as many 16-bit elements. v is read
+// from its copy.
 Problem with_fp8_in_pairs(Problem problem) {
   for (View* view : {&problem.q, &problem.k}) {
     view->dtype = DType::kBfloat16;
     for (int64_t* stride : {&view->outer, &view->inner, &view->head, &view->row}) *stride /= 2;
   }
   problem.head_dim /= 2;
+  problem.v = {};
   return problem;
 }
 
-}  // namespace
-
-bool multiplies_in_fp8(const Problem& problem) {
-  return problem.dtype() == DType::kFloat8E4m3 && problem.k.dtype == problem.dtype() &&
-         widest(problem) <= 256 && problem.head_dim % 16 == 0 &&
-         tma_can_read(problem.q, query_extents(problem, problem.head_dim)) &&
-         tma_can_read(problem.k, key_extents(problem, problem.head_dim));
+TransposedValues transpose_values(Launcher& launcher, const decoding::CopyPlan& plan,
+                                  const ForwardChoices& choices) {
+  const Problem& problem = plan.problem;
+  const int64_t entries = 1 + plan.room / plan.key_tile;
+  const int64_t count = entries * problem.kv_heads;
+  auto* tiles = launcher.call().take<uint8_t>(count * choices.value_bytes(problem));
+  launcher.launch(KernelSpec("cuda/kernels/hopper/transpose_values.cuh", "hopper::TransposeValues")
+                      .set("kValueDim", problem.value_dim)
+                      .set("kKeyTile", plan.key_tile)
+                      .set("kPaged", problem.page_table.given()),
+                  {.blocks = lesser<int64_t>(count, 3 * launcher.device().multiprocessors),
+                   .threads = kSupportThreads,
+                   .dependent_launch = true},
+                  TransposeParams{plan, tiles});
+  return {tiles, entries, plan.origins};
 }
 
-void forward(Launcher& launcher, const Problem& source, const Results& results) {
-  const bool fp8_scores = is_fp8(source.dtype());
-  const Problem given = fp8_scores ? with_fp8_in_pairs(source) : source;
-  // Only the bias's layout matters to the choices, and readable() keeps that.
-  ForwardChoices choices = choose_forward(given, results.out, launcher.device(), fp8_scores);
-  if (choices.decodes) {
-    decode(launcher, given, results);
-    return;
+KernelSpec kernel_for(const ForwardParams& params, const ForwardChoices& choices) {
+  if (choices.in_fp8) {
+    return key_stream_variant("cuda/kernels/hopper/forward_fp8.cuh", "hopper::Fp8Forward", params, choices)
+        .set("kPieceColumns", choices.piece_columns)
+        .set("kPieceBuffers", choices.piece_buffers)
+        .set("kChains", choices.chains)
+        .set("kPingPong", choices.ping_pong);
   }
+  if (widest(params.problem) > 256) {
+    return key_stream_variant("cuda/kernels/hopper/forward_wide.cuh", "hopper::WideForward", params, choices)
+        .set("kHeldColumns", choices.held_columns)
+        .set("kHandoverColumn", choices.handover_column)
+        .set("kOutputRegisters", choices.output_registers);
+  }
+  return key_stream_variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", params, choices)
+      .set("kLongPingPong", choices.long_ping_pong)
+      .set("kSpeculates", choices.speculates)
+      .set("kEarlyWeights", choices.early_weights);
+}
 
+void run_forward(Launcher& launcher, const Problem& given, const Results& results, ForwardChoices choices,
+                 const TransposedValues& transposed_values = {}) {
   const Problem problem = readable(launcher, given);
   const Extents extents = query_extents(problem, problem.value_dim);
   const auto out = Destination::of_rows(launcher.call(), results.out, results.out.dtype, extents);
@@ -107,30 +129,54 @@ void forward(Launcher& launcher, const Problem& source, const Results& results) 
       .schedule = {},
       .splits = {},
       .partials = {},
+      .transposed_values = transposed_values,
   };
   if (!gathers_keys(problem)) params.lists = list_tiles(launcher, problem, params.tiles, choices.tiling());
   const int64_t blocks = plan_work(launcher, choices, padding, params);
 
-  KernelSpec spec = key_stream_variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", params, choices);
+  KernelSpec spec = kernel_for(params, choices);
   spec.set("kOutType", results.out.dtype)
       .set("kMaxLogits", results.max_logits.given())
-      .set("kFp8Scores", fp8_scores)
-      .set("kSlices", choices.slices)
       .set("kGathers", gathers_keys(problem))
       .set("kPageRows", paged)
       .set("kSplitSchedule", choices.split_schedule)
       .set("kSplitsKeys", choices.finest_cut > 0 || params.partials.most_tiles > 0)
       .set("kSkipsIdleRows", choices.skips_idle_rows)
-      .set("kWritesTiles", choices.writes_tiles)
-      .set("kLongPingPong", choices.long_ping_pong)
-      .set("kSpeculates", choices.speculates)
-      .set("kEarlyWeights", choices.early_weights);
-  launcher.launch(spec, persistent_grid(blocks, choices.query_tile / 64 * choices.slices), params);
+      .set("kWritesTiles", choices.writes_tiles);
+  launcher.launch(spec, persistent_grid(blocks, widest(problem) > 256 ? 3 : choices.query_tile / 64), params);
   if (params.partials.most_tiles > 0) {
     merge_splits(launcher, problem, choices.tiling(),
                  {params.partials, params.results, problem.sinks, params.constants.keep_scale});
   }
   out.finish(launcher);
+}
+
+}  // namespace
+
+int fp8_key_tile(const Problem& problem) {
+  const bool serves = problem.dtype() == DType::kFloat8E4m3 && widest(problem) <= 256 &&
+                      problem.head_dim % 16 == 0 && problem.keys.longest > 0 &&
+                      tma_can_read(problem.q, query_extents(problem, problem.head_dim)) &&
+                      tma_can_read(problem.k, key_extents(problem, problem.head_dim)) &&
+                      rows_are_aligned(problem.v, key_extents(problem, problem.value_dim));
+  return serves ? choose_fp8_key_tile(with_fp8_in_pairs(problem)) : 0;
+}
+
+void forward(Launcher& launcher, const Problem& problem, const Results& results) {
+  // Only the bias's layout matters to the choices, and readable() keeps that.
+  const ForwardChoices choices = choose_forward(problem, results.out, launcher.device());
+  if (choices.decodes) {
+    decode(launcher, problem, results);
+  } else {
+    run_forward(launcher, problem, results, choices);
+  }
+}
+
+void forward_in_fp8(Launcher& launcher, const Problem& given, const decoding::CopyPlan& plan,
+                    const Results& results) {
+  const Problem problem = with_fp8_in_pairs(given);
+  const ForwardChoices choices = choose_forward(problem, results.out, launcher.device(), plan.key_tile);
+  run_forward(launcher, problem, results, choices, transpose_values(launcher, plan, choices));
 }
 
 }  // namespace heedful::cuda::hopper

@@ -32,6 +32,13 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("speculates", c.speculates);
   visit("early_weights", c.early_weights);
   visit("long_ping_pong", c.long_ping_pong);
+  visit("piece_columns", c.piece_columns);
+  visit("piece_buffers", c.piece_buffers);
+  visit("chains", c.chains);
+  visit("ping_pong", c.ping_pong);
+  visit("held_columns", c.held_columns);
+  visit("handover_column", c.handover_column);
+  visit("output_registers", c.output_registers);
   visit("lookahead", c.lookahead);
   visit("tail_waves", c.tail_waves);
 }
@@ -83,11 +90,12 @@ void for_each_sample(const Problem& problem, Visit visit) {
 
 // ---- What fits
 
-// The output, the scores and the packed weights of the step before share these.
+// The output, the scores and the packed weights of the step before share these. In fp8, two pieces of P V and
+// the weights take the scores' place.
 int spare_registers(const Problem& problem, const KeyStreamTiles& tiles) {
   const int of_two = has_heavy_options(problem) ? 176 : 192;
-  return (tiles.query_tile == 192 ? 144 : of_two) - problem.value_dim / 2 / tiles.slices -
-         tiles.key_tile * 3 / 4;
+  const int of_step = tiles.in_fp8 ? tiles.key_tile / 2 : tiles.key_tile * 3 / 4;
+  return (tiles.query_tile == 192 ? 144 : of_two) - problem.value_dim / 2 - of_step;
 }
 
 bool is_possible(const Problem& problem, const KeyStreamTiles& tiles) {
@@ -99,15 +107,15 @@ bool is_possible(const Problem& problem, const KeyStreamTiles& tiles) {
 }
 
 // The widest key tile that fits, and that coarse tables fill.
-int widest_key_tile(const Problem& problem) {
-  KeyStreamTiles tiles;
+int widest_key_tile(const Problem& problem, KeyStreamTiles tiles = {}) {
   // Under batch invariance it may depend on nothing that two ways to serve a row can differ in.
   Problem plain = problem;
   if (problem.batch_invariant) {
     plain.mask = plain.queries.segments = plain.kv_indices = plain.bias = {};
     if (problem.bias.given()) return 64;
   }
-  while (tiles.key_tile > 64 && !is_possible(plain, tiles)) tiles.key_tile -= 16;
+  while (tiles.key_tile > 64 && !is_possible(plain, tiles))
+    tiles.key_tile -= tiles.in_fp8 ? tiles.key_tile / 2 : 16;
   const auto halves_tile = [](int32_t block) { return block >= 16 && block < 1024 && block % 128 != 0; };
   const bool blocks = plain.kv_indices.given() || (plain.mask.given() && problem.mask_block_keys >= 16);
   const bool narrow = (plain.mask.given() && halves_tile(problem.mask_block_keys)) ||
@@ -166,7 +174,7 @@ bool prefers_decode(const Problem& problem) {
 void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles& best) {
   constexpr double kWorthCompiling = 0.97;
   const KeyStreamTiles usual = best;
-  const bool keeps_keys = problem.batch_invariant || has_tables(problem);
+  const bool keeps_keys = problem.batch_invariant || has_tables(problem) || usual.in_fp8;
   double least = forward_clocks(problem, best.tiling(), blocks);
   for (const int query_tile : {128, 192}) {
     for (const int packed_heads : {1, static_cast<int>(problem.group())}) {
@@ -176,6 +184,7 @@ void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles
         const KeyStreamTiles tiles{.query_tile = query_tile,
                                    .key_tile = key_tile,
                                    .packed_heads = packed_heads,
+                                   .in_fp8 = usual.in_fp8,
                                    .bias_stages = usual.bias_stages};
         if (!is_possible(problem, tiles)) continue;
         // Unknown lengths waste half a tile of any size, and do not tell close sizes apart.
@@ -195,12 +204,12 @@ void rank_tilings_or_recall(const Problem& problem, int blocks, bool packs, KeyS
   const auto of_side = [](const Side& side) {
     return std::tuple(side.rows, side.longest, side.typical, side.offsets.given(), side.lengths.given());
   };
-  const auto question =
-      std::tuple(of_side(problem.queries), of_side(problem.keys), problem.outer_batch, problem.inner_batch,
-                 problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.window_left,
-                 problem.window_right, problem.bottom_right, problem.diagonal, problem.ragged(),
-                 problem.batch_invariant, has_tables(problem), has_heavy_options(problem),
-                 bias_tile_bytes(problem, 1, 64), blocks, packs, tiles.key_tile, tiles.bias_stages);
+  const auto question = std::tuple(
+      of_side(problem.queries), of_side(problem.keys), problem.outer_batch, problem.inner_batch,
+      problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.window_left,
+      problem.window_right, problem.bottom_right, problem.diagonal, problem.ragged(), problem.batch_invariant,
+      has_tables(problem), has_heavy_options(problem), bias_tile_bytes(problem, 1, 64), blocks, packs,
+      tiles.key_tile, tiles.in_fp8, tiles.bias_stages);
   thread_local std::remove_const_t<decltype(question)> last_question;
   thread_local KeyStreamTiles last_answer;
   if (question != last_question) {
@@ -214,7 +223,7 @@ void rank_tilings_or_recall(const Problem& problem, int blocks, bool packs, KeyS
 void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardChoices& c) {
   const bool packs = problem.group() > 1 && may_pack_heads(problem, bias_is_worth_scanning(problem, device));
   const int cut = problem.batch_invariant ? 0 : kFinestCut;
-  c.key_tile = widest_key_tile(problem);
+  if (!c.in_fp8) c.key_tile = widest_key_tile(problem);
   if (bias_is_worth_scanning(problem, device) && problem.head_dim > 64)
     c.bias_stages = 1;  // few tiles load it
   const bool few_tiles = !problem.ragged() &&
@@ -240,20 +249,15 @@ void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardCh
   c.skips_idle_rows = c.work_batch > 1 || problem.value_dim > 192;
 }
 
-void choose_slices(const Problem& problem, const DeviceInfo& device, ForwardChoices& c) {
-  c.slices = 2;
+void choose_wide(const Problem& problem, const DeviceInfo& device, ForwardChoices& c) {
   c.query_tile = 64;
-  c.key_tile = 64;
-  // The tile must fit either way, since a call that only measures may not say where v lies. Two stages are in
-  // use at once if they hold the values too.
-  for (const bool in_keys : {false, problem.value_dim <= problem.head_dim}) {
-    c.values_in_keys = in_keys;
-    c.stages = in_keys ? 4 : 2;
-    while (!c.fit(problem, problem.head_dim)) c.key_tile /= 2;
-  }
+  c.key_tile = 32;
   c.values_in_keys = values_are_in_keys(problem);
+  // Two stages are in use at once if they hold the values too.
   c.stages = c.values_in_keys ? 4 : 2;
-  if (gathers_keys(problem)) c.key_tile = 32;
+  c.held_columns =
+      lesser(problem.head_dim, has_heavy_options(problem) || problem.modifiers.any() ? 256 : 384);
+  c.handover_column = c.held_columns;
   if (!has_few_queries(problem) && !gathers_keys(problem)) return;
   if (gathers_keys(problem) || may_pack_heads(problem, bias_is_worth_scanning(problem, device)))
     c.packed_heads = static_cast<int>(problem.group());
@@ -269,7 +273,7 @@ void choose_stages(const Problem& problem, ForwardChoices& c) {
   };
   if (!c.fit(problem, problem.head_dim)) c.work_batch = 1;
   grow(c.query_stages, 2);
-  grow(c.writes_tiles, c.slices == 1);
+  grow(c.writes_tiles, widest(problem) <= 256);
   for (const int stages : {3, 4}) {
     if (c.work_batch > 1) grow(c.query_stages, stages);
     grow(c.stages, greater(c.stages, stages));
@@ -320,25 +324,39 @@ double forward_clocks(const Problem& problem, const Tiling& tiling, int blocks) 
   return waves * clocks / work_tiles;
 }
 
-ForwardChoices choose_forward(const Problem& problem, const View& out, const DeviceInfo& device,
-                              bool fp8_scores) {
+int choose_fp8_key_tile(const Problem& problem) {
+  // Twice the usual keys halve the additions to O, and waste more of a tile at each edge.
+  constexpr float kFewestWideSteps = 6;
   ForwardChoices c;
-  c.decodes = !fp8_scores && prefers_decode(problem);
+  c.in_fp8 = true;
+  c.key_tile = 256;
+  if (c.tiling().cost(typical_sequence(problem)).average < kFewestWideSteps || has_heavy_options(problem) ||
+      problem.bias.given() || problem.modifiers.any())
+    c.key_tile = 128;
+  c.key_tile = widest_key_tile(problem, c);
+  return swept("forward", c).key_tile;
+}
+
+ForwardChoices choose_forward(const Problem& problem, const View& out, const DeviceInfo& device,
+                              int fp8_key_tile) {
+  ForwardChoices c;
+  c.in_fp8 = fp8_key_tile > 0;
+  if (c.in_fp8) c.key_tile = fp8_key_tile;
+  c.decodes = !c.in_fp8 && prefers_decode(problem);
   if (swept("forward", c).decodes) return swept("forward", c);
   if (widest(problem) > 256) {
-    choose_slices(problem, device, c);
+    choose_wide(problem, device, c);
   } else {
     choose_schedule(problem, device, c);
   }
   if (c.split_schedule && may_take_heads_as_rows(problem, out) && c.packed_heads > 1)
     c.heads_per_warp = kWarpRows;
-  // With quicker products the softmax counts for more, and this leaves it the registers to speculate.
-  if (fp8_scores && problem.value_dim > 192) c.key_tile = lesser(c.key_tile, 64);
   // What follows depends on the tiling, so a sweep's is put in first.
   c = swept("forward", c);
   if (c.query_tile == 192) c.helper_registers = 32;
   choose_stages(problem, c);
-  choose_speculation(problem, c);
+  c.piece_columns = problem.value_dim <= 128 ? 128 : 64;
+  if (!c.in_fp8) choose_speculation(problem, c);
   return swept("forward", c);
 }
 

@@ -16,11 +16,22 @@ struct ForwardChoices : KeyStreamTiles {
   int early_weights = 0;        // of a speculative softmax, taken while the output's product runs
   bool long_ping_pong = false;  // a warpgroup keeps its turn beyond the early weights
 
+  // In fp8:
+  int piece_columns = 64;  // of P V
+  int piece_buffers = 1;
+  bool chains = false;
+  bool ping_pong = true;
+
+  // Above head size 256:
+  int held_columns = 0;     // of Q, in registers
+  int handover_column = 0;  // of S's product, at which the last step's P is handed over
+  int output_registers = 160;
+
   int lookahead = 4;
   float tail_waves = 2.5F;
 };
 
-// Whether the kernel serves heads above 256, in two slices. It has no backward pass for them.
+// Whether the kernel for heads above 256 serves them.
 bool serves_in_slices(const Problem& problem);
 
 // Whether it also gathers them, as a list of tokens names them.
@@ -29,7 +40,10 @@ bool serves_token_lists(const Problem& problem, const View& out);
 // Modelled clocks until the last of `blocks` is done. It ranks tilings, and knows nothing of masks.
 double forward_clocks(const Problem& problem, const Tiling& tiling, int blocks);
 
+// The copy of v is planned in such tiles, so it comes before the other choices.
+int choose_fp8_key_tile(const Problem& problem);
+
 ForwardChoices choose_forward(const Problem& problem, const View& out, const DeviceInfo& device,
-                              bool fp8_scores);
+                              int fp8_key_tile = 0);
 
 }  // namespace heedful::cuda::hopper

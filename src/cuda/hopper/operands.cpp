@@ -37,7 +37,8 @@ Problem readable(Launcher& launcher, const Problem& problem) {
   Problem result = problem;
   result.q = readable(launcher, problem.q, problem.dtype(), query_extents(problem, problem.head_dim));
   result.k = readable(launcher, problem.k, problem.dtype(), key_extents(problem, problem.head_dim));
-  result.v = readable(launcher, problem.v, problem.dtype(), key_extents(problem, problem.value_dim));
+  if (problem.v.given())
+    result.v = readable(launcher, problem.v, problem.dtype(), key_extents(problem, problem.value_dim));
 
   if (bias_is_tiled(problem) && !tma_can_read(problem.bias, score_extents(problem, problem.bias))) {
     const Extents extents = score_extents(problem, problem.bias);

@@ -5,10 +5,12 @@
 
 namespace heedful::cuda::hopper {
 
-// Whether forward() takes its q and k in fp8 as they are, once v has been widened.
-bool multiplies_in_fp8(const Problem& problem);
+// The key tile of forward_in_fp8(), or 0 if that cannot serve the problem.
+int fp8_key_tile(const Problem& problem);
 
 void forward(Launcher& launcher, const Problem& problem, const Results& results);
+void forward_in_fp8(Launcher& launcher, const Problem& problem, const decoding::CopyPlan& plan,
+                    const Results& results);
 void backward(Launcher& launcher, const Problem& problem, const Results& results, const Gradients& gradients,
               bool unrounds_lone_values);
 

@@ -27,7 +27,10 @@ template <class Params>
 KernelSpec key_stream_variant(const char* header, const char* name, const Params& params,
                               const KeyStreamTiles& tiles) {
   KernelSpec spec = variant(header, name, params, tiles);
-  spec.set("kQueryStages", tiles.query_stages)
+  const DType operand_type = tiles.in_fp8 ? DType::kFloat8E4m3 : params.problem.dtype();
+  spec.set("kKeyType", operand_type)
+      .set("kValueType", operand_type)
+      .set("kQueryStages", tiles.query_stages)
       .set("kBiasStages", tiles.bias_stages)
       .set("kHeadsPerWarp", tiles.heads_per_warp)
       .set("kValuesInKeys", tiles.values_in_keys)

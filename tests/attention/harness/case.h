@@ -80,6 +80,7 @@ struct Case {
   int64_t kv_head_count() const { return kv_heads.value_or(heads); }
   int64_t value_size() const { return value_dim.value_or(head_dim); }
   bool on_gpu() const { return backend != "cpu"; }
+  bool may_weigh_in_fp8() const { return fp8_q != 0 && backend == "hopper" && op == "attention"; }
   bool has_backward() const { return backward != 0 && page == 0 && cache.empty(); }
 };
 

@@ -87,7 +87,10 @@ std::string wrong_elements(const Array& got, const Expected& expected, Allowance
 class Judge {
  public:
   Judge(const Inputs& inputs, const Arrays& results)
-      : results_(results), precision_(precision_of(inputs.test)), exact_(reference(inputs)) {
+      : results_(results),
+        precision_(precision_of(inputs.test)),
+        weighs_in_fp8_(inputs.test.may_weigh_in_fp8()),
+        exact_(reference(inputs)) {
     if (precision_ != HEEDFUL_FLOAT64) plain_ = reference(inputs, precision_);
   }
 
@@ -108,6 +111,8 @@ class Judge {
       allowed = {3 * plain.largest, is_short ? epsilon_of(precision_) / 4 : relative};
     } else if (is_short) {
       allowed.absolute = 3 * plain.largest + 2 * epsilon_of(precision_) * std::max(1.0, size.largest);
+      constexpr double kFp8Bound = 0.04;
+      if (weighs_in_fp8_ && ours.norm > kFp8Bound * size.norm) allowed.absolute = 0;
       // A few long sums leave too much to the plain formula's luck.
       if (!exact.energies.empty())
         allowed.absolute += epsilon_of(precision_) * std::sqrt(std::ranges::max(exact.energies));
@@ -151,6 +156,7 @@ class Judge {
 
   const Arrays& results_;
   heedful_dtype precision_;
+  bool weighs_in_fp8_;
   std::map<std::string, Expected> exact_, plain_;
 };
 

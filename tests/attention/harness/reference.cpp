@@ -57,6 +57,12 @@ Matrix product_in(const Matrix& a, const Matrix& b, heedful_dtype precision) {
 }
 
 // As in any BLAS, the shorter dtypes are summed in fp32.
+double in_e4m3_digits(double x) {
+  int power = 0;
+  const double digits = std::frexp(x, &power);
+  return std::ldexp(rounded(digits, HEEDFUL_FLOAT8_E4M3FN), power);
+}
+
 Matrix product(const Matrix& a, const Matrix& b, heedful_dtype precision) {
   return precision == HEEDFUL_FLOAT64 ? product_in<double>(a, b, precision)
                                       : product_in<float>(a, b, precision);
@@ -357,6 +363,8 @@ class Head {
     each_visible([&](int64_t i, int64_t n) {
       weights_(i, n) = round(weights_(i, n) / sums[i]);
       kept_(i, n) = round(weights_(i, n) * keep_.factor(i, s_.kv_start + n));
+      if (precision_ != HEEDFUL_FLOAT64 && test_.may_weigh_in_fp8())
+        kept_(i, n) = in_e4m3_digits(kept_(i, n));
       kept_energy_ += kept_(i, n) * kept_(i, n);
     });
   }

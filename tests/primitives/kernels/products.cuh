@@ -68,7 +68,8 @@ struct Wgmma {
     fence_shared_for_async();
     sync_block();
     if constexpr (Config::kType == DType::kFloat8E4m3) {
-      multiply<false, false, false>(params, shared_address(image));
+      params.a_registers != nullptr ? multiply<true, false, false>(params, shared_address(image))
+                                    : multiply<false, false, false>(params, shared_address(image));
     } else if (params.transpose_b) {
       choose_a<true>(params, shared_address(image));
     } else {

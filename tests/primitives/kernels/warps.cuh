@@ -104,9 +104,12 @@ struct Bytes : OneWarp {
     const int index = block_index() * 32 + thread_index();
     uint32_t pairs[2];
     widen_e4m3(pairs, params.in[index]);
-    uint32_t* out = &params.out[5 * index];
+    uint32_t* out = &params.out[6 * index];
     for (int i = 0; i < 4; ++i) out[i] = bits_of(unpack<DType::kFloat16>(pairs[i / 2], i % 2));
     out[4] = permute_bytes(params.in[index], 0xddccbbaa, 0x1730);
+    // Each is less than half a step from its number, or beyond the largest.
+    const auto near = [&](int i) { return float_from_bits(out[i]) * (i % 2 == 0 ? 0.98F : 1.02F); };
+    out[5] = pack_e4m3(near(0), near(1), near(2), near(3));
   }
 };
 

@@ -2,6 +2,7 @@
 // values, and one brings the queries and the bias. All three take the same walk, each at its own pace.
 #pragma once
 
+#include "core/fp8.h"
 #include "cuda/kernels/hopper/gathered_keys.cuh"
 #include "cuda/kernels/hopper/steps.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
@@ -16,7 +17,9 @@ struct KeyStream {
   static constexpr int kBiasStages = Config::kBiasStages;
   static constexpr int kSchedulerWarp = 1;  // the others of its warpgroup are the producers
   using KeyTile = Tile<Config::kKeyTile, Config::kHeadDim>;
-  using ValueTile = Tile<Config::kKeyTile, Config::kValueDim>;
+  static constexpr bool kTransposedValues = is_fp8(Config::kValueType);
+  using ValueTile = typename Either<kTransposedValues, TransposedValueTile<Config>,
+                                    Tile<Config::kKeyTile, Config::kValueDim>>::Type;
   using BiasTile = BiasTileOf<Config>;
   using Queue = WorkQueue<Entry, Config::kWorkBatch>;
 
@@ -37,14 +40,24 @@ struct KeyStream {
     Pipe<kBiasStages> bias;
     Step steps[Config::kStages];  // each travels with its keys
 
-    HEEDFUL_DEVICE void init(int consumer_threads) {
-      queue.init(consumer_threads + (Config::kValuesInKeys && !Config::kGathers ? 2 : 3) * 32);
-      queries.init(consumer_threads);
-      keys.init(consumer_threads, Config::kGathers ? 64 : 1);
-      values.init(consumer_threads, Config::kGathers ? 64 : 1);
-      bias.init(consumer_threads);
+    // The threads that compute scores also read the values, unless there are `output_threads` for that.
+    HEEDFUL_DEVICE void init(int score_threads, int output_threads = 0) {
+      const int value_threads = output_threads > 0 ? output_threads : score_threads;
+      queue.init(score_threads + output_threads + (Config::kValuesInKeys && !Config::kGathers ? 2 : 3) * 32);
+      queries.init(score_threads);
+      keys.init(Config::kValuesInKeys ? value_threads : score_threads, Config::kGathers ? 64 : 1);
+      values.init(value_threads, Config::kGathers ? 64 : 1);
+      bias.init(score_threads);
     }
   };
+
+  static HEEDFUL_DEVICE const auto& value_stages(const Tiles& tiles) {
+    if constexpr (Config::kValuesInKeys) {
+      return tiles.k;
+    } else {
+      return tiles.v;
+    }
+  }
 
   // The half of the tile that a consumer warp's rows belong to.
   static HEEDFUL_DEVICE int half_of_warp(int warp) { return tiling().has_halves() ? warp / 4 : 0; }
@@ -104,6 +117,8 @@ struct KeyStream {
       });
     } else if (warp == 0) {
       produce_keys<true>(params, params.k, params.problem.k, tiles.k, control.keys, control);
+    } else if constexpr (kTransposedValues) {
+      produce_transposed_values(params, tiles, control);
     } else if constexpr (!Config::kValuesInKeys) {
       produce_keys<false>(params, params.v, params.problem.v, tiles.v, control.values, control);
     }
@@ -265,6 +280,29 @@ struct KeyStream {
                   }
                   use.advance();
                 });
+    });
+  }
+
+  static HEEDFUL_DEVICE void produce_transposed_values(const ForwardParams& params, Tiles& tiles,
+                                                       Control& control) {
+    const TransposedValues& values = params.transposed_values;
+    Cursor<Config::kStages> use;
+    for_each_work_tile(control, [&](const WorkTile& work) {
+      const BatchIndex batch = work.sequence.batch;
+      const int64_t origin = values.origins[batch.outer * params.problem.inner_batch + batch.inner];
+      const auto tile_of = [&](Range keys, uint32_t /*flags*/) {
+        const int64_t place = keys.empty() ? -1 : (origin + keys.begin) / Config::kKeyTile;
+        const int64_t entry = clamped<int64_t>(1 + place, 0, values.entries - 1);
+        return values.tiles + (entry * params.problem.kv_heads + work.kv_head) * ValueTile::kBytes;
+      };
+      walk_keys(params, work, tile_of, [&](const uint8_t* tile, int owner, uint32_t, int32_t) {
+        Mbarrier& barrier = control.values.acquire(use);
+        if (lane() == owner) {
+          mbarrier_arrive_expecting(barrier, ValueTile::kBytes);
+          bulk_load(shared_address(&tiles.v[use.stage()]), tile, ValueTile::kBytes, barrier);
+        }
+        use.advance();
+      });
     });
   }
 

@@ -1,6 +1,7 @@
 // What the host passes to each Hopper kernel.
 #pragma once
 
+#include "cuda/kernels/decode/widen_params.h"
 #include "cuda/kernels/schedule/bins.h"
 #include "cuda/kernels/schedule/split_kv.h"
 #include "cuda/kernels/scores/options.h"
@@ -13,6 +14,23 @@ constexpr int kSharedBytes = 227 * 1024;
 constexpr int kPanelColumns = 64;  // one 128-byte swizzle atom
 constexpr int kOffsetLowBits = 30;
 
+// v in fp8, as TransposeValues leaves it. An entry has a tile for each key head, and the first is all zeros.
+struct TransposedValues {
+  const uint8_t* tiles = nullptr;
+  int64_t entries = 0;
+  const int64_t* origins = nullptr;  // of the CopyPlan
+};
+
+// Wide ones are multiplied in pieces of 64.
+HEEDFUL_INLINE constexpr int transposed_value_rows(int value_dim) {
+  return round_up(value_dim, value_dim > 128 ? 64 : 16);
+}
+
+struct TransposeParams {
+  decoding::CopyPlan plan;
+  uint8_t* tiles;
+};
+
 struct ForwardParams {
   TensorMap q, k, v, bias, out;
   Problem problem;
@@ -24,6 +42,7 @@ struct ForwardParams {
   Schedule schedule;
   SplitSchedule splits;  // instead, with kSplitSchedule
   Partials partials;
+  TransposedValues transposed_values;
 };
 
 constexpr int kMostRounds = 7;  // of the Reduction, that a sum takes

@@ -40,6 +40,9 @@ struct alignas(1024) Tile {
   HEEDFUL_DEVICE uint32_t address(int row, int column) const {
     return shared_address(bytes) + (column >> 6) * kPanelBytes + row * 128 + ((column >> 3 ^ row) & 7) * 16;
   }
+  HEEDFUL_DEVICE static uint32_t swizzled_offset(int row, int column) {
+    return (column >> 6) * kPanelBytes + row * 128 + ((column >> 3 ^ row) & 7) * 16;
+  }
 
   // An fp32 element, or a pair of them, where each takes two columns.
   template <class T>
@@ -92,7 +95,11 @@ constexpr int kBiasWidth = size_of(Config::kBiasType) / 2;
 template <class Config>
 using BiasTileOf = Tile<Config::kQueryTile, Config::kKeyTile * kBiasWidth<Config>>;
 
-// Some whole panels of a tile, as an operand of multiply().
+// The rows are V's columns, and each element is two keys in fp8.
+template <class Config>
+using TransposedValueTile = Tile<transposed_value_rows(Config::kValueDim), Config::kKeyTile / 2>;
+
+// Some whole panels of a tile, or columns within one, as an operand of multiply().
 template <class T, int kColumnCount>
 struct TileColumns {
   static constexpr int kRows = T::kRows;
@@ -100,9 +107,14 @@ struct TileColumns {
   const T& tile;
   int first;
 
-  HEEDFUL_DEVICE uint32_t descriptor() const { return tile.descriptor(0, first); }
+  HEEDFUL_DEVICE uint32_t descriptor(int row = 0) const { return tile.descriptor(row, first); }
   HEEDFUL_DEVICE static constexpr uint32_t offset(int row, int column) { return T::offset(row, column); }
 };
+
+template <int kCount, class T>
+HEEDFUL_DEVICE TileColumns<T, kCount> columns_of(const T& tile, int first) {
+  return {tile, first};
+}
 
 // Adds tiles of the bias to others, if a variant has any. NVRTC 13.0 miscompiles [[no_unique_address]] after
 // over-aligned members, so an empty member will not do.
@@ -134,7 +146,7 @@ HEEDFUL_DEVICE void pin(uint32_t (&x)[kSteps][4]) {
 template <int kBegin, int kEnd, int kCount>
 HEEDFUL_DEVICE auto& part_of(float (&x)[kCount]) {
   static_assert(kBegin < kEnd && kEnd <= kCount);
-  return *reinterpret_cast<float (*)[kEnd - kBegin]>(x + kBegin);
+  return *reinterpret_cast<float(*)[kEnd - kBegin]>(x + kBegin);
 }
 
 // Each product below is issued and committed as one group. Its registers are the caller's again after
@@ -157,17 +169,17 @@ HEEDFUL_DEVICE void multiply_rows(float (&d)[kCount], const A& a, int first_row,
   wgmma_commit();
 }
 
-// The part of a * transpose(b) from every other run of 16 columns, beginning with run `which`.
-template <DType kType, int kCount, class A, class B>
-HEEDFUL_DEVICE void multiply_half_rows(float (&d)[kCount], const A& a, const B& b, int which) {
-  static_assert(A::kColumns == B::kColumns && A::kColumns % 32 == 0);
-  const uint32_t from_a = a.descriptor(0, 16 * which);
-  const uint32_t from_b = b.descriptor(0, 16 * which);
+// The same for a in registers.
+template <DType kType, int kCount, int kSteps, class B>
+HEEDFUL_DEVICE void multiply_rows(float (&d)[kCount], uint32_t (&a)[kSteps][4], const B& b, int b_row,
+                                  bool accumulate, Range columns = {0, 16 * kSteps}) {
+  const uint32_t from_b = b.descriptor(b_row);
   wgmma_fence();
   HEEDFUL_UNROLL
-  for (int k = 0; k < A::kColumns; k += 32)
-    wgmma<kType, false, false>(d, advanced(from_a, A::offset(0, k)), advanced(from_b, B::offset(0, k)),
-                               k > 0);
+  for (int k = 0; k < 16 * kSteps; k += 16) {
+    if (k < columns.begin || k >= columns.end) continue;
+    wgmma<kType, false>(d, a[k / 16], advanced(from_b, B::offset(0, k)), accumulate || k > 0);
+  }
   wgmma_commit();
 }
 

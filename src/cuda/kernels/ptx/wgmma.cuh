@@ -1,5 +1,5 @@
 // Hopper's asynchronous matrix product: 64 x N x 16 for a warpgroup, into N / 2 floats a thread. In e4m3 the
-// same bytes make 64 x N x 32, and both operands must be K-major in shared memory.
+// same bytes make 64 x N x 32, and operands in shared memory must be K-major.
 #pragma once
 
 #include "cuda/kernels/ptx/common.cuh"
@@ -88,11 +88,16 @@ HEEDFUL_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i0 ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
                "k32.f32.e4m3.e4m3 {" HEEDFUL_NAMES_##n "}, %" #i1 ", %" #i2 ", p, 1, 1; }" : HEEDFUL_OPERANDS_##n \
                : "r"(int{accumulate}), "l"(a), "l"(b))
+#define HEEDFUL_REGISTER_E4M3(n, i0, i1, i2, i3, i4, i5, i6) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i0 ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+               "k32.f32.e4m3.e4m3 {" HEEDFUL_NAMES_##n "}, {%" #i1 ",%" #i2 ",%" #i3 ",%" #i4 "}, %" #i5 ", p, 1, 1; }" \
+               : HEEDFUL_OPERANDS_##n : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define HEEDFUL_SHARED_CASE(n, i0, i1, i2, i3, i4, i5, i6) \
   if constexpr (kCount * 2 == (n) && kType == DType::kFloat8E4m3) HEEDFUL_E4M3(n, i0, i1, i2); \
   if constexpr (kCount * 2 == (n) && kType == DType::kBfloat16) HEEDFUL_SHARED_A(n, "bf16", i0, i1, i2, i3, i4); \
   if constexpr (kCount * 2 == (n) && kType == DType::kFloat16) HEEDFUL_SHARED_A(n, "f16", i0, i1, i2, i3, i4);
 #define HEEDFUL_REGISTER_CASE(n, ...) \
+  if constexpr (kCount * 2 == (n) && kType == DType::kFloat8E4m3) HEEDFUL_REGISTER_E4M3(n, __VA_ARGS__); \
   if constexpr (kCount * 2 == (n) && kType == DType::kBfloat16) HEEDFUL_REGISTER_A(n, "bf16", __VA_ARGS__); \
   if constexpr (kCount * 2 == (n) && kType == DType::kFloat16) HEEDFUL_REGISTER_A(n, "f16", __VA_ARGS__);
 // clang-format on

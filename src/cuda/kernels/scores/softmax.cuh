@@ -58,22 +58,9 @@ class Softmax {
         float running_max = maximum(running_max_[half], row_maximum(top[half]));
         if (kInvariant && !(running_max - running_max_[half] > slack)) running_max = running_max_[half];
         offsets[half] = finite_or_zero(running_max);
-        rescale.factors[half] = fast_exp2((running_max_[half] - offsets[half]) * kLog2E);
-        sum_[half] = rounded_product(sum_[half], rescale.factors[half]);
-        running_max_[half] = running_max;
+        rescale.factors[half] = move_max(half, running_max);
       }
-      if (any_lane(maximum(magnitude(offsets[0]), magnitude(offsets[1])) > kHugeLogit)) {
-        HEEDFUL_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          if (kInvariant && !(magnitude(offsets[half]) > kHugeLogit)) continue;
-          HEEDFUL_UNROLL
-          for (int i = 0; i < kCount; ++i) {
-            if (half_of(i) == half) scores[i] = rounded_product(scores[i], unit) - offsets[half];
-          }
-          factors[half] = kLog2E;
-          offsets[half] = 0;
-        }
-      }
+      subtract_if_huge<kInvariant>(scores, unit, factors, offsets);
     }
 
     exponent = {{factors[0], factors[kInvariant ? 1 : 0]}, {offsets[0] * -kLog2E, offsets[1] * -kLog2E}};
@@ -92,6 +79,50 @@ class Softmax {
     }
     HEEDFUL_UNROLL
     for (int half = 0; half < 2; ++half) sum_[half] = kInvariant ? sum_[half] + sums[half] : sums[half];
+  }
+
+  // For weights of a narrow range, each step has a scale of its own, in which a row's largest is 2^power.
+  struct StepScale {
+    Exponent exponent;
+    float factors[2];  // from that scale to the running maximum's
+  };
+
+  // These two then take the place of update_max and exponentiate.
+  template <int kCount, class Apply>
+  HEEDFUL_DEVICE StepScale find_step_scale(float (&scores)[kCount], float unit, float power, Apply apply) {
+    constexpr float kSlack = 16;
+    float top[2];
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      top[half] = row_maximum(maximum(rounded_product(largest(scores, half), unit), -infinity()));
+    if (any_lane(top[0] - running_max_[0] > kSlack || top[1] - running_max_[1] > kSlack)) {
+      const auto move = [&](int half) { return move_max(half, maximum(running_max_[half], top[half])); };
+      apply(Rescale{true, {move(0), move(1)}});
+    }
+
+    float factors[2] = {unit * kLog2E, unit * kLog2E};
+    float offsets[2] = {finite_or_zero(top[0]), finite_or_zero(top[1])};
+    subtract_if_huge<false>(scores, unit, factors, offsets);
+    StepScale scale{};
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      scale.exponent.factors[half] = factors[0];
+      scale.exponent.offsets[half] = multiply_add(offsets[half], -kLog2E, power);
+      scale.factors[half] =
+          fast_exp2(multiply_add(top[half] - finite_or_zero(running_max_[half]), kLog2E, -power));
+    }
+    return scale;
+  }
+
+  // Returns the sum of the thread's weights.
+  template <int kCount>
+  HEEDFUL_DEVICE float exponentiate(float (&scores)[kCount], const StepScale& scale) {
+    Softmax step;
+    step.exponentiate<false>(scores, scale.exponent);
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      sum_[half] = multiply_add(step.sum_[half], scale.factors[half], sum_[half]);
+    return step.sum_[0] + step.sum_[1];
   }
 
   // Most steps leave the running maxima where they are, so a step can skip the search for its largest score,
@@ -180,7 +211,7 @@ class Softmax {
 
   // The same with a sink for each of the thread's rows, which lie along `axis` of lse.
   HEEDFUL_DEVICE void finish(float (&factors)[2], const Ending& ending, const float (&sinks)[2],
-                             int first_row, int64_t View::* axis, const Results& results,
+                             int first_row, int64_t View::*axis, const Results& results,
                              const ScoreConstants& constants) const {
     Total totals[2] = {{running_max(0), sum(0)}, {running_max(1), sum(1)}};
     if (sinks[0] != -infinity()) totals[0].add_sink(sinks[0]);
@@ -208,6 +239,31 @@ class Softmax {
  private:
   HEEDFUL_DEVICE static constexpr bool begins_row(int i) { return i < 4 && i % 2 == 0; }
   HEEDFUL_DEVICE static float finite_or_zero(float x) { return x == -infinity() ? 0 : x; }
+
+  // Returns the factor of what has been summed so far.
+  HEEDFUL_DEVICE float move_max(int half, float running_max) {
+    const float factor = fast_exp2((running_max_[half] - finite_or_zero(running_max)) * kLog2E);
+    sum_[half] = rounded_product(sum_[half], factor);
+    running_max_[half] = running_max;
+    return factor;
+  }
+
+  // A fused multiply-add would not give a huge logit's distance from its maximum exactly.
+  template <bool kInvariant, int kCount>
+  HEEDFUL_DEVICE static void subtract_if_huge(float (&scores)[kCount], float unit, float (&factors)[2],
+                                              float (&offsets)[2]) {
+    if (!any_lane(maximum(magnitude(offsets[0]), magnitude(offsets[1])) > kHugeLogit)) return;
+    HEEDFUL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (kInvariant && !(magnitude(offsets[half]) > kHugeLogit)) continue;
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (half_of(i) == half) scores[i] = rounded_product(scores[i], unit) - offsets[half];
+      }
+      factors[half] = kLog2E;
+      offsets[half] = 0;
+    }
+  }
 
   // A row's weights add up to sum * exp(top).
   struct Total {

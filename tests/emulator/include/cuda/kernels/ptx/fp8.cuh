@@ -19,7 +19,20 @@ namespace emulated {
   if ((byte & 0x7f) == 0x7f) return __builtin_nanf("");
   return static_cast<float>(steps) * ((byte & 0x80) != 0 ? -0x1p-9F : 0x1p-9F);
 }
+
+[[gnu::noinline]] inline uint32_t nearest_e4m3(float x) {
+  if (__builtin_isnan(x)) return 0x7f;
+  const float size = __builtin_fminf(__builtin_fabsf(x), 448);
+  const int power = size < 0x1p-6F ? -6 : __builtin_ilogbf(size);
+  const auto steps = static_cast<uint32_t>(__builtin_rintf(__builtin_ldexpf(size, 3 - power)));
+  return (bits_of(x) >> 24 & 0x80) | (8 * (power + 6) + steps);
+}
 }  // namespace emulated
+
+inline uint32_t pack_e4m3(float a, float b, float c, float d) {
+  using emulated::nearest_e4m3;
+  return nearest_e4m3(a) | nearest_e4m3(b) << 8 | nearest_e4m3(c) << 16 | nearest_e4m3(d) << 24;
+}
 
 inline void widen_e4m3(uint32_t (&pairs)[2], uint32_t four) {
   using emulated::e4m3_value;
