@@ -32,6 +32,7 @@ class Run {
   template <class Work>
   void perform(const Work& work) {
     repack(pass.before);
+    clear_padding();
     if (pass.has(kQLengths) || pass.has(kSeed)) write_indices(launcher, pass.indices);
     work();
     repack(pass.after);
@@ -51,6 +52,16 @@ class Run {
     }
   }
 
+  void clear_padding() {
+    Problem stored = pass.tensors.problem;
+    stored.queries.rows = pass.stored_queries;
+    stored.keys.rows = pass.stored_keys;
+    fill_key_padding(launcher, stored, pass.cleared[kK], pass.cleared[kV]);
+    for (const Slot slot : {kQ, kOut, kDOut})
+      fill_query_padding(launcher, stored, pass.cleared[slot],
+                         slot == kQ ? stored.head_dim : stored.value_dim, {}, {});
+  }
+
   std::shared_ptr<Plan> plan_;
   char* workspace_;
 };
@@ -63,17 +74,21 @@ Problem with_served_keys(const Pass& pass) {
   return problem;
 }
 
+bool decodes(const Problem& problem) {
+  constexpr int64_t kMostQueries = 16;
+  const Side& queries = problem.queries;
+  return queries.rows <= kMostQueries * (queries.offsets.given() ? problem.inner_batch : 1) &&
+         problem.keys.rows > queries.rows;
+}
+
 class CudnnBackend final : public Backend {
  public:
   // cuDNN is ahead of mma.sync where the tensor cores have faster instructions: from sm_90 up to the consumer
-  // cards. It gets only calls that its exemptions from the contract cannot touch, and that come in few
-  // shapes, as it plans anew for each.
+  // cards. Its exemptions from the contract concern a bias, dropout and pages. Decoding is bound by memory.
   bool is_preferred(const Request& request) const override {
-    constexpr int kRoundLength = 128;
     const Problem& p = request.problem;
-    if (request.device.type != HEEDFUL_DEVICE_CUDA || p.ragged() || p.bias.given() ||
-        p.dropout.threshold != 0 || p.queries.rows % kRoundLength != 0 || p.keys.rows % kRoundLength != 0 ||
-        unavailable(request.device.index)) {
+    if (request.device.type != HEEDFUL_DEVICE_CUDA || p.bias.given() || p.dropout.threshold != 0 ||
+        p.page_table.given() || decodes(p) || unavailable(request.device.index)) {
       return false;
     }
     const int arch = device_info(request.device.index).arch;
@@ -84,6 +99,7 @@ class CudnnBackend final : public Backend {
 
   std::optional<std::string> decline(const Request& request) const override {
     if (offline()) return "cuDNN plans only on a real GPU, and HEEDFUL_OFFLINE_ARCH is set";
+    if (const char* reason = known_limit(request)) return reason;
     if (!load_library().failure.empty()) return load_library().failure;
     if (const char* reason = known_limit(request, version())) return reason;
     try {
@@ -120,9 +136,9 @@ class CudnnBackend final : public Backend {
     const HardRowsParams& tensors = run.pass.tensors;
     sinks_gradient(launcher, problem, results, gradients);
     run.perform([&] {
-      // cuDNN leaves out the tiles that are hidden, and may read the rows between packed sequences.
+      // cuDNN leaves out the tiles that are hidden, and may read rows past a length.
       launcher.zero(tensors.gradients.d_bias.data, run.pass.d_bias_bytes);
-      if (problem.queries.offsets.given()) launcher.zero(tensors.stats.data, run.pass.stats_bytes);
+      if (run.pass.has(kQLengths)) launcher.zero(tensors.stats.data, run.pass.stats_bytes);
       hide_hard_rows(launcher, tensors);
       run.execute();
       fill_query_padding(launcher, problem, tensors.gradients.d_q, problem.head_dim, {}, {});

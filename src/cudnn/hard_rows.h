@@ -10,7 +10,7 @@ namespace heedful::cuda::cudnn {
 
 inline void write_indices(Launcher& launcher, const IndicesParams& params) {
   const Problem& p = params.problem;
-  const int64_t entries = p.inner_batch * (p.page_table.given() ? p.keys.rows / p.page_size : 1);
+  const int64_t entries = params.sequences * (p.page_table.given() ? p.keys.rows / p.page_size : 1);
   launcher.launch(KernelSpec("cuda/kernels/cudnn/indices.cuh", "cudnn::Indices"),
                   {.blocks = ceil_div<int64_t>(entries, kBlockThreads), .threads = kBlockThreads}, params);
 }

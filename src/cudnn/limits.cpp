@@ -5,14 +5,12 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "cudnn/sizes.h"
+
 namespace heedful::cuda::cudnn {
 namespace {
 
 constexpr int kLargestHead = 256;
-constexpr int64_t kLongestAxis = 65535;     // of a CUDA grid
-constexpr int64_t kMostRows = 1 << 24;      // its masks count in fp32
-constexpr double kMostElements = 0x1p31;    // some of its kernels index in 32 bits
-constexpr double kMostScoreBytes = 0x1p30;  // beyond this, its workspace of one number a score is not linear
 
 struct Rule {
   bool broken;
@@ -65,8 +63,8 @@ double span_of(const View& view, const Extents& e) {
 const char* size_limit(const Request& request) {
   const Problem& p = request.problem;
   const Gradients& g = request.gradients;
-  const Extents q = shown_query_extents(request, p.head_dim);
-  const Extents out = shown_query_extents(request, p.value_dim);
+  const Extents q = query_extents(p, p.head_dim);
+  const Extents out = query_extents(p, p.value_dim);
   const Extents k = key_extents(p, p.head_dim);
   const Extents v = key_extents(p, p.value_dim);
   const auto scores = [&](const View& view) {
@@ -93,8 +91,6 @@ const char* backward_limit(const Request& request) {
   const Problem& p = request.problem;
   const Gradients& g = request.gradients;
   const auto is_fp32 = [](const View& view) { return view.dtype == DType::kFloat32; };
-  const double score_bytes = 2.0 * static_cast<double>(p.inner_batch) * static_cast<double>(p.heads) *
-                             planned_rows(p.queries) * planned_rows(p.keys);
   return first_broken({
       {g.d_lse.given(), "cuDNN takes no gradient of lse"},
       {is_fp32(g.d_out) || is_fp32(g.d_q) || is_fp32(g.d_k) || is_fp32(g.d_v) || is_fp32(g.d_bias),
@@ -105,7 +101,7 @@ const char* backward_limit(const Request& request) {
        "cuDNN's backward pass needs both queries and keys packed, or neither"},
       {is_packed(p) && (p.head_dim % 16 != 0 || p.value_dim % 16 != 0),
        "cuDNN's packed backward pass needs head sizes that are multiples of 16"},
-      {(p.deterministic || g.d_bias.given()) && score_bytes > kMostScoreBytes,
+      {(p.deterministic || g.d_bias.given()) && ShownSizes(request).score_bytes() > kMostScoreBytes,
        "cuDNN would keep every score, over 1 GiB, to be deterministic or to give the bias's gradient"},
   });
 }
@@ -129,14 +125,18 @@ const char* version_limit(const Request& request, int version) {
 
 }  // namespace
 
-const char* known_limit(const Request& request, int version) {
+const char* known_limit(const Request& request) {
   if (const char* reason = option_limit(request.problem)) return reason;
   if (const char* reason = size_limit(request)) return reason;
-  if (const char* reason = request.needs_backward ? backward_limit(request) : nullptr) return reason;
-  return version_limit(request, version);
+  return request.needs_backward ? backward_limit(request) : nullptr;
 }
 
-std::optional<Band> band_of(const Problem& p) {
+const char* known_limit(const Request& request, int version) {
+  const char* reason = known_limit(request);
+  return reason != nullptr ? reason : version_limit(request, version);
+}
+
+std::optional<Band> band_of(const Problem& p, bool tries_bottom_right_first) {
   if (p.window_left == kUnbounded && p.window_right == kUnbounded) return Band{};
   if (p.diagonals.given()) return std::nullopt;
   const int64_t queries = p.queries.rows;
@@ -154,31 +154,13 @@ std::optional<Band> band_of(const Problem& p) {
   };
   if (p.ragged()) return p.bottom_right ? about(0, true) : about(p.diagonal, false);
 
-  // The top-left form combines with more options.
+  // The top-left form combines with more options, but its sides may follow the lengths.
   const int64_t diagonal = p.bottom_right ? keys - queries : p.diagonal;
+  if (tries_bottom_right_first && diagonal != 0 && diagonal == keys - queries) {
+    if (const std::optional<Band> band = about(0, true)) return band;
+  }
   if (const std::optional<Band> band = about(diagonal, false)) return band;
   return about(diagonal - (keys - queries), true);
-}
-
-bool pads_query(const Request& request) {
-  const Side& queries = request.problem.queries;
-  return queries.rows == 1 && !queries.offsets.given() && !request.gradients.d_out.given();
-}
-
-Extents shown_query_extents(const Request& request, int64_t columns) {
-  Extents extents = query_extents(request.problem, columns);
-  if (pads_query(request)) extents.rows = 2;
-  return extents;
-}
-
-int32_t planned_rows(const Side& side) {
-  return side.offsets.given() ? static_cast<int32_t>(std::min(size_class(side.typical), kMostRows))
-                              : side.rows;
-}
-
-int64_t size_class(int64_t size) {
-  return round_up(
-      size, std::max<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))) / 2, 128));
 }
 
 }  // namespace heedful::cuda::cudnn

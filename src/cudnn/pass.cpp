@@ -2,6 +2,7 @@
 
 #include "core/sequence.h"
 #include "cudnn/limits.h"
+#include "cudnn/sizes.h"
 
 namespace heedful::cuda::cudnn {
 namespace {
@@ -41,7 +42,7 @@ bool has_empty_rows(const Problem& problem) {
 class Layout {
  public:
   Layout(const Request& request, Call& call, Pass& pass)
-      : request_(request), problem_(request.problem), call_(call), pass_(pass) {}
+      : request_(request), problem_(request.problem), shown_(request), call_(call), pass_(pass) {}
 
   void add_all(int version) {
     const Problem& p = problem_;
@@ -57,13 +58,15 @@ class Layout {
     if (p.bias.given()) add_bias();
     if (p.sinks.given() && !backward) add_sinks();
     if (backward) add_gradients();
+    pass_.stored_queries = static_cast<int32_t>(shown_.queries(1).rows + overhang(p.queries));
+    pass_.stored_keys = static_cast<int32_t>(shown_.keys(1).rows + overhang(p.keys));
 
     Graph& graph = pass_.graph;
-    graph.band = band_of(p).value_or(Band{});
+    graph.band = band_of(p, shown_.adds_rows() && !p.bias.given()).value_or(Band{});
     // Without lengths, cuDNN refuses these bands, and up to 9.15.0 gives NaN for a partial tile of keys.
     const bool tall_band = p.queries.rows > p.keys.rows && (graph.band.left || graph.band.bottom_right);
     const bool partial_tile = backward && version <= 91500 && p.keys.rows % 128 != 0;
-    add_indices(p.ragged() || pads_query(request_) || tall_band || partial_tile);
+    add_indices(p.ragged() || shown_.adds_rows() || tall_band || partial_tile);
     graph.scale = static_cast<float>(p.scale);
     graph.dropout = static_cast<float>(p.dropout.threshold) / 65536;
     graph.deterministic = backward && p.deterministic;
@@ -101,51 +104,68 @@ class Layout {
   }
 
   // Turns the one long sequence that add() described into a batch.
-  void pack(Slot slot, const Side& side) {
+  void pack(Slot slot) {
     Tensor& tensor = pass_.graph.tensors[slot];
-    tensor.sizes[0] = problem_.inner_batch;
-    tensor.sizes[2] = planned_rows(side);
+    tensor.sizes[0] = shown_.sequences();
+    tensor.sizes[2] = slot >= kK ? shown_.most_keys() : shown_.most_queries();
     tensor.strides[0] = tensor.sizes[2] * tensor.strides[2];
     pass_.indices.offsets[slot] = {
-        add_integers<int64_t>(kOffsets + slot, {1, problem_.inner_batch + 1, 1, 1, 1}), tensor.strides[2],
+        add_integers<int64_t>(kOffsets + slot, {1, shown_.sequences() + 1, 1, 1, 1}), tensor.strides[2],
         slot >= kK};
   }
 
-  // A result that the caller does not want goes to the workspace. So does a padded query, as its row repeats.
+  // cuDNN multiplies padding by zero, so NaN there would spread.
+  bool must_clear(Slot slot) const {
+    if (problem_.page_table.given()) return false;
+    const Side& side = slot >= kK ? problem_.keys : problem_.queries;
+    const bool has_added_rows =
+        slot >= kK ? shown_.keys(1).rows > side.rows : shown_.queries(1).rows > side.rows;
+    return has_added_rows || side.lengths.given() || side.offsets.given();
+  }
+
+  // A tile may reach this far past the last packed sequence.
+  static int64_t overhang(const Side& side) { return side.offsets.given() ? 256 : 0; }
+
+  // A result that the caller does not want goes to the workspace.
   View add_rows(Slot slot, const View& given, int64_t columns, bool is_result) {
     const Side& side = slot >= kK ? problem_.keys : problem_.queries;
     const Extents own = slot >= kK ? key_extents(problem_, columns) : query_extents(problem_, columns);
-    const Extents extents = slot >= kK ? own : shown_query_extents(request_, columns);
+    const Extents extents = slot >= kK ? shown_.keys(columns) : shown_.queries(columns);
+    const bool clears = !is_result && must_clear(slot);
     const Axes usual = rows_outermost(extents);
     // cuDNN shapes its packed workspace after the results' strides, and takes d_q to be laid out like q.
     const bool needs_usual = is_result || (slot == kQ && request_.gradients.d_out.given());
     const bool fits_packing = needs_usual ? has_strides(given, extents, usual)
                                           : extents.rows == 1 || given.row >= extents.heads * given.head;
-    const bool in_place = given.given() && rows_are_aligned(given, extents) && !repeats(given, extents) &&
+    const bool in_place = given.given() && !clears && extents.rows == own.rows &&
+                          rows_are_aligned(given, extents) && !repeats(given, extents) &&
                           (!side.offsets.given() || fits_packing);
-    const View view = in_place ? given : take(problem_.dtype(), extents, usual);
+    Extents stored = extents;
+    stored.rows += clears ? overhang(side) : 0;
+    const View view = in_place ? given : take(problem_.dtype(), stored, rows_outermost(stored));
+    if (clears) pass_.cleared[slot] = view;
     if (!in_place && is_result) pass_.after[slot] = {view, given, own};
-    if (!in_place && !is_result) pass_.before[slot] = {given, view, extents};
+    if (!in_place && !is_result) pass_.before[slot] = {given, view, own};
     add(slot, view, extents, usual);
-    if (side.offsets.given()) pack(slot, side);
+    if (side.offsets.given()) pack(slot);
     return view;
   }
 
   void add_stats() {
     const bool packed = problem_.queries.offsets.given();
-    const Extents extents = shown_query_extents(request_, 1);
+    const Extents extents = shown_.queries(1);
     const Axes strides = packed ? rows_outermost(extents) : heads_outermost(extents);
     pass_.tensors.stats = take(DType::kFloat32, extents, strides);
     pass_.stats_bytes = extents.inner * strides[0] * sizeof(float);
     add(kStats, pass_.tensors.stats, extents, strides);
-    if (packed) pack(kStats, problem_.queries);
+    if (packed) pack(kStats);
   }
 
   // A bias that only repeats along an axis still has a gradient along it.
   Extents bias_extents() const {
     const View& bias = problem_.bias;
     const View& d_bias = request_.gradients.d_bias;
-    const auto size = [&](int64_t View::* axis, int64_t full) {
+    const auto size = [&](int64_t View::*axis, int64_t full) {
       return bias.*axis == 0 && d_bias.*axis == 0 ? 1 : full;
     };
     return {1, size(&View::inner, problem_.inner_batch), size(&View::head, problem_.heads),
@@ -163,7 +183,7 @@ class Layout {
     padded.columns = round_up<int64_t>(extents.columns, 8);
     // Its backward pass misreads a bias that has one row, but not one that repeats its row.
     Extents described = extents;
-    described.rows = shown_query_extents(request_, 1).rows;
+    described.rows = shown_.most_queries();
     add(kBias, view, described, heads_outermost(padded));
   }
 
@@ -200,11 +220,12 @@ class Layout {
     const Problem& p = problem_;
     IndicesParams& indices = pass_.indices;
     indices.problem = p;
-    indices.most_queries = planned_rows(p.queries);
-    indices.most_keys = planned_rows(p.keys);
+    indices.most_queries = shown_.most_queries();
+    indices.most_keys = shown_.most_keys();
+    indices.sequences = shown_.sequences();
     if (with_lengths) {
-      indices.q_lengths = add_integers<int32_t>(kQLengths, {1, p.inner_batch, 1, 1, 1});
-      indices.kv_lengths = add_integers<int32_t>(kKvLengths, {1, p.inner_batch, 1, 1, 1});
+      indices.q_lengths = add_integers<int32_t>(kQLengths, {1, shown_.sequences(), 1, 1, 1});
+      indices.kv_lengths = add_integers<int32_t>(kKvLengths, {1, shown_.sequences(), 1, 1, 1});
       pass_.tensors.q_lengths = indices.q_lengths;
     }
     if (p.page_table.given()) {
@@ -220,6 +241,7 @@ class Layout {
 
   const Request& request_;
   const Problem& problem_;
+  const ShownSizes shown_;
   Call& call_;
   Pass& pass_;
 };

@@ -21,6 +21,9 @@ struct Pass {
   IndicesParams indices;
   HardRowsParams tensors;  // as cuDNN reads and writes them
   std::array<Repacking, kQLengths> before, after;
+  // The copies of inputs whose padding must be zeros, and their rows.
+  std::array<View, kPackable> cleared;
+  int32_t stored_queries = 0, stored_keys = 0;
   size_t stats_bytes = 0;
   size_t d_bias_bytes = 0;
 

@@ -92,8 +92,7 @@ int64_t integer_setting(const char* variable, int64_t otherwise) {
 }
 
 Case case_of(const std::string& words) {
-  // cuDNN is exempt from the rule on NaN in padding.
-  return parse_case(text("backend=", backend(), backend() == "cudnn" ? " poison=0 " : " ", words));
+  return parse_case(text("backend=", backend(), " ", words));
 }
 
 bool serves(Feature feature) {

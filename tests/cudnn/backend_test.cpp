@@ -12,10 +12,7 @@
 namespace harness {
 namespace {
 
-// Its one exemption from the contract is NaN in padding.
-Inputs inputs_of(const std::string& words) {
-  return make_inputs(parse_case("backend=cudnn poison=0 D=16 " + words));
-}
+Inputs inputs_of(const std::string& words) { return make_inputs(parse_case("backend=cudnn D=16 " + words)); }
 
 // Before 9.18, some of these cases meet a known fault, and the reason for declining names a version.
 bool is_declined_as_too_old(const Verdict& verdict) {
@@ -74,6 +71,8 @@ INSTANTIATE_TEST_SUITE_P(
         "B=3 T=70 H=2 q_packed=70,20,9 kv_packed=same q_lengths=60,20,0 kv_lengths=70,3,9 layout=bhtd",
         "B=2 T=140 H=2 Hk=1 q_packed=140,30 kv_packed=same max_q_len=30 max_kv_len=30",
         "B=2 T=40 S=70 H=2 q_packed=40,3 kv_lengths=70,20 backward=0",
+        "B=5 T=70 H=2 q_packed=70,20,9,1,33 kv_packed=same causal=1",
+        "B=2 T=300 S=600 causal=1 q_lengths=140,30 kv_lengths=45,520",
         "B=3 T=2 S=128 H=2 Hk=1 D=64 page=16 kv_lengths=128,0,17 causal=1"));
 
 INSTANTIATE_TEST_SUITE_P(Modifiers, Serves,
@@ -155,7 +154,7 @@ TEST_F(Cudnn, SaysWhyItDeclines) {
   }
 }
 
-TEST_F(Cudnn, ComesBeforePortableOnlyForPlainCallsOfRoundLengths) {
+TEST_F(Cudnn, ComesBeforePortableWhereNoExemptionApplies) {
   const auto choice = [](const char* words) {
     harness::Run run(inputs_of(text("backend=gpu T=128 ", words)));
     run.problem.disabled_backends = 1U << HEEDFUL_BACKEND_HOPPER;
@@ -164,9 +163,12 @@ TEST_F(Cudnn, ComesBeforePortableOnlyForPlainCallsOfRoundLengths) {
     EXPECT_EQ(heedful_explain(&run.problem, &run.results, &run.gradients, &chosen, &reasons), HEEDFUL_OK);
     return chosen;
   };
-  EXPECT_EQ(choice("causal=1"),
-            gpu_arch() >= 90 && gpu_arch() < 120 ? HEEDFUL_BACKEND_CUDNN : HEEDFUL_BACKEND_PORTABLE);
-  for (const char* words : {"S=130", "kv_lengths=9", "dropout=0.1", "bias=1,1,T,S", "softcap=5"}) {
+  for (const char* words : {"causal=1", "T=77 S=130", "kv_lengths=9", "B=2 q_packed=128,9 kv_packed=same"}) {
+    EXPECT_EQ(choice(words),
+              gpu_arch() >= 90 && gpu_arch() < 120 ? HEEDFUL_BACKEND_CUDNN : HEEDFUL_BACKEND_PORTABLE)
+        << words;
+  }
+  for (const char* words : {"T=1 S=130", "dropout=0.1", "bias=1,1,T,S", "softcap=5"}) {
     EXPECT_EQ(choice(words), HEEDFUL_BACKEND_PORTABLE) << words;
   }
 }

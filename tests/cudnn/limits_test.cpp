@@ -3,9 +3,11 @@
 
 #include <gtest/gtest.h>
 
+#include <set>
 #include <utility>
 
 #include "core/sequence.h"
+#include "cudnn/pass.h"
 
 namespace heedful::cuda::cudnn {
 namespace {
@@ -71,6 +73,19 @@ TEST_F(Limits, NoIndexPasses32Bits) {
   EXPECT_FALSE(serves(91900));
 }
 
+TEST_F(Limits, AThousandLengthsShareFewPlans) {
+  problem.window_right = 0;
+  std::set<Graph> graphs;
+  for (int length = 1000; length < 2000; ++length) {
+    resize(length, length + length % 7);
+    for (View* view : {&problem.q, &problem.k, &problem.v, &results.out})
+      *view = {.dtype = DType::kBfloat16, .row = 128, .column = 1};
+    Call call = Call::measuring({HEEDFUL_DEVICE_CUDA, 0});
+    graphs.insert(lay_out({problem, results, {}, call.device()}, 91900, call).graph);
+  }
+  EXPECT_LT(graphs.size(), 30);
+}
+
 TEST_F(Limits, ABandKeepsExactlyTheKeysOfTheWindow) {
   int bands = 0;
   for (int n = 0; n < 5 * 5 * 5 * 5 * 12; ++n) {
@@ -84,7 +99,7 @@ TEST_F(Limits, ABandKeepsExactlyTheKeysOfTheWindow) {
     }
     problem.diagonal = draw(12) - 6;
     problem.bottom_right = problem.diagonal == -6;
-    const std::optional<Band> band = band_of(problem);
+    const std::optional<Band> band = band_of(problem, n % 2 == 0);
     if (!band) continue;
     ++bands;
     const Sequence sequence = sequence_of(problem, {});

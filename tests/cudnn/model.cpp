@@ -1,6 +1,6 @@
 // Stands in for cuDNN on the emulator, so that everything around it runs with no GPU. It computes what a
 // Graph says, in plain loops, and promises no more than cuDNN does: it leaves padding unwritten, gives NaN
-// for a row with no key, and overflows where cuDNN does.
+// for a row with no key, multiplies the rest of a tile by zero, and overflows where cuDNN does.
 #include <cmath>
 #include <map>
 #include <numbers>
@@ -104,10 +104,21 @@ class Model {
       const double weight = std::exp2(logit(j) - largest) / sum * kept(j);
       for (int64_t c = 0; c < columns(kV); ++c) add(kOut, query(c), weight * read(kV, key(j, c)));
     }
+    for (int64_t j = keys_; j < tile_end(kV, keys_) && !has(kKPages); ++j)
+      add(kOut, query(), 0 * read(kV, key(j)));
     if (has(kStats)) add(kStats, query(), (largest + std::log2(sum)) * std::numbers::ln2);
   }
 
+  int64_t tile_end(Slot slot, int64_t length) const {
+    return std::min(round_up<int64_t>(length, 128), graph_.tensors[slot].sizes[2]);
+  }
+
   void backward_row() {
+    for (int64_t i = queries_; i_ == 0 && i < tile_end(kQ, queries_); ++i) {
+      const Index row{b_, h_, i, 0};
+      add(kDK, key(0), 0 * read(kQ, row) * read(kOut, row) * read(kDOut, row));
+    }
+    for (int64_t j = keys_; j < tile_end(kK, keys_); ++j) add(kDQ, query(), 0 * read(kK, key(j)));
     const float lse = in_base_2(read(kStats, query()));
     const double delta = dot(kDOut, kOut, query());
     // A key past the end has the logit 0, and is itself 0.

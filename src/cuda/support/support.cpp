@@ -35,6 +35,10 @@ Grid grid_for(const RowGrid& rows) {
   return grid_for(ceil_div<int64_t>(rows.count, kSupportThreads / rows.lanes));
 }
 
+bool has_unused_rows(const Side& side) {
+  return side.lengths.given() || side.offsets.given() || side.longest < side.rows;
+}
+
 void fill_padding(Launcher& launcher, const Problem& problem, const Padding& padding) {
   if (padding.lines == 0) return;
   const int32_t rows = padding.of_keys ? problem.keys.rows : problem.queries.rows;
@@ -187,7 +191,7 @@ void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t pa
 Padding query_padding(const Problem& problem, const View& rows, int64_t columns, const View& lse,
                       const View& lse_residual) {
   const Side& side = problem.queries;
-  if (!side.lengths.given() && !side.offsets.given()) return {};
+  if (!has_unused_rows(side)) return {};
   if (!rows.given() && !lse.given() && !lse_residual.given()) return {};
   const Extents extents = query_extents(problem, columns);
   return {.zeroed = {rows_of(rows, extents), {}},
@@ -205,7 +209,7 @@ void fill_query_padding(Launcher& launcher, const Problem& problem, const View& 
 
 void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v) {
   const Side& side = problem.keys;
-  if (!side.lengths.given() && !side.offsets.given() && !problem.kv_starts.given()) return;
+  if (!has_unused_rows(side) && !problem.kv_starts.given()) return;
   if (!d_k.given() && !d_v.given()) return;
   const Extents extents = key_extents(problem, problem.head_dim);
   fill_padding(launcher, problem,

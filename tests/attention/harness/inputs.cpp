@@ -67,7 +67,9 @@ class Maker {
     add_functions(inputs_);
     if (test_.offset != 0) add_common_offsets();
     if (test_.has_backward()) add_output_gradients(inputs_["q"]);
-    if (test_.poison != 0) poison_padding();
+    // The contract exempts cuDNN for these.
+    const bool exempt = test_.backend == "cudnn" && (!test_.bias.empty() || test_.page != 0);
+    if (test_.poison != 0 && !exempt) poison_padding();
     if (!test_.unseen.empty() && test_.page != 0) give_up_unseen_pages();
     if (test_.latent != 0) take_values_from_keys();
     return std::move(inputs_);

@@ -20,6 +20,7 @@ struct IndicesParams {
   };
 
   Problem problem;
+  int64_t sequences = 0;     // those beyond the problem's are empty
   int32_t most_queries = 0;  // a sequence with more is kept from cuDNN: both its lengths are 0
   int32_t most_keys = 0;
   int32_t* q_lengths = nullptr;
