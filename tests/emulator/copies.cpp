@@ -177,6 +177,12 @@ void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes) {
   try_to_complete(state);
 }
 
+void mbarrier_arrive_after_copies(Mbarrier& barrier) {
+  commit_copies();
+  emulated::wait_for_copies(0);
+  mbarrier_arrive(barrier);
+}
+
 void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
   if (parity > 1) fault("a parity is 0 or 1, not ", parity);
   MemoryBarrier& state = state_of(barrier);

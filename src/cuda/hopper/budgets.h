@@ -39,6 +39,7 @@ struct KeyStreamTiles {
   bool values_in_keys = false;  // and are not loaded apart
   int stages = 2;
   int query_stages = 1;
+  int prefetch_steps = 0;
   int bias_stages = 2;
   int work_batch = 1;  // work tiles that the scheduler warp decodes at once
   int helper_registers = 40;

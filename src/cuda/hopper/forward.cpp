@@ -85,8 +85,7 @@ KernelSpec kernel_for(const ForwardParams& params, const ForwardChoices& choices
   if (widest(params.problem) > 256) {
     return key_stream_variant("cuda/kernels/hopper/forward_wide.cuh", "hopper::WideForward", params, choices)
         .set("kHeldColumns", choices.held_columns)
-        .set("kHandoverColumn", choices.handover_column)
-        .set("kOutputRegisters", choices.output_registers);
+        .set("kHandoverColumn", choices.handover_column);
   }
   return key_stream_variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", params, choices)
       .set("kLongPingPong", choices.long_ping_pong)
@@ -137,6 +136,7 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
   KernelSpec spec = kernel_for(params, choices);
   spec.set("kOutType", results.out.dtype)
       .set("kMaxLogits", results.max_logits.given())
+      .set("kPrefetchesQueries", choices.prefetches_queries)
       .set("kGathers", gathers_keys(problem))
       .set("kPageRows", paged)
       .set("kSplitSchedule", choices.split_schedule)

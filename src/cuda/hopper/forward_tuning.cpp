@@ -38,7 +38,8 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("ping_pong", c.ping_pong);
   visit("held_columns", c.held_columns);
   visit("handover_column", c.handover_column);
-  visit("output_registers", c.output_registers);
+  visit("prefetches_queries", c.prefetches_queries);
+  visit("prefetch_steps", c.prefetch_steps);
   visit("lookahead", c.lookahead);
   visit("tail_waves", c.tail_waves);
 }

@@ -12,6 +12,7 @@ struct ForwardChoices : KeyStreamTiles {
   float compute_bias = 1.2F;     // a step with one warpgroup at rest takes less time
   bool skips_idle_rows = false;  // a warpgroup with no rows sits a work tile out
 
+  bool prefetches_queries = false;
   bool speculates = false;
   int early_weights = 0;        // of a speculative softmax, taken while the output's product runs
   bool long_ping_pong = false;  // a warpgroup keeps its turn beyond the early weights
@@ -25,7 +26,6 @@ struct ForwardChoices : KeyStreamTiles {
   // Above head size 256:
   int held_columns = 0;     // of Q, in registers
   int handover_column = 0;  // of S's product, at which the last step's P is handed over
-  int output_registers = 160;
 
   int lookahead = 4;
   float tail_waves = 2.5F;

@@ -167,11 +167,14 @@ struct CopyAsync {
   struct Shared {
     uint32_t wide[32][4];
     uint32_t narrow[32];
+    Mbarrier copied;
   };
 
   static HEEDFUL_DEVICE void run(const Params& params) {
     auto& shared = shared_memory<Shared>();
     const int lane = thread_index();
+    if (lane == 0) mbarrier_init(shared.copied, 32);
+    sync_warp();
     copy_async<16>(shared_address(shared.wide[lane]), &params.in[4 * lane], lane % 17);
     commit_copies();
     copy_async<4>(shared_address(&shared.narrow[lane]), &params.in[128 + lane], lane % 5);
@@ -179,8 +182,8 @@ struct CopyAsync {
     wait_for_copies<1>();
     sync_warp();
     for (int i = lane; i < 128; i += 32) params.out[i] = shared.wide[i / 4][i % 4];
-    wait_for_copies<0>();
-    sync_warp();
+    mbarrier_arrive_after_copies(shared.copied);
+    mbarrier_wait(shared.copied, 0);
     params.out[159 - lane] = shared.narrow[31 - lane];
   }
 };

@@ -18,7 +18,7 @@ struct WideForward {
   static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kScoreCount = Config::kKeyTile / 2;
   static constexpr int kOwnColumns = Config::kValueDim / 2;
-  static constexpr int kOutputRegisters = Config::kOutputRegisters;
+  static constexpr int kOutputRegisters = 160;
   static constexpr int kScoreRegisters = 512 - 2 * kOutputRegisters - Config::kHelperRegisters;
   static constexpr DType kType = Config::kValueType;
   static_assert(Config::kQueryTile == 64 && !Config::kWritesTiles && !Config::kSkipsIdleRows);
@@ -54,12 +54,14 @@ struct WideForward {
         for (bool first = true, last = false; !last; first = false, use_.advance()) {
           float scores[kScoreCount];
           scorer_.await_step();
+          fence_shared_for_async();  // for the last step's P, and for gathered keys
           issue_scores(scores, !first);
           last = scorer_.is_last_step();
           scorer_.template take<0>(scores);
           pin(q_);
           take_weights(scores, softmax, last);
         }
+        fence_shared_for_async();
         hand_over();
         writer_.send(scorer_.work_use());
       }
@@ -72,11 +74,12 @@ struct WideForward {
       constexpr int kBefore = lesser(Config::kHandoverColumn, kHeld);
       if constexpr (kBefore > 0)
         multiply_rows<Config::kKeyType>(scores, q_, scorer_.k(), 0, false, {0, kBefore});
-      if (holds_weights) hand_over();
+      if (Config::kHandoverColumn < Config::kHeadDim && holds_weights) hand_over();
       if constexpr (kBefore < kHeld)
         multiply_rows<Config::kKeyType>(scores, q_, scorer_.k(), 0, false, {kBefore, kHeld});
       if constexpr (kHeld < Config::kHeadDim)
         multiply_rows<Config::kKeyType>(scores, scorer_.q(), 0, scorer_.k(), true, {kHeld, Config::kHeadDim});
+      if (Config::kHandoverColumn >= Config::kHeadDim && holds_weights) hand_over();
     }
 
     HEEDFUL_DEVICE void take_weights(float (&scores)[kScoreCount], Softmax& softmax, bool last) {
@@ -91,7 +94,6 @@ struct WideForward {
       RowFactors factors{{rescale.factors[0], rescale.factors[1]}, {-1, -1}};
       if (last) writer_.write_totals(scorer_.work_use(), softmax, factors.normalise);
       if (lane_column() == 0) shared_.factors[use_.stage()][8 * warp_ + lane() / 4] = factors;
-      fence_shared_for_async();
     }
 
     HEEDFUL_DEVICE void hand_over() { mbarrier_arrive(shared_.handover.filled[use_.previous().stage()]); }
@@ -123,6 +125,7 @@ struct WideForward {
       RowFactors factors;
       do {
         value_pipe.wait(value_use);
+        if constexpr (Config::kGathers && !Config::kValuesInKeys) fence_shared_for_async();
         shared.handover.wait(use);
         factors = shared.factors[use.stage()][8 * warp + lane() / 4];
         const bool rescales = any_lane(factors.rescale[0] != 1 || factors.rescale[1] != 1);

@@ -1,8 +1,8 @@
 // The walk over a list of single tokens, for a work tile that is 64 heads of one query.
 //
 // TMA would take nine copies for each row of a latent, so two producer warps gather the rows with cp.async.
-// Each takes half of a step's. Where the values are in the keys, a step is announced once the next is under
-// way.
+// They take the steps in turn, so that one looks its list up while the other copies. Readers must call
+// fence_shared_for_async() after their wait.
 #pragma once
 
 #include "cuda/kernels/hopper/steps.cuh"
@@ -16,7 +16,7 @@ namespace heedful::cuda::hopper {
 template <class Config, class Tiles, class Control>
 class KeyGatherer {
  public:
-  static_assert(Config::kKeyTile == 32 && (!Config::kValuesInKeys || Config::kStages == 4));
+  static_assert(Config::kKeyTile == 32);
 
   HEEDFUL_DEVICE KeyGatherer(const Problem& problem, Tiles& tiles, Control& control, int which)
       : problem_(problem), tiles_(tiles), control_(control), which_(which) {}
@@ -25,29 +25,24 @@ class KeyGatherer {
     const int32_t all = greater(ceil_div(problem_.index_count, Config::kKeyTile), 1);
     const Range own = even_part(all, work.part, work.parts);
     const int32_t steps = greater(own.size(), 1);
-    const auto key_at = [&](int32_t step) {
-      return step < own.size() ? listed_key(work, query, (own.begin + step) * Config::kKeyTile + lane()) : -1;
-    };
-    int32_t key = key_at(0);
     for (int32_t step = 0; step < steps; ++step, use_.advance()) {
       if (which_ == 0 && step == greater(steps - lookahead, 0)) control_.queue.want_next();
-      const int32_t next = key_at(step + 1);
+      if (use_ % 2 != which_) continue;
+      const int32_t entry = (own.begin + step) * Config::kKeyTile + lane();
+      const int32_t key = step < own.size() ? listed_key(work, query, entry) : -1;
       const uint64_t row = address_of(problem_.k, work, key);
-      control_.keys.acquire(use_);
       const Step described(ballot(key >= 0), step + 1 == steps ? kLastStep : 0);
-      if (which_ == 0 && lane() == 0) control_.steps[use_.stage()] = described;
-      copy_rows(tiles_.k[use_.stage()], row);
-      if constexpr (Config::kValuesInKeys) {
-        if (step > 0) announce<1>(control_.keys, use_.previous());
-      } else {
-        announce<0>(control_.keys, use_);
-        control_.values.acquire(use_);
-        copy_rows(tiles_.v[use_.stage()], address_of(problem_.v, work, key));
-        announce<0>(control_.values, use_);
+      Mbarrier& filled = control_.keys.acquire(use_);
+      if (lane() == 0) {
+        control_.steps[use_.stage()] = described;
+        mbarrier_arrive(filled);
       }
-      key = next;
+      copy_rows(tiles_.k[use_.stage()], row, filled);
+      if constexpr (!Config::kValuesInKeys) {
+        const uint64_t values = address_of(problem_.v, work, key);
+        copy_rows(tiles_.v[use_.stage()], values, control_.values.acquire(use_));
+      }
     }
-    if constexpr (Config::kValuesInKeys) announce<0>(control_.keys, use_.previous());
   }
 
  private:
@@ -72,10 +67,10 @@ class KeyGatherer {
 
   // Eight lanes copy a row's part of a panel. Lane n holds row n's address.
   template <class T>
-  HEEDFUL_DEVICE void copy_rows(T& tile, uint64_t of_lane) const {
+  HEEDFUL_DEVICE void copy_rows(T& tile, uint64_t of_lane, Mbarrier& filled) const {
     const int column = lane() % 8 * 8;
     HEEDFUL_NO_UNROLL
-    for (int row = 16 * which_ + lane() / 8; row < 16 * which_ + 16; row += 4) {
+    for (int row = lane() / 8; row < Config::kKeyTile; row += 4) {
       const uint64_t address = shuffle(of_lane, row);
       const auto* from =
           address != 0 ? reinterpret_cast<const uint16_t*>(address) : problem_.k.at<uint16_t>({});
@@ -85,20 +80,13 @@ class KeyGatherer {
         copy_async_if(to + T::offset(0, panel * kPanelColumns), from + panel * kPanelColumns + column,
                       address != 0);
     }
-    commit_copies();
-  }
-
-  template <int kPending>
-  HEEDFUL_DEVICE static void announce(Pipe<Config::kStages>& pipe, Cursor<Config::kStages> use) {
-    wait_for_copies<kPending>();
-    fence_shared_for_async();
-    mbarrier_arrive(pipe.filled[use.stage()]);
+    mbarrier_arrive_after_copies(filled);
   }
 
   const Problem& problem_;
   Tiles& tiles_;
   Control& control_;
-  const int which_;
+  const uint32_t which_;
   Cursor<Config::kStages> use_;
 };
 

@@ -52,6 +52,12 @@ HEEDFUL_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes)
                : "memory");
 }
 
+// Arrives once this thread's cp.async so far are done.
+HEEDFUL_DEVICE void mbarrier_arrive_after_copies(Mbarrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
 // Waits until the phase of this parity is over. On a new barrier, parity 1 passes.
 HEEDFUL_DEVICE void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
   asm volatile(

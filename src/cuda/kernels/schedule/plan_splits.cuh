@@ -15,14 +15,14 @@ struct PlanSplits {
   static constexpr int kClasses = 32;  // of length, in each queue
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return Tiling::of<Config>(false); }
 
-  struct Shared {
-    struct {
-      WideSum steps, squares;
-      uint32_t longest;
-    } of_cut[kFinestCut + 1];
+  struct Sums {
     WideSum steps[2];  // of each queue
     uint32_t slots[2][kClasses];
     uint32_t tiles, partials;
+  };
+  struct Shared : Sums {
+    float times[kFinestCut + 1];
+    SplitSizes sizes[kThreads];  // of the first sequences
   };
   static_assert(sizeof(Shared) <= kSplitPlanSharedBytes);
 
@@ -53,13 +53,19 @@ struct PlanSplits {
     return shared.steps[0].value() + shared.steps[1].value();
   }
 
-  static HEEDFUL_DEVICE int32_t splits_of(const SplitSequence& s, const SplitPolicy& policy,
-                                          const Shared& shared) {
-    const int cut = best_cut(policy, [&](int tried) {
-      const auto& sums = shared.of_cut[tried];
-      return CutTally{sums.steps.value(), sums.squares.value(), sums.longest};
-    });
-    return s.splits_at(cut, policy, all_steps(shared));
+  // Each cut has a warp.
+  static HEEDFUL_DEVICE void tally_cut(const SplitSchedule& schedule, Shared& shared, uint32_t sequences, int cut) {
+    const SplitPolicy& policy = schedule.policy;
+    CutTally all;
+    HEEDFUL_NO_UNROLL
+    for (uint32_t n = lane(); n < sequences; n += 32) {
+      const SplitSizes s = n < kThreads ? shared.sizes[n] : schedule.sequences[n];
+      if (s.tiles > 0) all.add(CutTally::of(s, s.splits_at(cut, policy, all_steps(shared)), policy));
+    }
+    HEEDFUL_NO_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2)
+      all.add({shuffle_xor(all.steps, distance), shuffle_xor(all.squares, distance), shuffle_xor(all.longest, distance)});
+    if (lane() == 0) shared.times[cut] = all.time(policy.blocks);
   }
 
   static HEEDFUL_DEVICE void order_queues(const SplitSchedule& schedule, Shared& shared) {
@@ -83,7 +89,7 @@ struct PlanSplits {
 
   static HEEDFUL_DEVICE void plan(const Params& params) {
     auto& shared = shared_memory<Shared>();
-    if (thread_index() == 0) shared = {};
+    if (thread_index() == 0) static_cast<Sums&>(shared) = {};
     const SplitSchedule& schedule = params.schedule;
     const SplitPolicy& policy = schedule.policy;
     if (params.merge_count != nullptr && thread_index() == 0) *params.merge_count = 0;
@@ -104,19 +110,15 @@ struct PlanSplits {
     for_each_sequence([&](SplitSequence& s, uint32_t n) {
       s = measure(params, shared, n);
       shared.steps[queue_of(s)].add(s.steps(policy));
+      if (n < kThreads) shared.sizes[n] = s;
     });
-    for_each_sequence([&](const SplitSequence& s, uint32_t) {
-      HEEDFUL_NO_UNROLL
-      for (int cut = 0; cut <= policy.finest_cut && s.tiles > 0; ++cut) {
-        const CutTally tally = CutTally::of(s, s.splits_at(cut, policy, all_steps(shared)), policy);
-        shared.of_cut[cut].steps.add(tally.steps);
-        shared.of_cut[cut].squares.add(tally.squares);
-        atomic_raise(&shared.of_cut[cut].longest, tally.longest);
-      }
-    });
+    sync_block();
+    if (thread_index() / 32 <= policy.finest_cut) tally_cut(schedule, shared, sequences, thread_index() / 32);
+    sync_block();
+    const int cut = best_cut(policy, [&](int tried) { return shared.times[tried]; });
     for_each_sequence([&](SplitSequence& s, uint32_t) {
       if (s.tiles == 0) return;
-      s.splits = splits_of(s, policy, shared);
+      s.splits = s.splits_at(cut, policy, all_steps(shared));
       const auto slots = static_cast<uint32_t>(s.tiles * s.splits);
       s.first_slot = static_cast<int32_t>(atomic_add(&slots_of(shared, s), slots));
       if (s.splits == 1) return;

@@ -22,22 +22,11 @@ struct SplitPolicy {
   float compute_bias = 1;           // of the blocks' shares, towards the work that arithmetic bounds
 };
 
-struct SplitSequence {
-  Sequence sequence;
+// Of a sequence's work tiles.
+struct SplitSizes {
   int32_t tiles = 0;
   int32_t average_steps = 0;
   int32_t longest_steps = 0;
-  int32_t splits = 1;
-  // Of the sequences before it, for each unit: the work tiles, and the partial results.
-  int32_t first_slot = 0;
-  int32_t first_partial = 0;
-
-  HEEDFUL_INLINE static SplitSequence of(const Sequence& s, const Tiling& tiling, const SplitPolicy& policy) {
-    if (policy.gathered_steps > 0)
-      return {s, tiling.query_tiles(s), policy.gathered_steps, policy.gathered_steps};
-    const WorkCost cost = tiling.cost(s);
-    return {s, tiling.query_tiles(s), static_cast<int32_t>(cost.average), static_cast<int32_t>(cost.longest)};
-  }
 
   HEEDFUL_INLINE uint64_t steps(const SplitPolicy& policy) const {
     return static_cast<uint64_t>(tiles) * policy.units * average_steps;
@@ -48,7 +37,25 @@ struct SplitSequence {
     constexpr int32_t kFewestSteps = 2;
     const uint64_t wanted = static_cast<uint64_t>(average_steps) * cut * policy.blocks;
     if (wanted < 2 * all_steps || tiles == 0) return 1;
-    return greater(lesser(static_cast<int32_t>(wanted / all_steps), average_steps / kFewestSteps), 1);
+    // A division of 64 bits would take much of the planner's time.
+    auto splits = static_cast<int32_t>(static_cast<float>(wanted) / static_cast<float>(all_steps) + 0.5F);
+    if (splits * all_steps > wanted) --splits;
+    return greater(lesser(splits, average_steps / kFewestSteps), 1);
+  }
+};
+
+struct SplitSequence : SplitSizes {
+  int32_t splits = 1;
+  Sequence sequence;
+  // Of the sequences before it, for each unit: the work tiles, and the partial results.
+  int32_t first_slot = 0;
+  int32_t first_partial = 0;
+
+  HEEDFUL_INLINE static SplitSequence of(const Sequence& s, const Tiling& tiling, const SplitPolicy& policy) {
+    if (policy.gathered_steps > 0)
+      return {{tiling.query_tiles(s), policy.gathered_steps, policy.gathered_steps}, 1, s};
+    const WorkCost cost = tiling.cost(s);
+    return {{tiling.query_tiles(s), static_cast<int32_t>(cost.average), static_cast<int32_t>(cost.longest)}, 1, s};
   }
 };
 
@@ -58,13 +65,17 @@ struct CutTally {
   uint64_t squares = 0;
   uint32_t longest = 0;
 
-  HEEDFUL_INLINE static CutTally of(const SplitSequence& s, int32_t splits, const SplitPolicy& policy) {
+  HEEDFUL_INLINE static CutTally of(const SplitSizes& s, int32_t splits, const SplitPolicy& policy) {
     // A work tile costs about a step beyond its keys, and a partial result two more to write and to merge.
     const int32_t overhead = splits > 1 ? 3 : 1;
     const uint64_t size = ceil_div(s.average_steps, splits) + overhead;
     const uint64_t count = static_cast<uint64_t>(s.tiles) * policy.units * splits;
     return {count * size, count * size * size,
             static_cast<uint32_t>(ceil_div(s.longest_steps, splits) + overhead)};
+  }
+
+  HEEDFUL_INLINE void add(const CutTally& other) {
+    *this = {steps + other.steps, squares + other.squares, greater(longest, other.longest)};
   }
 
   // Until the last block is done. Equal work tiles run in waves; unequal ones, longest first, nearly even
@@ -78,14 +89,14 @@ struct CutTally {
   }
 };
 
-// tally_of(cut) gives that cut's CutTally.
-template <class TallyOf>
-HEEDFUL_INLINE int best_cut(const SplitPolicy& policy, TallyOf tally_of) {
+// time_of(cut) gives the time of that cut's CutTally.
+template <class TimeOf>
+HEEDFUL_INLINE int best_cut(const SplitPolicy& policy, TimeOf time_of) {
   int best = 0;
   float least = 0;
   HEEDFUL_NO_UNROLL
   for (int cut = 0; cut <= policy.finest_cut; ++cut) {
-    const float time = tally_of(cut).time(policy.blocks);
+    const float time = time_of(cut);
     if (cut > 0 && time > 0.98F * least) continue;
     best = cut;
     least = time;
@@ -137,7 +148,7 @@ struct SplitSchedule {
 };
 
 constexpr int kSplitPlanThreads = 256;
-constexpr int kSplitPlanSharedBytes = 1024;
+constexpr int kSplitPlanSharedBytes = 4096;
 
 struct SplitPlanParams {
   Problem problem;

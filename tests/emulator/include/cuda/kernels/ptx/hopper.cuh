@@ -24,6 +24,7 @@ void store_matrices(uint32_t address, const uint32_t (&m)[4]);
 void mbarrier_init(Mbarrier& barrier, int arrivals);
 void mbarrier_arrive(Mbarrier& barrier);
 void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes);
+void mbarrier_arrive_after_copies(Mbarrier& barrier);
 void mbarrier_wait(Mbarrier& barrier, uint32_t parity);
 
 void fence_shared_for_async();
