@@ -121,7 +121,7 @@ TEST_F(Fp8Options, InBothKindsOfKernel) {
   }
 }
 
-// Hopper then multiplies q and k as they are.
+// Hopper then takes both products in fp8.
 TEST_F(Fp8Options, ManyQueriesInFp8) {
   const std::string shared = "cache=e4m3 fp8_q=1 scales=B,Hk B=2 T=200 S=330 H=4 Hk=2 max_logits=1 ";
   Inputs inputs = inputs_of(shared + "D=128 causal=1");
@@ -130,6 +130,9 @@ TEST_F(Fp8Options, ManyQueriesInFp8) {
   expect_right(inputs);
   expect_right(shared + "D=48 softcap=3 q_packed=random kv_packed=random");
   expect_right(shared + "D=128 causal=1 page=16 kv_lengths=330,250 dtype=fp16");
+  expect_right(shared + "D=128 causal=1 left=100 kv_starts=37,330 gain=300");
+  expect_right(shared + "D=256 Dv=136 B=1 H=2 Hk=1 dropout=0.25 sinks=H");
+  expect_right(shared + "D=16 B=1 H=2 Hk=1 T=70 S=1700");
 }
 
 TEST_F(Fp8Options, Scores) {

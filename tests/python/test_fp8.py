@@ -1,6 +1,8 @@
 """fp8 inputs in the front ends of PyTorch and NumPy."""
 
 import formula
+import math
+
 import ml_dtypes
 import pytest
 import torch
@@ -57,3 +59,19 @@ def test_a_gradient_is_refused(where):
         attention(**problem)
     with torch.no_grad():
         assert attention(**problem).shape == problem["q"].shape
+
+
+@pytest.mark.parametrize("keys", [1 << 10, 1 << 18])
+@pytest.mark.parametrize("rows", ["plain", "values with a mean", "a dominant key"])
+def test_the_tensor_cores_error_does_not_grow_with_length(cuda, record_property, keys, rows):
+    """docs/fp8.md gives the errors that this records."""
+    q, k, v = (torch.randn(length, 128, device=cuda) for length in (256, keys, keys))
+    v += rows != "plain"
+    if rows == "a dominant key":  # it weighs about as much as all others
+        q[:, 0], k[0] = 1, 0
+        k[0, 0] = (math.log(keys) + 0.5) * math.sqrt(128)
+    q, k, v = (x.to(torch.float8_e4m3fn) for x in (q, k, v))
+    exact = (q.double() @ k.double().T / math.sqrt(128)).softmax(-1) @ v.double()
+    out = attention(*(x[None, :, None] for x in (q, k, v)))[0, :, 0]
+    record_property("error", ((out - exact).norm() / exact.norm()).item())
+    assert_near(out, exact, torch.bfloat16)
