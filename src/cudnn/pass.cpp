@@ -165,7 +165,7 @@ class Layout {
   Extents bias_extents() const {
     const View& bias = problem_.bias;
     const View& d_bias = request_.gradients.d_bias;
-    const auto size = [&](int64_t View::*axis, int64_t full) {
+    const auto size = [&](int64_t View::* axis, int64_t full) {
       return bias.*axis == 0 && d_bias.*axis == 0 ? 1 : full;
     };
     return {1, size(&View::inner, problem_.inner_batch), size(&View::head, problem_.heads),

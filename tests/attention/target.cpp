@@ -91,9 +91,7 @@ int64_t integer_setting(const char* variable, int64_t otherwise) {
   return value.empty() ? otherwise : integers_in(value).at(0);
 }
 
-Case case_of(const std::string& words) {
-  return parse_case(text("backend=", backend(), " ", words));
-}
+Case case_of(const std::string& words) { return parse_case(text("backend=", backend(), " ", words)); }
 
 bool serves(Feature feature) {
   return lists(std::ranges::find(kSupport, feature, &Support::feature)->backends, backend());

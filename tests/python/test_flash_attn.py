@@ -484,6 +484,13 @@ def test_kvcache_has_no_gradient(compiled):
     assert not any(x.requires_grad for x in (function(q, *caches, k), *caches)) and caches[1][:, 2].all()
 
 
+def test_an_append_refuses_a_tangent():
+    q, k, v = torch.randn(3, 1, 1, 2, 8)
+    caches = torch.randn(2, 1, 4, 2, 8)
+    with pytest.raises(ValueError, match="q has a tangent"):
+        torch.func.jvp(lambda q: flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=2), (q,), (q,))
+
+
 def test_kvcache_compiles_whole():
     step, caches, lengths = decode_step("cpu")
     copies = [cache.clone() for cache in caches]

@@ -1,8 +1,8 @@
 """fp8 inputs in the front ends of PyTorch and NumPy."""
 
-import formula
 import math
 
+import formula
 import ml_dtypes
 import pytest
 import torch

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.autograd.graph import increment_version
 
 from heedful import _native
 from heedful.torch._eager import plain_tensors
 from heedful.torch._kernels import context
-from heedful.torch._private import is_observed
+from heedful.torch._private import is_observed, may_have_tangents
 
 
 class AppendInputs(NamedTuple):
@@ -67,6 +68,12 @@ torch.library.impl(
 torch.library.register_fake("heedful::append", lambda *given: _new_results(_inputs_among(given)))
 
 
+def _refuse_tangents(inputs: AppendInputs) -> None:
+    for name, tensor in inputs._asdict().items():
+        if tensor is not None and unpack_dual(tensor).tangent is not None:
+            raise ValueError(f"{name} has a tangent, but an append to a cache has no derivative")
+
+
 def append(inputs: AppendInputs, interleaved: bool, holds_queries: bool) -> tuple[Tensor, Tensor]:
     """Returns the rotated q, and how many keys each sequence now has."""
     # Only the dispatcher applies a lazy negation, such as that of rotations.conj().imag.
@@ -76,6 +83,8 @@ def append(inputs: AppendInputs, interleaved: bool, holds_queries: bool) -> tupl
         or inputs.q.is_meta
         or any(map(Tensor.is_neg, given))
     ):
+        if may_have_tangents() and not torch.compiler.is_compiling():
+            _refuse_tangents(inputs)
         with torch.no_grad():
             results: tuple[Tensor, Tensor] = torch.ops.heedful.append(
                 *inputs[:_FLAGS], interleaved, holds_queries, *inputs[_FLAGS:]

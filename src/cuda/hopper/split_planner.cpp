@@ -27,7 +27,8 @@ int32_t splits_on_host(const Problem& problem, const Tiling& tiling, int blocks,
   const auto each = SplitSequence::of(typical_sequence(problem), tiling, policy);
   if (each.steps(policy) == 0) return 1;
   const auto splits_at = [&](int cut) { return each.splits_at(cut, policy, each.steps(policy)); };
-  return splits_at(best_cut(policy, [&](int cut) { return CutTally::of(each, splits_at(cut), policy).time(blocks); }));
+  return splits_at(
+      best_cut(policy, [&](int cut) { return CutTally::of(each, splits_at(cut), policy).time(blocks); }));
 }
 
 Partials take_partials(Call& call, const Problem& problem, const Tiling& tiling, int64_t count) {

@@ -61,7 +61,8 @@ struct ForwardBlock {
   static HEEDFUL_DEVICE void prefetch_queries(const ForwardParams& params, const WorkTile& work) {
     HEEDFUL_NO_UNROLL
     for (int box = 0; box < QueryTile::kRows / Stream::template kBoxRows<QueryTile>; ++box) {
-      QueryTile::prefetch(params.q, Stream::template box_of<QueryTile>(params.problem.q, work, work.sequence.q_first_row, box));
+      QueryTile::prefetch(params.q, Stream::template box_of<QueryTile>(params.problem.q, work,
+                                                                       work.sequence.q_first_row, box));
     }
   }
 

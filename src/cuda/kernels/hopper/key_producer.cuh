@@ -211,7 +211,8 @@ struct KeyStream {
     HEEDFUL_DEVICE void load(T& tile, const TensorMap& map, Mbarrier& barrier, int owner) const {
       if constexpr (Config::kPrefetchSteps > 0) {
         const int ahead = lane() / kBoxes - (owner - first_owner_);
-        const bool due = owner == first_owner_ ? ahead > 0 && ahead <= Config::kPrefetchSteps : ahead == Config::kPrefetchSteps;
+        const bool due = owner == first_owner_ ? ahead > 0 && ahead <= Config::kPrefetchSteps
+                                               : ahead == Config::kPrefetchSteps;
         if (due && rows_.box_row == 0) T::prefetch(map, rows_);
       }
       if (lane() / kBoxes != owner - first_owner_) return;

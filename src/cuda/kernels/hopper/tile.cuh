@@ -146,7 +146,7 @@ HEEDFUL_DEVICE void pin(uint32_t (&x)[kSteps][4]) {
 template <int kBegin, int kEnd, int kCount>
 HEEDFUL_DEVICE auto& part_of(float (&x)[kCount]) {
   static_assert(kBegin < kEnd && kEnd <= kCount);
-  return *reinterpret_cast<float(*)[kEnd - kBegin]>(x + kBegin);
+  return *reinterpret_cast<float (*)[kEnd - kBegin]>(x + kBegin);
 }
 
 // Each product below is issued and committed as one group. Its registers are the caller's again after

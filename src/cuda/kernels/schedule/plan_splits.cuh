@@ -54,7 +54,8 @@ struct PlanSplits {
   }
 
   // Each cut has a warp.
-  static HEEDFUL_DEVICE void tally_cut(const SplitSchedule& schedule, Shared& shared, uint32_t sequences, int cut) {
+  static HEEDFUL_DEVICE void tally_cut(const SplitSchedule& schedule, Shared& shared, uint32_t sequences,
+                                       int cut) {
     const SplitPolicy& policy = schedule.policy;
     CutTally all;
     HEEDFUL_NO_UNROLL
@@ -64,7 +65,8 @@ struct PlanSplits {
     }
     HEEDFUL_NO_UNROLL
     for (int distance = 1; distance < 32; distance *= 2)
-      all.add({shuffle_xor(all.steps, distance), shuffle_xor(all.squares, distance), shuffle_xor(all.longest, distance)});
+      all.add({shuffle_xor(all.steps, distance), shuffle_xor(all.squares, distance),
+               shuffle_xor(all.longest, distance)});
     if (lane() == 0) shared.times[cut] = all.time(policy.blocks);
   }
 

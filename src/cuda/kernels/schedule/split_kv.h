@@ -55,7 +55,9 @@ struct SplitSequence : SplitSizes {
     if (policy.gathered_steps > 0)
       return {{tiling.query_tiles(s), policy.gathered_steps, policy.gathered_steps}, 1, s};
     const WorkCost cost = tiling.cost(s);
-    return {{tiling.query_tiles(s), static_cast<int32_t>(cost.average), static_cast<int32_t>(cost.longest)}, 1, s};
+    return {{tiling.query_tiles(s), static_cast<int32_t>(cost.average), static_cast<int32_t>(cost.longest)},
+            1,
+            s};
   }
 };
 

@@ -211,7 +211,7 @@ class Softmax {
 
   // The same with a sink for each of the thread's rows, which lie along `axis` of lse.
   HEEDFUL_DEVICE void finish(float (&factors)[2], const Ending& ending, const float (&sinks)[2],
-                             int first_row, int64_t View::*axis, const Results& results,
+                             int first_row, int64_t View::* axis, const Results& results,
                              const ScoreConstants& constants) const {
     Total totals[2] = {{running_max(0), sum(0)}, {running_max(1), sum(1)}};
     if (sinks[0] != -infinity()) totals[0].add_sink(sinks[0]);
