@@ -166,7 +166,7 @@ TEST_F(Copies, CopyAsyncFillsWithZeros) {
     std::copy_n(&bytes[16 * lane], lane % 17, &expected[16 * lane]);
     std::copy_n(&bytes[512 + 4 * lane], lane % 5, &expected[512 + 4 * lane]);
   }
-  EXPECT_EQ(apply({kCopies, "primitives::CopyAsync"}, {1, 32, 640}, bytes, bytes), expected);
+  EXPECT_EQ(apply({kCopies, "primitives::CopyAsync"}, {1, 32, 648}, bytes, bytes), expected);
 }
 
 }  // namespace

@@ -36,7 +36,10 @@ def test_each_function_applies_the_descales(device):
         v3.flash_attn_varlen_func(*packed, at, at, 90, 90, causal=True, **scales).view(exact.shape),
         v3.flash_attn_with_kvcache(q, k, v, causal=True, **scales),
     ):
-        assert_close_in_bf16(got, exact)
+        if device.type == "cpu":
+            assert_close_in_bf16(got, exact)
+        else:  # the contract's bound, since the weights may be in fp8 too
+            assert got.dtype == torch.bfloat16 and (got - exact).norm() < 0.04 * exact.norm()
 
 
 @pytest.mark.parametrize("cache", [E4M3, torch.float8_e5m2], ids=str)

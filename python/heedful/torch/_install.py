@@ -74,6 +74,8 @@ def _attend_as(
         else contextlib.nullcontext()
     ):
         out = scaled_dot_product_attention(query, key, value, mask, *arguments, **options)
+    if choice == _EFFICIENT:
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
     # A view cannot be detached in place, nor written in training if it is from no_grad().
     if out._is_view() and not (torch.is_grad_enabled() and (is_saved or is_observed())):
         out = torch.ops.aten._unsafe_view(out, out.shape)
@@ -81,10 +83,8 @@ def _attend_as(
         return out.clone(memory_format=torch.contiguous_format) if is_saved else out.contiguous()
     if is_saved and may_be_transformed():
         out = out.clone()
-    if choice == _EFFICIENT:
-        return out.transpose(1, 2).contiguous().transpose(1, 2)
     # A DTensor's result does not follow its query's layout by itself.
-    return out.contiguous() if is_dtensor(query) and query.is_contiguous() else out
+    return out.contiguous() if choice != _EFFICIENT and is_dtensor(query) and query.is_contiguous() else out
 
 
 def _needs_cpu_ring(tensors: list[Any], *arguments: Any, **options: Any) -> bool:

@@ -35,11 +35,11 @@ struct KeyStreamTiles {
   int key_tile = 128;
   int packed_heads = 1;
   int heads_per_warp = 1;
-  bool in_fp8 = false;          // a row of q or k then counts as half as wide
-  bool values_in_keys = false;  // and are not loaded apart
+  bool in_fp8 = false;           // a row of q or k then counts as half as wide
+  bool sums_by_product = false;  // in fp8, a column of ones in V adds up the weights
+  bool values_in_keys = false;   // and are not loaded apart
   int stages = 2;
   int query_stages = 1;
-  int prefetch_steps = 0;
   int bias_stages = 2;
   int work_batch = 1;  // work tiles that the scheduler warp decodes at once
   int helper_registers = 40;
@@ -48,7 +48,7 @@ struct KeyStreamTiles {
   Tiling tiling() const { return {query_tile, key_tile, false, packed_heads, heads_per_warp}; }
 
   int value_bytes(const Problem& problem) const {
-    return in_fp8 ? tile_bytes(transposed_value_rows(problem.value_dim), key_tile / 2)
+    return in_fp8 ? tile_bytes(transposed_value_rows(problem.value_dim, sums_by_product), key_tile / 2)
                   : tile_bytes(key_tile, problem.value_dim);
   }
 

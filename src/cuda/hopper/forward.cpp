@@ -65,6 +65,7 @@ TransposedValues transpose_values(Launcher& launcher, const decoding::CopyPlan& 
   auto* tiles = launcher.call().take<uint8_t>(count * choices.value_bytes(problem));
   launcher.launch(KernelSpec("cuda/kernels/hopper/transpose_values.cuh", "hopper::TransposeValues")
                       .set("kValueDim", problem.value_dim)
+                      .set("kSumsByProduct", choices.sums_by_product)
                       .set("kKeyTile", plan.key_tile)
                       .set("kPaged", problem.page_table.given()),
                   {.blocks = lesser<int64_t>(count, 3 * launcher.device().multiprocessors),
@@ -77,15 +78,14 @@ TransposedValues transpose_values(Launcher& launcher, const decoding::CopyPlan& 
 KernelSpec kernel_for(const ForwardParams& params, const ForwardChoices& choices) {
   if (choices.in_fp8) {
     return key_stream_variant("cuda/kernels/hopper/forward_fp8.cuh", "hopper::Fp8Forward", params, choices)
-        .set("kPieceColumns", choices.piece_columns)
         .set("kPieceBuffers", choices.piece_buffers)
-        .set("kChains", choices.chains)
-        .set("kPingPong", choices.ping_pong);
+        .set("kLongPingPong", choices.long_ping_pong)
+        .set("kIntegerMax", choices.integer_max);
   }
   if (widest(params.problem) > 256) {
     return key_stream_variant("cuda/kernels/hopper/forward_wide.cuh", "hopper::WideForward", params, choices)
         .set("kHeldColumns", choices.held_columns)
-        .set("kHandoverColumn", choices.handover_column);
+        .set("kSpeculates", choices.speculates);
   }
   return key_stream_variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", params, choices)
       .set("kLongPingPong", choices.long_ping_pong)
@@ -136,7 +136,6 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
   KernelSpec spec = kernel_for(params, choices);
   spec.set("kOutType", results.out.dtype)
       .set("kMaxLogits", results.max_logits.given())
-      .set("kPrefetchesQueries", choices.prefetches_queries)
       .set("kGathers", gathers_keys(problem))
       .set("kPageRows", paged)
       .set("kSplitSchedule", choices.split_schedule)
@@ -164,7 +163,7 @@ int fp8_key_tile(const Problem& problem) {
 
 void forward(Launcher& launcher, const Problem& problem, const Results& results) {
   // Only the bias's layout matters to the choices, and readable() keeps that.
-  const ForwardChoices choices = choose_forward(problem, results.out, launcher.device());
+  const ForwardChoices choices = choose_forward(problem, results, launcher.device());
   if (choices.decodes) {
     decode(launcher, problem, results);
   } else {
@@ -175,7 +174,7 @@ void forward(Launcher& launcher, const Problem& problem, const Results& results)
 void forward_in_fp8(Launcher& launcher, const Problem& given, const decoding::CopyPlan& plan,
                     const Results& results) {
   const Problem problem = with_fp8_in_pairs(given);
-  const ForwardChoices choices = choose_forward(problem, results.out, launcher.device(), plan.key_tile);
+  const ForwardChoices choices = choose_forward(problem, results, launcher.device(), plan.key_tile);
   run_forward(launcher, problem, results, choices, transpose_values(launcher, plan, choices));
 }
 

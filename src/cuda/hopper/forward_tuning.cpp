@@ -32,14 +32,10 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("speculates", c.speculates);
   visit("early_weights", c.early_weights);
   visit("long_ping_pong", c.long_ping_pong);
-  visit("piece_columns", c.piece_columns);
   visit("piece_buffers", c.piece_buffers);
-  visit("chains", c.chains);
-  visit("ping_pong", c.ping_pong);
   visit("held_columns", c.held_columns);
-  visit("handover_column", c.handover_column);
-  visit("prefetches_queries", c.prefetches_queries);
-  visit("prefetch_steps", c.prefetch_steps);
+  visit("integer_max", c.integer_max);
+  visit("sums_by_product", c.sums_by_product);
   visit("lookahead", c.lookahead);
   visit("tail_waves", c.tail_waves);
 }
@@ -167,7 +163,12 @@ bool prefers_decode(const Problem& problem) {
   const bool unhinted = queries.offsets.given() && queries.typical >= queries.rows;
   const int64_t longest = unhinted ? queries.rows - problem.inner_batch + 1 : queries.typical;
   const int64_t rows = greater<int64_t>(longest, 1) * problem.group();
-  if (widest(problem) > 256) return rows <= 32;
+  if (widest(problem) > 256) {
+    // The other kernel reads a latent faster, which repays its planner once the read takes 100 us or so.
+    const double bytes =
+        2.0 * problem.head_dim * problem.keys.typical * static_cast<double>(problem.sequences());
+    return rows < kWarpRows || (rows <= 32 && bytes * static_cast<double>(rows) / kWarpRows < 4e8);
+  }
   return rows <= kWarpRows || (problem.group() > 8 && rows <= 64);
 }
 
@@ -258,7 +259,6 @@ void choose_wide(const Problem& problem, const DeviceInfo& device, ForwardChoice
   c.stages = c.values_in_keys ? 4 : 2;
   c.held_columns =
       lesser(problem.head_dim, has_heavy_options(problem) || problem.modifiers.any() ? 256 : 384);
-  c.handover_column = c.held_columns;
   if (!has_few_queries(problem) && !gathers_keys(problem)) return;
   if (gathers_keys(problem) || may_pack_heads(problem, bias_is_worth_scanning(problem, device)))
     c.packed_heads = static_cast<int>(problem.group());
@@ -338,7 +338,7 @@ int choose_fp8_key_tile(const Problem& problem) {
   return swept("forward", c).key_tile;
 }
 
-ForwardChoices choose_forward(const Problem& problem, const View& out, const DeviceInfo& device,
+ForwardChoices choose_forward(const Problem& problem, const Results& results, const DeviceInfo& device,
                               int fp8_key_tile) {
   ForwardChoices c;
   c.in_fp8 = fp8_key_tile > 0;
@@ -350,14 +350,13 @@ ForwardChoices choose_forward(const Problem& problem, const View& out, const Dev
   } else {
     choose_schedule(problem, device, c);
   }
-  if (c.split_schedule && may_take_heads_as_rows(problem, out) && c.packed_heads > 1)
+  if (c.split_schedule && may_take_heads_as_rows(problem, results.out) && c.packed_heads > 1)
     c.heads_per_warp = kWarpRows;
   // What follows depends on the tiling, so a sweep's is put in first.
   c = swept("forward", c);
   if (c.query_tile == 192) c.helper_registers = 32;
   choose_stages(problem, c);
-  c.piece_columns = problem.value_dim <= 128 ? 128 : 64;
-  if (!c.in_fp8) choose_speculation(problem, c);
+  if (widest(problem) <= 256 && !c.in_fp8) choose_speculation(problem, c);
   return swept("forward", c);
 }
 

@@ -12,20 +12,13 @@ struct ForwardChoices : KeyStreamTiles {
   float compute_bias = 1.2F;     // a step with one warpgroup at rest takes less time
   bool skips_idle_rows = false;  // a warpgroup with no rows sits a work tile out
 
-  bool prefetches_queries = false;
   bool speculates = false;
   int early_weights = 0;        // of a speculative softmax, taken while the output's product runs
   bool long_ping_pong = false;  // a warpgroup keeps its turn beyond the early weights
 
-  // In fp8:
-  int piece_columns = 64;  // of P V
-  int piece_buffers = 1;
-  bool chains = false;
-  bool ping_pong = true;
-
-  // Above head size 256:
-  int held_columns = 0;     // of Q, in registers
-  int handover_column = 0;  // of S's product, at which the last step's P is handed over
+  int piece_buffers = 1;  // of P V in fp8
+  bool integer_max = false;
+  int held_columns = 0;  // of Q in registers, above head size 256
 
   int lookahead = 4;
   float tail_waves = 2.5F;
@@ -43,7 +36,7 @@ double forward_clocks(const Problem& problem, const Tiling& tiling, int blocks);
 // The copy of v is planned in such tiles, so it comes before the other choices.
 int choose_fp8_key_tile(const Problem& problem);
 
-ForwardChoices choose_forward(const Problem& problem, const View& out, const DeviceInfo& device,
+ForwardChoices choose_forward(const Problem& problem, const Results& results, const DeviceInfo& device,
                               int fp8_key_tile = 0);
 
 }  // namespace heedful::cuda::hopper

@@ -29,8 +29,8 @@ KernelSpec key_stream_variant(const char* header, const char* name, const Params
   KernelSpec spec = variant(header, name, params, tiles);
   const DType operand_type = tiles.in_fp8 ? DType::kFloat8E4m3 : params.problem.dtype();
   spec.set("kKeyType", operand_type)
+      .set("kSumsByProduct", tiles.sums_by_product)
       .set("kValueType", operand_type)
-      .set("kPrefetchSteps", tiles.prefetch_steps)
       .set("kQueryStages", tiles.query_stages)
       .set("kBiasStages", tiles.bias_stages)
       .set("kHeadsPerWarp", tiles.heads_per_warp)

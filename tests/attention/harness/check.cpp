@@ -111,8 +111,9 @@ class Judge {
       allowed = {3 * plain.largest, is_short ? epsilon_of(precision_) / 4 : relative};
     } else if (is_short) {
       allowed.absolute = 3 * plain.largest + 2 * epsilon_of(precision_) * std::max(1.0, size.largest);
+      // At huge logits, rounding the scaled keys to 16 bits alone costs more than this bound.
       constexpr double kFp8Bound = 0.04;
-      if (weighs_in_fp8_ && ours.norm > kFp8Bound * size.norm) allowed.absolute = 0;
+      if (weighs_in_fp8_ && ours.norm > std::max(kFp8Bound * size.norm, plain.norm)) allowed.absolute = 0;
       // A few long sums leave too much to the plain formula's luck.
       if (!exact.energies.empty())
         allowed.absolute += epsilon_of(precision_) * std::sqrt(std::ranges::max(exact.energies));

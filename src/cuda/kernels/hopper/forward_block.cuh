@@ -57,21 +57,11 @@ struct ForwardBlock {
         });
   }
 
-  // With one stage, their load cannot begin until the work tile before has ended.
-  static HEEDFUL_DEVICE void prefetch_queries(const ForwardParams& params, const WorkTile& work) {
-    HEEDFUL_NO_UNROLL
-    for (int box = 0; box < QueryTile::kRows / Stream::template kBoxRows<QueryTile>; ++box) {
-      QueryTile::prefetch(params.q, Stream::template box_of<QueryTile>(params.problem.q, work,
-                                                                       work.sequence.q_first_row, box));
-    }
-  }
-
   static HEEDFUL_DEVICE void schedule(const ForwardParams& params, Shared& shared) {
     const auto complete = [&](ForwardWorkTile& work) {
       const Sequence& sequence = work.sequence;
       work.ending = Softmax::Ending::at({params.problem, sequence, work.head, 0, 0}, params.results);
       work.out = params.results.out.offset(sequence.batch, work.head, sequence.q_first_row);
-      if constexpr (Config::kPrefetchesQueries) prefetch_queries(params, work);
       if (Config::kSplitsKeys && work.parts > 1 && work.part == 0) {
         params.partials.tiles[atomic_add(params.partials.merge_count, 1U)] = {
             sequence.batch, sequence.q_first_row, sequence.q_length, work.head,

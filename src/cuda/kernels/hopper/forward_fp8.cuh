@@ -20,8 +20,9 @@ struct Fp8Forward {
   static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kScoreCount = Config::kKeyTile / 2;
   static constexpr int kOutCount = TransposedValueTile<Config>::kRows / 2;
+  static constexpr int kColumnCount = kOutCount - (Config::kSumsByProduct ? 8 : 0);
   // A wide O leaves room only for a piece of P V.
-  static constexpr int kPiece = lesser(kOutCount, Config::kPieceColumns / 2);
+  static constexpr int kPiece = Config::kValueDim <= 128 ? kOutCount : 32;
   // A step's largest weight is 2^8, the largest power of two in e4m3.
   static constexpr float kLargestWeightPower = 8;
 
@@ -48,56 +49,29 @@ struct Fp8Forward {
     HEEDFUL_DEVICE Work take_work() {
       softmax_ = {};
       clear(out_);
-      if constexpr (Config::kChains) {
-        begin_step();
-        while (!scorer_.is_last_step()) {
-          float piece[kPiece];
-          scorer_.await_step();
-          scorer_.issue(scores_);
-          multiply_rows<Config::kValueType>(piece, weights_, values(), 0, false);
-          scorer_.template take<1>(scores_);
-          float factors[2] = {scale_.factors[0], scale_.factors[1]};
-          scale_ = softmax_.find_step_scale(scores_, scorer_.unit(), kLargestWeightPower,
-                                            [&](const Softmax::Rescale& rescale) {
-                                              rescale.apply(out_);
-                                              factors[0] *= rescale.factors[0];
-                                              factors[1] *= rescale.factors[1];
-                                            });
-          finish<0>(piece, weights_);
-          release_values();
-          take_weights([&] { add(piece, 0, factors); });
-        }
+      do {
+        scorer_.await_step();
+        scorer_.issue(scores_);
+        scorer_.template take<0>(scores_);
+        take_weights();
         take_output();
-      } else {
-        do {
-          begin_step();
-          take_output();
-        } while (!scorer_.is_last_step());
-      }
+      } while (!scorer_.is_last_step());
+      if constexpr (Config::kSumsByProduct) softmax_.set_sums(out_[kColumnCount], out_[kColumnCount + 2]);
       const float scale = scorer_.fp8_scale(params_.problem.v_scale);
       HEEDFUL_UNROLL
-      for (float& x : out_) x *= scale;
-      writer_.write(scorer_.work_use(), softmax_, out_);
+      for (int i = 0; i < kColumnCount; ++i) out_[i] *= scale;
+      writer_.write(scorer_.work_use(), softmax_, part_of<0, kColumnCount>(out_));
       writer_.send(scorer_.work_use());
       return scorer_.next_work();
     }
 
-    HEEDFUL_DEVICE void begin_step() {
-      scorer_.await_step();
-      scorer_.issue(scores_);
-      scorer_.template take<0>(scores_);
-      scale_ = softmax_.find_step_scale(scores_, scorer_.unit(), kLargestWeightPower,
-                                        [&](const Softmax::Rescale& rescale) { rescale.apply(out_); });
-      take_weights([] {});
-    }
-
-    template <class Meanwhile>
-    HEEDFUL_DEVICE void take_weights(Meanwhile meanwhile) {
+    HEEDFUL_DEVICE void take_weights() {
+      scale_ =
+          softmax_.find_step_scale<Config::kIntegerMax>(scores_, scorer_.unit(), kLargestWeightPower, out_);
       ping_pong_.take();
       // Here, since it ends a basic block: ptxas would hoist the exponentials above the turn.
       shared_.control.values.wait(value_use_);
       pin(scale_.exponent.offsets);
-      meanwhile();
       const float sum = softmax_.exponentiate(scores_, scale_);
       scorer_.apply_dropout(scores_);
       // A register takes four of a row's weights that are not neighbours; TransposeValues orders V to suit.
@@ -107,7 +81,10 @@ struct Fp8Forward {
         weights_[n / 4][n % 4] = pack_e4m3(scores_[i], scores_[i + 1], scores_[i + 4], scores_[i + 5]);
       }
       pin(weights_);
-      ping_pong_.pass(sum);
+      uint32_t all = 0;
+      HEEDFUL_UNROLL
+      for (int n = 0; n < kScoreCount / 4; ++n) all |= weights_[n / 4][n % 4];
+      ping_pong_.pass(Config::kSumsByProduct ? (Config::kLongPingPong ? float_from_bits(all) : 0) : sum);
     }
 
     HEEDFUL_DEVICE void take_output() {
@@ -129,7 +106,7 @@ struct Fp8Forward {
           finish<0>(pieces[n % kBuffers], weights_);
           release_values();
         }
-        add(pieces[n % kBuffers], n * kPiece, scale_.factors);
+        add(pieces[n % kBuffers], n * kPiece);
         if (n + kBuffers < kPieces) issue(n + kBuffers);
       }
     }
@@ -141,15 +118,15 @@ struct Fp8Forward {
       value_use_.advance();
     }
 
-    HEEDFUL_DEVICE void add(const float (&piece)[kPiece], int first, const float (&factors)[2]) {
+    HEEDFUL_DEVICE void add(const float (&piece)[kPiece], int first) {
       HEEDFUL_UNROLL
       for (int i = 0; i < kPiece; ++i)
-        out_[first + i] = multiply_add(piece[i], factors[half_of(i)], out_[first + i]);
+        out_[first + i] = multiply_add(piece[i], scale_.factors[half_of(i)], out_[first + i]);
     }
 
     const Params& params_;
     Shared& shared_;
-    const PingPong<Block::kWarpgroups, Config::kPingPong> ping_pong_;
+    const PingPong<Block::kWarpgroups> ping_pong_;
     Scorer<Config> scorer_;
     const RowWriter<Config> writer_;
     Cursor<Config::kStages> value_use_;

@@ -69,16 +69,23 @@ class KeyGatherer {
   template <class T>
   HEEDFUL_DEVICE void copy_rows(T& tile, uint64_t of_lane, Mbarrier& filled) const {
     const int column = lane() % 8 * 8;
+    // A shuffle waits behind the products' reads of shared memory, so several are under way at once.
+    constexpr int kAtOnce = 4;
     HEEDFUL_NO_UNROLL
-    for (int row = lane() / 8; row < Config::kKeyTile; row += 4) {
-      const uint64_t address = shuffle(of_lane, row);
-      const auto* from =
-          address != 0 ? reinterpret_cast<const uint16_t*>(address) : problem_.k.at<uint16_t>({});
-      const uint32_t to = tile.address(row, column);
+    for (int first = lane() / 8; first < Config::kKeyTile; first += 4 * kAtOnce) {
+      uint64_t addresses[kAtOnce];
       HEEDFUL_UNROLL
-      for (int panel = 0; panel < T::kPanels; ++panel)
-        copy_async_if(to + T::offset(0, panel * kPanelColumns), from + panel * kPanelColumns + column,
-                      address != 0);
+      for (int n = 0; n < kAtOnce; ++n) addresses[n] = shuffle(of_lane, first + 4 * n);
+      HEEDFUL_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        const auto* from =
+            addresses[n] != 0 ? reinterpret_cast<const uint16_t*>(addresses[n]) : problem_.k.at<uint16_t>({});
+        const uint32_t to = tile.address(first + 4 * n, column);
+        HEEDFUL_UNROLL
+        for (int panel = 0; panel < T::kPanels; ++panel)
+          copy_async_if(to + T::offset(0, panel * kPanelColumns), from + panel * kPanelColumns + column,
+                        addresses[n] != 0);
+      }
     }
     mbarrier_arrive_after_copies(filled);
   }

@@ -87,28 +87,20 @@ struct KeyStream {
     use.advance();
   }
 
-  // A tile of queries comes in one box, or in one for each warp if their heads differ.
-  template <class T>
-  static constexpr int kBoxRows = Config::kPackedHeads == 1 ? T::kRows : kWarpRows;
-
-  // Of the work tile's rows of `view`, whose sequence begins at `first_row`.
-  template <class T>
-  static HEEDFUL_DEVICE Rows box_of(const View& view, const WorkTile& work, int32_t first_row, int box) {
-    const WarpRows rows = tiling().warp_rows(work.tile, box);
-    const int64_t first =
-        view.offset(work.sequence.batch, view.slice(work.head + rows.head), first_row + rows.first_query);
-    const int count = clamped(tiling().rows_left(work.sequence.q_length, rows), 0, kBoxRows<T>);
-    return Rows::at(first, tiling().row_stride(view), count, kBoxRows<T>);
-  }
-
-  // For the whole warp: loads all those boxes.
+  // For the whole warp: the work tile's rows of `view`, whose sequence begins at `first_row`.
   template <class T>
   static HEEDFUL_DEVICE void load_rows(T& tile, const TensorMap& map, const View& view, const WorkTile& work,
                                        int32_t first_row, int32_t column, Mbarrier& barrier,
                                        Eviction eviction) {
+    constexpr int kBoxRows = Config::kPackedHeads == 1 ? T::kRows : kWarpRows;
     const int box = Config::kPackedHeads == 1 ? 0 : lane();
     if (Config::kPackedHeads == 1 ? !elect_one() : box >= tiling().warps()) return;
-    tile.load(map, box_of<T>(view, work, first_row, box), barrier, eviction, column, box * kBoxRows<T>);
+    const WarpRows rows = tiling().warp_rows(work.tile, box);
+    const int64_t first =
+        view.offset(work.sequence.batch, view.slice(work.head + rows.head), first_row + rows.first_query);
+    const int count = clamped(tiling().rows_left(work.sequence.q_length, rows), 0, kBoxRows);
+    tile.load(map, Rows::at(first, tiling().row_stride(view), count, kBoxRows), barrier, eviction, column,
+              box * kBoxRows);
   }
 
   // The life of a producer warp. For each work tile a whole warp calls load_queries(work, stage, barrier),
@@ -209,12 +201,6 @@ struct KeyStream {
 
     template <class T>
     HEEDFUL_DEVICE void load(T& tile, const TensorMap& map, Mbarrier& barrier, int owner) const {
-      if constexpr (Config::kPrefetchSteps > 0) {
-        const int ahead = lane() / kBoxes - (owner - first_owner_);
-        const bool due = owner == first_owner_ ? ahead > 0 && ahead <= Config::kPrefetchSteps
-                                               : ahead == Config::kPrefetchSteps;
-        if (due && rows_.box_row == 0) T::prefetch(map, rows_);
-      }
       if (lane() / kBoxes != owner - first_owner_) return;
       tile.load(map, rows_, barrier, Eviction::kNormal, 0, lane() % kBoxes * kBoxRows);
       HEEDFUL_NO_UNROLL

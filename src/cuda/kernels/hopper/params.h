@@ -21,9 +21,9 @@ struct TransposedValues {
   const int64_t* origins = nullptr;  // of the CopyPlan
 };
 
-// Wide ones are multiplied in pieces of 64.
-HEEDFUL_INLINE constexpr int transposed_value_rows(int value_dim) {
-  return round_up(value_dim, value_dim > 128 ? 64 : 16);
+// Wide ones are multiplied in pieces of 64. A row of ones begins a further 16.
+HEEDFUL_INLINE constexpr int transposed_value_rows(int value_dim, bool with_ones) {
+  return round_up(value_dim, value_dim > 128 ? 64 : 16) + (with_ones ? 16 : 0);
 }
 
 struct TransposeParams {

@@ -97,7 +97,8 @@ using BiasTileOf = Tile<Config::kQueryTile, Config::kKeyTile * kBiasWidth<Config
 
 // The rows are V's columns, and each element is two keys in fp8.
 template <class Config>
-using TransposedValueTile = Tile<transposed_value_rows(Config::kValueDim), Config::kKeyTile / 2>;
+using TransposedValueTile =
+    Tile<transposed_value_rows(Config::kValueDim, Config::kSumsByProduct), Config::kKeyTile / 2>;
 
 // Some whole panels of a tile, or columns within one, as an operand of multiply().
 template <class T, int kColumnCount>
@@ -172,14 +173,12 @@ HEEDFUL_DEVICE void multiply_rows(float (&d)[kCount], const A& a, int first_row,
 // The same for a in registers.
 template <DType kType, int kCount, int kSteps, class B>
 HEEDFUL_DEVICE void multiply_rows(float (&d)[kCount], uint32_t (&a)[kSteps][4], const B& b, int b_row,
-                                  bool accumulate, Range columns = {0, 16 * kSteps}) {
+                                  bool accumulate) {
   const uint32_t from_b = b.descriptor(b_row);
   wgmma_fence();
   HEEDFUL_UNROLL
-  for (int k = 0; k < 16 * kSteps; k += 16) {
-    if (k < columns.begin || k >= columns.end) continue;
+  for (int k = 0; k < 16 * kSteps; k += 16)
     wgmma<kType, false>(d, a[k / 16], advanced(from_b, B::offset(0, k)), accumulate || k > 0);
-  }
   wgmma_commit();
 }
 

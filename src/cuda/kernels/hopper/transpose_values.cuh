@@ -46,6 +46,8 @@ struct TransposeValues {
       HEEDFUL_UNROLL
       for (int n = 0; n < 16; ++n) {
         const int64_t key = first_key + 16 * run + n;
+        constexpr uint32_t kOne = 0x38;
+        if (Config::kSumsByProduct && column == ValueTile::kRows - 16) keys[n].word[0] = kOne;
         if (key < seen.begin || key >= seen.end || column >= Config::kValueDim) continue;
         BatchIndex batch = s.batch;
         auto row = static_cast<int32_t>(s.kv_first_row + key);

@@ -88,16 +88,25 @@ class Softmax {
   };
 
   // These two then take the place of update_max and exponentiate.
-  template <int kCount, class Apply>
-  HEEDFUL_DEVICE StepScale find_step_scale(float (&scores)[kCount], float unit, float power, Apply apply) {
+  template <bool kIntegerMax, int kCount, int kOutCount>
+  HEEDFUL_DEVICE StepScale find_step_scale(float (&scores)[kCount], float unit, float power,
+                                           float (&out)[kOutCount]) {
     constexpr float kSlack = 16;
     float top[2];
+    if constexpr (kIntegerMax) {
+      top[0] = largest_by_bits(scores, 0);
+      top[1] = largest_by_bits(scores, 1);
+    }
+    if (!kIntegerMax || any_lane(!(top[0] > 0 && top[1] > 0))) {
+      HEEDFUL_UNROLL
+      for (int half = 0; half < 2; ++half)
+        top[half] = row_maximum(maximum(largest(scores, half), -infinity()));
+    }
     HEEDFUL_UNROLL
-    for (int half = 0; half < 2; ++half)
-      top[half] = row_maximum(maximum(rounded_product(largest(scores, half), unit), -infinity()));
+    for (float& logit : top) logit = rounded_product(logit, unit);
     if (any_lane(top[0] - running_max_[0] > kSlack || top[1] - running_max_[1] > kSlack)) {
       const auto move = [&](int half) { return move_max(half, maximum(running_max_[half], top[half])); };
-      apply(Rescale{true, {move(0), move(1)}});
+      Rescale{true, {move(0), move(1)}}.apply(out);
     }
 
     float factors[2] = {unit * kLog2E, unit * kLog2E};
@@ -123,6 +132,12 @@ class Softmax {
     for (int half = 0; half < 2; ++half)
       sum_[half] = multiply_add(step.sum_[half], scale.factors[half], sum_[half]);
     return step.sum_[0] + step.sum_[1];
+  }
+
+  // Of this thread's share, where something else has added the weights up.
+  HEEDFUL_DEVICE void set_sums(float first, float second) {
+    sum_[0] = first;
+    sum_[1] = second;
   }
 
   // Most steps leave the running maxima where they are, so a step can skip the search for its largest score,
@@ -293,6 +308,19 @@ class Softmax {
       odd = maximum(odd, scores[i + 1]);
     }
     return maximum(even, odd);
+  }
+
+  // The row's largest, if that is positive. Integers have an instruction for the largest of three.
+  template <int kCount>
+  HEEDFUL_DEVICE static float largest_by_bits(const float (&scores)[kCount], int half) {
+    const auto bits = [&](int i) { return static_cast<int32_t>(bits_of(scores[i + 2 * half])); };
+    int32_t tops[2] = {greater(bits(0), bits(1)), greater(bits(4), bits(5))};
+    HEEDFUL_UNROLL
+    for (int i = 8; i < kCount; i += 4)
+      tops[i / 4 % 2] = greater(greater(tops[i / 4 % 2], bits(i)), bits(i + 1));
+    int32_t top = greater(tops[0], tops[1]);
+    top = greater(top, shuffle_xor(top, 1));
+    return float_from_bits(greater(top, shuffle_xor(top, 2)));
   }
 
   float running_max_[2] = {-infinity(), -infinity()};
