@@ -118,6 +118,10 @@ HEEDFUL_DEVICE void bulk_load(uint32_t destination, const void* source, uint32_t
       : "memory");
 }
 
+HEEDFUL_DEVICE void bulk_prefetch(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 HEEDFUL_DEVICE void bulk_store(void* destination, uint32_t source, uint32_t bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination), "r"(source),
                "r"(bytes)

@@ -52,6 +52,7 @@ void shrink_registers() {
 }
 
 inline void fence_global_for_async() {}
+inline void bulk_prefetch(const void* /*source*/, uint32_t /*bytes*/) {}
 inline void tma_prefetch(const TensorMap& map, const int32_t (& /*at*/)[4]) { prefetch_tensor_map(map); }
 
 template <int kPending>
