@@ -108,11 +108,30 @@ HEEDFUL_DEVICE void for_each_row(const RowGrid& grid, Visit visit) {
   }
 }
 
-// The dot product of a row of two tensors, or 0 if not `wanted`. All lanes call it.
+// The dot product of a row of two tensors, or 0 if not `wanted`. All lanes call it. With
+// kEager, four loads of 16-bit rows are in flight at once, which takes registers.
+template <bool kEager = false>
 HEEDFUL_DEVICE float row_dot(const RowGrid& grid, const GridRow& at, const Rows& a, const Rows& b,
                              bool wanted) {
   float sum = 0;
-  for (int column = at.first_column; wanted && column < grid.columns; column += grid.lanes * kPiece) {
+  int column = at.first_column;
+  const int stride = grid.lanes * kPiece;
+  const DType dtype = a.view.dtype;
+  const bool plain = kEager && a.aligned && b.aligned && dtype == b.view.dtype && dtype != DType::kFloat32;
+  for (; wanted && plain && column + stride + kPiece <= grid.columns; column += 2 * stride) {
+    const auto words = [&](const View& view, int n) {
+      return *reinterpret_cast<const Words4*>(static_cast<const uint16_t*>(view.data) + at.in(view) + column +
+                                              n * stride);
+    };
+    const Words4 x[2] = {words(a.view, 0), words(a.view, 1)};
+    const Words4 y[2] = {words(b.view, 0), words(b.view, 1)};
+    HEEDFUL_UNROLL
+    for (int i = 0; i < 2 * kPiece; ++i) {
+      sum = multiply_add(unpack_as(dtype, x[i / kPiece].word[i / 2 % 4], i % 2),
+                         unpack_as(dtype, y[i / kPiece].word[i / 2 % 4], i % 2), sum);
+    }
+  }
+  for (; wanted && column < grid.columns; column += stride) {
     float x[kPiece];
     float y[kPiece];
     load_piece(x, a, at.in(a.view, column), grid.columns - column);
