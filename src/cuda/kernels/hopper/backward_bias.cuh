@@ -3,10 +3,10 @@
 // no temporary of the scores' size, and the same bits on every run.
 #pragma once
 
+#include "cuda/kernels/hopper/panel_stream.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/hopper/row_facts.cuh"
 #include "cuda/kernels/hopper/steps.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/scores/visibility.cuh"
 #include "cuda/kernels/support/elements.cuh"
 
@@ -28,12 +28,6 @@ struct BackwardBias {
   static constexpr uint32_t kNoScores = 1U << 31;  // the only step of a work tile that no query sees
   static_assert(Config::kQueryTile == 128 && greater(kHeadPanels, kValuePanels) <= Config::kStages);
 
-  // 64 columns of q and k, or of d_out and v. All four change with each step, so they stream in small pieces.
-  struct Panels {
-    Tile<Config::kQueryTile, kPanelColumns> queries;
-    Tile<Config::kKeyTile, kPanelColumns> keys;
-  };
-
   struct BiasStep {
     uint32_t flags;
     int32_t head, first_query, first_key;
@@ -44,20 +38,20 @@ struct BackwardBias {
   };
 
   struct Streamed {
-    Panels panels[Config::kStages];
+    Panels<Config> panels[Config::kStages];
   };
 
   struct Shared : WithBias<Streamed, BiasTile, kTiledBias ? 2 : 0> {
-    BiasStep steps[kDescribed];
+    Descriptions<BiasStep, kDescribed> steps;
     Pipe<Config::kStages> panel_pipe;
     Pipe<2> bias_pipe;
-    Pipe<kDescribed> step_pipe;
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
 
   class Producer {
    public:
-    HEEDFUL_DEVICE Producer(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+    HEEDFUL_DEVICE Producer(const Params& params, Shared& shared)
+        : params_(params), shared_(shared), loader_(shared.panels, shared.panel_pipe) {}
 
     HEEDFUL_DEVICE void run() {
       for (uint32_t tile_index = block_index(); tile_index < params_.plan.work_tiles;) {
@@ -66,7 +60,7 @@ struct BackwardBias {
         load_work(tile_index % params_.plan.tiles_of_bias, tile_index / params_.plan.tiles_of_bias);
         tile_index = uniform(next);
       }
-      describe(0, [](BiasStep& step) { step.flags = kNoMoreWork; });
+      shared_.steps.send(step_use_, 0, [](BiasStep& step) { step.flags = kNoMoreWork; });
     }
 
    private:
@@ -74,19 +68,6 @@ struct BackwardBias {
       BiasPlace at;
       uint32_t flags;
     };
-
-    template <class Function>
-    HEEDFUL_DEVICE const BiasStep& describe(int owner, Function fill) {
-      Mbarrier& barrier = shared_.step_pipe.acquire(step_use_);
-      BiasStep& step = shared_.steps[step_use_.stage()];
-      if (lane() == owner) {
-        fill(step);
-        mbarrier_arrive(barrier);
-      }
-      sync_warp();
-      step_use_.advance();
-      return step;
-    }
 
     HEEDFUL_DEVICE static Range used_queries(const Sequence& sequence, int32_t first) {
       return {first, first + clamped(sequence.q_length - first, 0, Config::kQueryTile)};
@@ -132,17 +113,21 @@ struct BackwardBias {
 
       const int32_t last = last_step<true>(count, meeting_of);
       if (last < 0)
-        describe(0, [&](BiasStep& step) { begin_step(step, plan.own.locate(tile), kNoScores | kLastStep); });
+        shared_.steps.send(step_use_, 0, [&](BiasStep& step) {
+          begin_step(step, plan.own.locate(tile), kNoScores | kLastStep);
+        });
       for_each_step<true>(
           last, meeting_of, prepare, [&](const Prepared& prepared, int owner, uint32_t flags, int32_t) {
-            const BiasStep& step = describe(owner, [&](BiasStep& next) {
+            const BiasStep& step = shared_.steps.send(step_use_, owner, [&](BiasStep& next) {
               begin_step(next, prepared.at, flags | prepared.flags);
               complete_step(next, prepared.at);
             });
-            load_panels(step, params_.q, params_.problem.q, params_.k, params_.problem.k, Config::kHeadDim);
+            const ScoreTile scores{step.sequence, step.head, step.head / params_.schedule.group,
+                                   used_queries(step.sequence, step.first_query),
+                                   stored_keys(step.sequence, step.first_key)};
+            loader_.load_for_scores(params_, scores);
             if ((flags & kFirstStep) != 0) load_bias(step);
-            load_panels(step, params_.d_out, params_.gradients.d_out, params_.v, params_.problem.v,
-                        Config::kValueDim);
+            loader_.load_for_gradients(params_, scores);
           });
     }
 
@@ -175,30 +160,9 @@ struct BackwardBias {
       }
     }
 
-    HEEDFUL_DEVICE void load_panels(const BiasStep& step, const TensorMap& query_map, const View& query_view,
-                                    const TensorMap& key_map, const View& key_view, int columns) {
-      const Sequence& sequence = step.sequence;
-      const Rows queries = decltype(Panels::queries)::rows_of(
-          query_view, query_view.offset(sequence.batch, step.head, sequence.q_first_row),
-          used_queries(sequence, step.first_query));
-      const Rows keys = decltype(Panels::keys)::rows_of(
-          key_view,
-          key_view.offset(sequence.batch, step.head / params_.schedule.group, sequence.kv_first_row),
-          stored_keys(sequence, step.first_key));
-      HEEDFUL_NO_UNROLL
-      for (int column = 0; column < columns; column += kPanelColumns, panel_use_.advance()) {
-        Mbarrier& barrier = shared_.panel_pipe.acquire(panel_use_);
-        if (!elect_one()) continue;
-        Panels& panels = shared_.panels[panel_use_.stage()];
-        mbarrier_arrive_expecting(barrier, sizeof(Panels));
-        panels.queries.load(query_map, queries, barrier, Eviction::kNormal, column);
-        panels.keys.load(key_map, keys, barrier, Eviction::kNormal, column);
-      }
-    }
-
     const Params& params_;
     Shared& shared_;
-    Cursor<Config::kStages> panel_use_;
+    PanelLoader<Config> loader_;
     Cursor<2> bias_use_;
     Cursor<kDescribed> step_use_;
   };
@@ -211,8 +175,7 @@ struct BackwardBias {
     HEEDFUL_DEVICE void run() {
       clear(sum_);
       for (Cursor<kDescribed> use;; use.advance()) {
-        shared_.step_pipe.wait(use);
-        const BiasStep& step = shared_.steps[use.stage()];
+        const BiasStep& step = shared_.steps.wait(use);
         const uint32_t flags = uniform(step.flags);
         if (flags == kNoMoreWork) return;
         if ((flags & kNoScores) == 0) take_step(step, flags, use);
@@ -220,7 +183,7 @@ struct BackwardBias {
           store(step);
           clear(sum_);
         }
-        shared_.step_pipe.release(use);
+        shared_.steps.pipe.release(use);
       }
     }
 
@@ -230,7 +193,7 @@ struct BackwardBias {
       HEEDFUL_UNROLL
       for (int column = 0; column < kColumns; column += kPanelColumns, issued_.advance()) {
         shared_.panel_pipe.wait(issued_);
-        const Panels& panels = shared_.panels[issued_.stage()];
+        const Panels<Config>& panels = shared_.panels[issued_.stage()];
         multiply_rows<kType>(d, panels.queries, warp_ / 4 * 64, panels.keys, column > 0,
                              {0, kColumns - column});
       }
@@ -269,7 +232,7 @@ struct BackwardBias {
       if (masks) visibility.mask(weights);
       facts.rebuild(weights, params_, place);
       pin(weights);
-      shared_.step_pipe.end_basic_block(use);
+      shared_.steps.pipe.end_basic_block(use);
 
       finish<0>(gradients);
       release(kValuePanels);
@@ -315,7 +278,7 @@ struct BackwardBias {
     if (thread_index() == 0) {
       shared.panel_pipe.init(2 * kWarpgroup);
       shared.bias_pipe.init(2 * kWarpgroup);
-      shared.step_pipe.init(2 * kWarpgroup);
+      shared.steps.pipe.init(2 * kWarpgroup);
     }
     split_roles<2, Config::kHelperRegisters>(
         [&](int warp) {

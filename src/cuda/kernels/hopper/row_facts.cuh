@@ -16,16 +16,18 @@ class RowFacts {
     const float* deltas;
     int32_t rows;
 
-    HEEDFUL_DEVICE static Source at(const BackwardParams& params, const Place<false>& place) {
+    template <class Params>
+    HEEDFUL_DEVICE static Source at(const Params& params, const Place<false>& place) {
       const Sequence& sequence = place.sequence;
       const int32_t row = sequence.q_first_row + place.first_query;
-      return {params.results.lse.at<float>(sequence.batch, place.head, row),
-              params.deltas.at<float>(sequence.batch, place.head, row),
+      return {params.results.lse.template at<float>(sequence.batch, place.head, row),
+              params.deltas.template at<float>(sequence.batch, place.head, row),
               sequence.q_length - place.first_query};
     }
   };
 
-  HEEDFUL_DEVICE RowFacts(const BackwardParams& params, const Source& source, int first_row) {
+  template <class Params>
+  HEEDFUL_DEVICE RowFacts(const Params& params, const Source& source, int first_row) {
     HEEDFUL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_row(half);
@@ -36,8 +38,8 @@ class RowFacts {
   }
 
   // From scores to weights.
-  template <int kCount>
-  HEEDFUL_DEVICE void rebuild(float (&scores)[kCount], const BackwardParams& params,
+  template <int kCount, class Params>
+  HEEDFUL_DEVICE void rebuild(float (&scores)[kCount], const Params& params,
                               const Place<false>& place) const {
     const bool huge = any_lane(is_huge(lse_[0]) || is_huge(lse_[1]));
     if (huge) subtract_huge_lse(scores, params.constants.unit, place, params.results);
