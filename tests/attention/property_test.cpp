@@ -111,13 +111,30 @@ class Draw {
     test_.outer.reset();
     test_.batch = random_.between(1, 2);
     test_.keys = std::min<int64_t>(test_.key_count(), 600);
-    test_.rows = std::min(test_.rows, random_.between(1, 256 / test_.heads));
+    test_.rows = std::min(test_.rows, random_.between(1, 600 / test_.heads));
+  }
+
+  void gather_tokens() {
+    test_.head_dim = (test_.head_dim + 63) / 64 * 64;
+    test_.heads = *test_.kv_heads * random_.one_of({64, 64, 128});
+    test_.indices = random_.one_of({"B,Hk", "B,1", "1,1"});
+    test_.index_count = random_.between(0, 150);
+    test_.alibi = test_.bias = test_.mask = "";
+    test_.block_rows = test_.block_keys = std::nullopt;
+    test_.dropout = 0;
+    test_.deterministic = test_.segments = 0;
   }
 
   void keep_to_wide_options() {
-    test_.backward = test_.invariant = 0;
-    test_.bias = test_.additive = test_.indices = "";
+    test_.invariant = 0;
+    test_.additive = test_.indices = "";
     test_.index_rows = test_.index_keys = std::nullopt;
+    if (test_.has_backward()) test_.precise = 0;
+    if (test_.rows <= 12 && random_.chance(0.5)) {
+      gather_tokens();
+    } else if (!test_.bias.empty()) {
+      test_.bias = "1,H,1,S";
+    }
   }
 
   void storage() {

@@ -194,7 +194,7 @@ TEST(Workspace, GrowsLinearlyWithEachOption) {
     for (const int64_t length : {int64_t{1} << 17, int64_t{10} << 17}) {
       Sketch sketch(length);
       change(sketch);
-      if (backend() == "hopper" && (sketch.dtype == HEEDFUL_FLOAT32 || sketch.head_dim > 256)) continue;
+      if (backend() == "hopper" && sketch.dtype == HEEDFUL_FLOAT32) continue;
       const int64_t q_in_fp32 = 4 * Sketch::kBatch * Sketch::kHeads * length * sketch.head_dim;
       EXPECT_LE(sketch.measure(), 6 * q_in_fp32 + sketch.exempt_bytes) << name << " at length " << length;
     }

@@ -103,6 +103,26 @@ TEST_F(Shapes, KeysMayBeWiderThanValues) {
   }
 }
 
+// Hopper stores their scores a chunk at a time. The emulator's chunks are small, so these take several.
+TEST_F(Shapes, WideHeadsTrain) {
+  for (const char* words :
+       {"T=1400 causal=1 deterministic=1 repeats=1", "T=500 S=1500 H=2 left=300 right=20 diagonal=400",
+        "B=5 T=400 H=2 q_packed=random kv_packed=random margin=3 causal=1 sinks=H d_lse=1",
+        "B=3 T=400 q_lengths=random kv_lengths=random kv_starts=random diagonals=B causal=1",
+        "T=1200 S=100 H=2 Hk=1", "T=100 S=1700 H=4 Hk=1 omit=d_v",
+        "T=900 H=2 Hk=1 segments=4 mask=1,H,T,S"}) {
+    expect_right(text("D=320 Dv=128 ", words));
+  }
+}
+
+TEST_F(Shapes, WideHeadsTrainOnListsOfTokens) {
+  for (const char* words :
+       {"T=7 H=64 D=576 Dv=512 latent=1 sinks=H",
+        "B=3 T=5 H=128 D=320 Dv=128 causal=1 q_packed=random kv_packed=random margin=2"}) {
+    if (serves(Feature::kLists)) expect_right(text("Hk=1 S=200 indices=B,1 K=100 ", words));
+  }
+}
+
 TEST_F(Shapes, FewQueriesReadLongCaches) {
   for (const char* words :
        {"T=1 H=8 Hk=2", "T=4 H=4 Hk=1 causal=1 page=16", "T=1 H=16 Hk=1 left=700 sinks=H page=5"}) {
@@ -126,7 +146,9 @@ TEST_F(Shapes, OneCallServesPrefillsDraftsAndDecodes) {
 TEST_F(Shapes, WildIndicesAreClampedOnTheGpu) {
   if (!on_gpu() || backend() == "cudnn") GTEST_SKIP() << "only our GPU kernels clamp indices";
   for (const char* words : {"q_lengths=1 kv_lengths=1 kv_starts=1 causal=1 diagonals=B",
-                            "q_packed=70 kv_packed=70 bias=1,H,T,S", "T=2 S=200 page=16", "S=200 page=16"}) {
+                            "q_packed=70 kv_packed=70 bias=1,H,T,S", "q_packed=70 kv_packed=70 D=320 Dv=128",
+                            "T=2 H=64 Hk=1 q_packed=2 kv_packed=2 D=320 Dv=128 indices=B,1",
+                            "T=2 S=200 page=16", "S=200 page=16"}) {
     for (int seed = 0; seed < 4; ++seed) {
       Inputs inputs = inputs_of(text("B=4 H=2 T=70 poison=0 ", words));
       Random random(seed, "wild");

@@ -50,10 +50,16 @@ bool has_coarse_lists(const Case& test) {
   return test.indices.empty() || (test.index_rows >= 64 && test.index_keys >= 64 && test.page == 0);
 }
 
-bool is_wide_inference(const Case& test) {
-  return lists("bf16,fp16", test.dtype) && !test.has_backward() && test.head_dim % 32 == 0 &&
-         test.value_size() % 128 == 0 && test.value_size() <= 512 && test.bias.empty() &&
-         test.indices.empty() && test.invariant == 0;
+bool has_wide_backward(const Case& test) {
+  return test.inner_size() > 0 && test.outer_size() > 0 && test.rows > 32 && test.key_count() > 0 &&
+         test.q_packed.empty() && test.kv_packed.empty() && !test.max_q_len && test.score_mod.empty() &&
+         test.precise == 0;
+}
+
+bool is_wide(const Case& test) {
+  return lists("bf16,fp16", test.dtype) && (!test.has_backward() || has_wide_backward(test)) &&
+         test.head_dim % 32 == 0 && test.value_size() % 128 == 0 && test.value_size() <= 512 &&
+         test.bias.empty() && test.indices.empty() && test.invariant == 0;
 }
 
 // Dense and causal attention. The tests of the cuDNN back end itself cover what else it serves.
@@ -105,7 +111,7 @@ bool promised(const Case& test) {
   if (test.dtype == "fp64") return false;
   if (test.backend == "cudnn") return has_tensor_core_sizes(test) && is_plain(test);
   return test.backend != "hopper" || test.op != "attention" ||
-         (has_tensor_core_sizes(test) && has_coarse_lists(test)) || is_wide_inference(test);
+         (has_tensor_core_sizes(test) && has_coarse_lists(test)) || is_wide(test);
 }
 
 Arrays expect_right(const Inputs& inputs) {

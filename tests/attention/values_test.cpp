@@ -207,7 +207,8 @@ TEST_F(ExtremeValues, WeightsRebuiltFromAHugeLseSumToOne) {
 }
 
 TEST_F(ExtremeValues, HugeScoresWithoutABiasGiveWeightsThatSumToOne) {
-  for (const char* words : {"shift=32", "shift=1024", "shift=1024 scale=-0.125", "shift=1024 dtype=fp32"}) {
+  for (const char* words : {"shift=32", "shift=1024", "shift=1024 scale=-0.125", "shift=1024 dtype=fp32",
+                            "shift=1024 D=320 Dv=128"}) {
     Inputs inputs = inputs_of(text("T=64 S=100 gain=0 omit=d_q,d_k ", words));
     inputs.arrays["d_out"].fill([](const Index&) { return 1; });
     const Arrays results = expect_right(inputs);

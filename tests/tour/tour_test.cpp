@@ -42,7 +42,7 @@ INSTANTIATE_TEST_SUITE_P(
         "B=9 S=700 H=4 Hk=1 page=16 q_packed=mixed kv_lengths=700,200,400 causal=1 omit=lse_residual",
         "T=1 S=900 H=16 Hk=1 D=576 Dv=512 page=64 kv_lengths=900,70",
         "T=2 S=900 H=64 Hk=1 D=576 Dv=512 latent=1 page=64 kv_lengths=900,70 causal=1",
-        "T=3 S=900 H=64 Hk=1 D=512 latent=1 indices=B,1 K=150 causal=1 sinks=H backward=0"));
+        "T=3 S=900 H=64 Hk=1 D=512 latent=1 indices=B,1 K=150 causal=1 sinks=H"));
 
 INSTANTIATE_TEST_SUITE_P(
     Functions, Tour,

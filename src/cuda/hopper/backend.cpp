@@ -64,10 +64,10 @@ class Hopper final : public Backend {
     if (size_of(problem.dtype()) != 2) return "it serves bfloat16 and float16 only";
     for (const int size : {problem.head_dim, problem.value_dim}) {
       if (size % 8 != 0) return concat("head size ", size, " is not a multiple of 8");
-      if (size > 256 && (request.needs_backward || !serves_in_slices(problem))) {
+      if (size > 256 && !serves_in_slices(problem)) {
         return concat("head size ", size,
-                      " is above 256: that needs a forward pass alone, D a multiple of 32, Dv one of 128 "
-                      "up to 512, and no dense bias, lists of blocks or batch_invariant");
+                      " is above 256: that needs D a multiple of 32, Dv one of 128 up to 512, "
+                      "and no dense bias, lists of blocks or batch_invariant");
       }
     }
     if (!countable(problem, problem.queries) ||
@@ -78,6 +78,10 @@ class Hopper final : public Backend {
                                ceil_div(problem.queries.longest, 128) * ceil_div(problem.keys.longest, 64);
     if (problem.bias.given() && request.needs_backward && score_tiles > 2e9)
       return "the bias's gradient has more than 2 * 10^9 tiles to sum";
+    if (widest(problem) > 256 && request.needs_backward) {
+      if (const auto lacking = decline_wide_backward(problem, device))
+        return concat("above head size 256, its backward pass does not serve ", *lacking);
+    }
     if (serves_token_lists(problem, request.results.out)) return std::nullopt;
     return decline_lists(problem);
   }
@@ -97,7 +101,8 @@ class Hopper final : public Backend {
     Launcher launcher(call);
     const Problem problem = with_function_tables(launcher, given);
     // The prologue mends such rows, which spares a launch.
-    const bool unrounds = portable::only_lone_positions_round(problem, results, given_gradients);
+    const bool unrounds =
+        widest(problem) <= 256 && portable::only_lone_positions_round(problem, results, given_gradients);
     const Gradients gradients =
         unrounds ? given_gradients : portable::with_exact_deltas(launcher, problem, results, given_gradients);
     hopper::backward(launcher, problem, results, gradients, unrounds);

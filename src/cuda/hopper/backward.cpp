@@ -215,8 +215,13 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   params.gradients = gradients;
   params.deltas = needs_deltas ? compact_row_values(call, problem) : View{};
   params.constants = score_constants(problem);
-  params.tiles = scan_tiles(launcher, problem, bias_is_worth_scanning(problem, launcher.device()));
-  if (takes_two_kernels(problem)) {
+  const bool wide = widest(problem) > 256;
+  params.tiles = scan_tiles(launcher, problem, !wide && bias_is_worth_scanning(problem, launcher.device()));
+  if (wide && gathers_keys(problem)) {
+    token_backward(launcher, params, type);
+  } else if (wide) {
+    wide_backward(launcher, params, type);
+  } else if (takes_two_kernels(problem)) {
     run_key_gradients(launcher, params, type);
     if (gradients.d_q.given()) run_query_gradient(launcher, params, type);
   } else {

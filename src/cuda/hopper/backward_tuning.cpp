@@ -89,7 +89,8 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
 
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
   KeyStreamTiles tiles;
-  if (has_heavy_options(problem) || problem.modifiers.need_logits()) tiles.key_tile = 64;
+  if (has_heavy_options(problem) || problem.modifiers.need_logits() || widest(problem) > 256)
+    tiles.key_tile = 64;
   tiles = swept("backward.bias", tiles);
   const int bias = 2 * bias_tile_bytes(problem, tiles.query_tile, tiles.key_tile);
   tiles.stages = (kTileBytes - bias) / tile_bytes(tiles.query_tile + tiles.key_tile, kPanelColumns);

@@ -14,6 +14,15 @@ void forward_in_fp8(Launcher& launcher, const Problem& problem, const decoding::
 void backward(Launcher& launcher, const Problem& problem, const Results& results, const Gradients& gradients,
               bool unrounds_lone_values);
 
+// What the backward pass for head sizes above 256 does not serve, of that which the forward pass does.
+std::optional<std::string> decline_wide_backward(const Problem& problem, const DeviceInfo& device);
+std::optional<std::string> decline_token_backward(const Problem& problem);
+
+// Parts of backward() for those sizes, without and with lists. They write the deltas, and gradients of
+// `type`.
+void wide_backward(Launcher& launcher, const BackwardParams& params, DType type);
+void token_backward(Launcher& launcher, const BackwardParams& common, DType type);
+
 // Part of backward(), after the prologue. `given` is the problem as the caller gave it.
 void bias_gradient(Launcher& launcher, const BackwardParams& common, const Problem& given);
 
