@@ -32,6 +32,7 @@ _PURE = {
     )
 }
 CELL, GLOBAL = range(2)
+_known_reads: dict[int, "Reads"] = {}  # by the id of their code
 
 
 class Host(NamedTuple):
@@ -74,8 +75,6 @@ def _chains(code: CodeType) -> Iterator[tuple[bool, list[str]]]:
 class Reads:
     """What a code object takes from outside: where, under which name or place, and which attributes of it."""
 
-    _known: dict[int, "Reads"] = {}  # noqa: RUF012
-
     def __init__(self, code: CodeType) -> None:
         self.code = code  # which keeps its id taken
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -92,10 +91,14 @@ class Reads:
 
     @classmethod
     def of(cls, code: CodeType) -> "Reads":
-        return cls._known.get(id(code)) or remember(cls._known, id(code), cls(code))
+        return _known_reads.get(id(code)) or remember(_known_reads, id(code), cls(code))
 
 
 class _Snapshot:
+    """Each call of a method here shows in bench/host_cost.py, so the common kinds take few."""
+
+    __slots__ = ("_host", "arrays", "key")
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self.key: list[Any] = []
@@ -116,10 +119,16 @@ class _Snapshot:
             self.key += kind, value.hex()  # NaN is unequal to itself, and 0.0 equals -0.0
         elif len(self.key) > _LONGEST_KEY:
             raise _Opaque
-        elif kind in _CONTAINERS or not (id(value) in _PURE or host.is_constant(value)):
-            self._add_composite(kind, value)
-        else:
+        elif kind in _CONTAINERS and len(value) < _LONGEST_KEY:
+            self.key += kind, len(value)
+            for part in value:
+                self.add(part)
+        elif id(value) in _PURE or host.is_constant(value):
             self.key += kind, value
+        elif kind is FunctionType:
+            self._add_function(value, ())
+        else:
+            self._add_composite(kind, value)
 
     def _add_array(self, array: Any) -> None:
         if id(array) in self.arrays:
@@ -131,14 +140,10 @@ class _Snapshot:
                 self.add({name: x for name, x in attributes.items() if not name.startswith("_")})
 
     def _add_composite(self, kind: type, value: Any) -> None:
-        if kind is FunctionType:
-            return self._add_function(value, ())
         if kind is MethodType and type(value.__func__) is FunctionType:
             return self._add_function(value.__func__, (value.__self__,))
         if kind is functools.partial:
             parts = value.func, value.args, value.keywords
-        elif kind in _CONTAINERS and len(value) < _LONGEST_KEY:
-            parts = value
         elif kind is dict and len(value) < _LONGEST_KEY:
             parts = (*value, *value.values())
         elif isinstance(value, enum.Enum):
@@ -150,7 +155,8 @@ class _Snapshot:
             self.add(part)
 
     def _add_function(self, function: Any, bound: tuple[Any, ...]) -> None:
-        reads = Reads.of(function.__code__)
+        code = function.__code__
+        reads = _known_reads.get(id(code)) or Reads.of(code)
         self.key.append(reads)
         if function.__dict__:
             self.add(function.__dict__)
@@ -160,7 +166,13 @@ class _Snapshot:
             else:
                 scope = function.__globals__
                 value = scope[place] if place in scope else function.__builtins__[place]
-            self.add(value, attributes)
+            kind = type(value)
+            if kind in _BY_VALUE:
+                self.key += kind, value
+            elif not attributes and kind in self._host.array_types:
+                self._add_array(value)
+            else:
+                self.add(value, attributes)
         if bound or function.__defaults__ or function.__kwdefaults__:
             names = reads.code.co_varnames[: reads.code.co_argcount]
             given = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct Node {
   std::array<int32_t, 3> operands = {kNoNode, kNoNode, kNoNode};  // earlier nodes
   int64_t constant = 0;  // the value, which for a real is a double's bits, or the axis or the tensor
   Bounds bounds;         // for any call that this Function serves
+  // How much it grows when the query and the key both grow by 1, where that is a constant.
+  std::optional<int32_t> drift = std::nullopt;
 
   // Whether an integer always fits 32 bits.
   bool is_narrow() const { return bounds.low >= INT32_MIN && bounds.high <= INT32_MAX; }

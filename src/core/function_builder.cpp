@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 namespace heedful {
 namespace {
@@ -10,6 +11,25 @@ constexpr Bounds kAnyPosition = {0, INT32_MAX};
 constexpr Bounds kAnyInt32 = {INT32_MIN, INT32_MAX};
 
 bool compares(Op op) { return op >= Op::kEqual && op <= Op::kLessEqual; }
+
+std::optional<int32_t> drift_of(const Node& node, const std::vector<Node>& nodes) {
+  constexpr int32_t kMost = 1 << 20;
+  if (node.op == Op::kScore) return std::nullopt;
+  if (node.op == Op::kQuery || node.op == Op::kKey) return 1;
+  std::array<int32_t, 3> of{};
+  for (size_t n = 0; n < 3 && node.operands[n] != kNoNode; ++n) {
+    const std::optional<int32_t> drift = nodes[node.operands[n]].drift;
+    if (!drift || std::abs(*drift) > kMost) return std::nullopt;
+    of[n] = *drift;
+  }
+  if (of == std::array<int32_t, 3>{}) return 0;
+  if (node.op == Op::kNegate) return -of[0];
+  if (node.op == Op::kAdd) return of[0] + of[1];
+  if (node.op == Op::kSubtract) return of[0] - of[1];
+  const auto cannot_wrap = [&](int n) { return nodes[node.operands[n]].bounds.known(); };
+  if (compares(node.op) && of[0] == of[1] && cannot_wrap(0) && cannot_wrap(1)) return 0;
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -20,6 +40,7 @@ int32_t FunctionBuilder::add(Node node) {
   for (const int32_t operand : node.operands) {
     if (operand != kNoNode) node.depends |= (*this)[operand].depends;
   }
+  node.drift = drift_of(node, function_.nodes);
   function_.nodes.push_back(node);
   return next;
 }

@@ -23,30 +23,6 @@ Stage stage_of(uint8_t depends) {
 bool compares(Op op) { return op >= Op::kEqual && op <= Op::kLessEqual; }
 bool lies_within(Bounds x, double most) { return x.low >= -most - 1 && x.high <= most; }
 
-// How much each node grows when the query and the key both grow by 1, where that is a constant.
-std::vector<std::optional<int32_t>> drifts_of(const Function& function) {
-  constexpr int32_t kMost = 1 << 20;
-  std::vector<std::optional<int32_t>> drifts;
-  const auto drift_of = [&](const Node& node) -> std::optional<int32_t> {
-    if (node.op == Op::kScore) return std::nullopt;
-    if (node.op == Op::kQuery || node.op == Op::kKey) return 1;
-    std::array<int32_t, 3> of{};
-    for (size_t n = 0; n < 3 && node.operands[n] != kNoNode; ++n) {
-      if (!drifts[node.operands[n]] || std::abs(*drifts[node.operands[n]]) > kMost) return std::nullopt;
-      of[n] = *drifts[node.operands[n]];
-    }
-    if (of == std::array<int32_t, 3>{}) return 0;
-    if (node.op == Op::kNegate) return -of[0];
-    if (node.op == Op::kAdd) return of[0] + of[1];
-    if (node.op == Op::kSubtract) return of[0] - of[1];
-    const auto cannot_wrap = [&](int n) { return function.nodes[node.operands[n]].bounds.known(); };
-    if (compares(node.op) && of[0] == of[1] && cannot_wrap(0) && cannot_wrap(1)) return 0;
-    return std::nullopt;
-  };
-  for (const Node& node : function.nodes) drifts.push_back(drift_of(node));
-  return drifts;
-}
-
 // Writes instructions in which each value has a register of its own.
 class Lowering {
  public:
@@ -57,7 +33,6 @@ class Lowering {
         program_(program),
         real_(program.real),
         operations_(vector_operations(real_)),
-        drifts_(drifts_of(function)),
         values_(function.nodes.size()) {
     std::vector<std::array<bool, 2>> needed(function.nodes.size());
     const auto need = [&](std::span<const int32_t> nodes, bool by_distance) {
@@ -89,7 +64,7 @@ class Lowering {
   // Whether the node is worked out as for the query `query - key` and the key 0.
   bool form_of(int32_t node, bool user_is_by_distance) const {
     const int on = function_.nodes[node].depends & kOnPositions;
-    return on != 0 && (user_is_by_distance || (on == kOnPositions && drifts_[node] == 0));
+    return on != 0 && (user_is_by_distance || (on == kOnPositions && function_.nodes[node].drift == 0));
   }
   const Value& value_of(int32_t node, bool user_is_by_distance) const {
     return values_[node][form_of(node, user_is_by_distance)];
@@ -254,7 +229,6 @@ class Lowering {
   Program& program_;
   DType real_;
   VectorOperations operations_;
-  std::vector<std::optional<int32_t>> drifts_;
   std::vector<std::array<Value, 2>> values_;  // of each node, in each form
   std::map<std::tuple<Stage, int32_t, DType>, Value> casts_;
   std::map<int32_t, Register> spreads_;
@@ -262,6 +236,7 @@ class Lowering {
 
 // Lets the values of a stage that only it uses share registers, so that they stay in the first-level cache.
 void share_registers(Program& program, Stage stage, int32_t leaves) {
+  if (program.instructions[stage].size() < 2) return;
   constexpr size_t kNever = SIZE_MAX;
   std::vector<size_t> last_uses(program.registers[stage]);
   const auto for_each_use = [&](auto visit) {
@@ -304,6 +279,9 @@ void share_registers(Program& program, Stage stage, int32_t leaves) {
 Program::Program(const Function& function, std::span<const int32_t> wanted, const Problem& problem)
     : real(problem.dtype() == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32) {
   const auto leaves = registers;
+  // Growing these one by one would take longer than the rest.
+  constants.reserve(16);
+  for (const Stage stage : {kPerRow, kPerKey, kPerDistance, kPerScore}) instructions[stage].reserve(8);
   const Lowering lowering(function, wanted, problem, *this);
   for (const Stage stage : {kPerRow, kPerKey, kPerDistance, kPerScore})
     share_registers(*this, stage, leaves[stage]);
