@@ -15,6 +15,8 @@ TEST_P(Functions, AgreeWithTheReference) {
 INSTANTIATE_TEST_SUITE_P(
     Training, Functions,
     testing::Values("score_mod=relative mask_mod=documents T=330 int64=captured deterministic=1 repeats=1",
+                    "score_mod=relative q_packed=random kv_packed=random dropout=0.1",
+                    "score_mod=distances mask_mod=box dtype=fp16 D=128 softcap=3 kv_starts=random",
                     "score_mod=logarithm mask_mod=causal softcap=3 sinks=H",
                     "score_mod=alibi mask_mod=prefix fp32=captured d_lse=1",
                     "score_mod=softcap mask_mod=box dtype=fp16 D=128 bias=1,H,T,S alibi=H",

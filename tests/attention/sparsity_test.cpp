@@ -24,6 +24,20 @@ TEST_F(Sparsity, MasksMayHaveBlocks) {
   }
 }
 
+// On a device with a tiny L2, only some of these tiles have their bits found beforehand.
+TEST_F(Sparsity, AllTilesMayBePartial) {
+  expect_right("H=2 Hk=1 T=450 S=6000 D=8 mask=1,1,T,S pattern=random");
+}
+
+// The backward pass cuts its last work tiles again, by heads and by queries, unless their lists are short.
+TEST_F(Sparsity, FewKeysMayHaveLongLists) {
+  for (const char* words :
+       {"B=2 H=4 Hk=2 T=1700 mask=B,1,T,S pattern=blocks", "H=3 T=3300 mask=1,1,T,S pattern=random",
+        "H=4 Hk=2 T=3300 mask=1,H,T,S pattern=global"}) {
+    expect_right(text("S=330 D=32 ", words));
+  }
+}
+
 TEST_F(Sparsity, SegmentsMayHaveAnyIds) {
   for (const char* words : {"ids=any segments=8", "ids=any segments=8 int64=all", "ids=separated segments=6",
                             "ids=scattered segments=3", "ids=scattered segments=300"}) {

@@ -145,7 +145,8 @@ size_t count_variants(const std::set<std::string_view>& names) {
 // Only Hopper's forward kernel fits its tiles to the length, and the small kernels around it follow.
 size_t count_forward_kernels() { return count_variants({"hopper::Forward"}); }
 size_t count_other_kernels() {
-  return Variant::all().size() - count_variants({"hopper::Forward", "PlanBins", "ListTiles", "MergeSplits"});
+  return Variant::all().size() -
+         count_variants({"hopper::Forward", "PlanBins", "ListTiles", "FindTileBits", "MergeSplits"});
 }
 
 TEST_F(CodeGeneration, AHundredNewLengthsCompileAtMostTwoForwardKernels) {

@@ -106,7 +106,8 @@ class Hopper final : public Backend {
     const Gradients gradients =
         unrounds ? given_gradients : portable::with_exact_deltas(launcher, problem, results, given_gradients);
     hopper::backward(launcher, problem, results, gradients, unrounds);
-    portable::captured_gradients(launcher, problem, results, gradients);
+    if (!sums_diagonals(problem, gradients))
+      portable::captured_gradients(launcher, problem, results, gradients);
   }
 };
 

@@ -28,8 +28,12 @@ Range shared_key_entries(const Problem& problem, const Planned& planned, const P
   };
   const Bin& bin = planned.schedule.bin;
   const int32_t slots = planned.schedule.tables.slots;
-  if (slots > 0 && policy.fixed_heads_per_unit == policy.group)
-    return {0, static_cast<int32_t>(problem.sequences() * problem.kv_heads * slots)};
+  const auto of_tail =
+      all - static_cast<int32_t>(bin.tail.first_head / problem.group() * planned.schedule.key_tiles);
+  if (slots > 0 && policy.fixed_heads_per_unit == policy.group) {
+    return {0, static_cast<int32_t>(problem.sequences() * problem.kv_heads * slots) +
+                   (planned.schedule.tables.tail_cut > 0 ? of_tail : 0)};
+  }
   if (slots > 0) return {0, all};
   if (cuts(bin.bulk)) return {0, all};
   return cuts(bin.tail) ? Range{static_cast<int32_t>(bin.tail.first_head / problem.group() * bin.tiles), all}
@@ -95,6 +99,7 @@ PieceTables balance_key_tiles(Launcher& launcher, const BackwardParams& params, 
   if (takes_two_kernels(problem) || (problem.deterministic && unit_heads < policy.group)) return {};
   PieceTables tables = choose_piece_tables(problem, params.lists, policy.tiling, unit_heads, policy.blocks);
   if (tables.pieces > 0) policy.fixed_heads_per_unit = unit_heads;
+  if (tables.tail_cut > 0) policy.tail_waves /= 2;
   balance_lists(launcher, problem, params.lists, policy.tiling, unit_heads, tables, nullptr);
   return tables;
 }
@@ -102,7 +107,7 @@ PieceTables balance_key_tiles(Launcher& launcher, const BackwardParams& params, 
 // Plans the work tiles of key tiles, and gives `params` what their kernels need.
 Planned plan_key_work(Launcher& launcher, BackwardParams& params, const BackwardTiles& tiles,
                       Policy& policy) {
-  params.lists = list_tiles(launcher, params.problem, params.tiles, tiles.tiling());
+  params.lists = list_tiles(launcher, params.problem, params.tiles, tiles.tiling(), true);
   const PieceTables tables = balance_key_tiles(launcher, params, policy);
   const Planned planned = plan(launcher, params.problem, policy, tables);
   set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
@@ -140,6 +145,7 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
       .set("kValuePieces", tiles.value_pieces)
       .set("kInitializesScores", tiles.initializes_scores)
       .set("kStatisticsTile", tiles.statistics_tile)
+      .set("kSumsDiagonals", may_sum_diagonals(problem))
       .set("kDeterministic", problem.deterministic);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
 }
@@ -188,6 +194,12 @@ void run_query_gradient(Launcher& launcher, const BackwardParams& common, DType 
 
 }  // namespace
 
+bool sums_diagonals(const Problem& problem, const Gradients& gradients) {
+  return widest(problem) <= 128 &&
+         (gradients.d_q.given() || gradients.d_k.given() || gradients.d_v.given()) &&
+         gradients_follow_diagonals(problem, gradients);
+}
+
 void backward(Launcher& launcher, const Problem& given, const Results& given_results,
               const Gradients& given_gradients, bool unrounds_lone_values) {
   Call& call = launcher.call();
@@ -215,6 +227,8 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   params.gradients = gradients;
   params.deltas = needs_deltas ? compact_row_values(call, problem) : View{};
   params.constants = score_constants(problem);
+  if (sums_diagonals(given, given_gradients))
+    params.diagonals = take_diagonal_sums(launcher, given, gradients);
   const bool wide = widest(problem) > 256;
   params.tiles = scan_tiles(launcher, problem, !wide && bias_is_worth_scanning(problem, launcher.device()));
   if (wide && gathers_keys(problem)) {
@@ -227,6 +241,7 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   } else {
     run_fused(launcher, params, type);
   }
+  if (params.diagonals.length > 0) scatter_diagonal_sums(launcher, given, params.diagonals, gradients);
   if (gradients.d_bias.given()) bias_gradient(launcher, params, given);
   sinks_gradient_from_deltas(launcher, given, results, params.deltas, gradients.d_sinks);
   fill_query_padding(launcher, given, gradients.d_q, problem.head_dim, {}, {});

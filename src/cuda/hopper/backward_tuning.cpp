@@ -50,6 +50,13 @@ bool can_initialize_scores(const Problem& problem) {
   return !problem.modifiers.change_slope() && problem.scale > 1e-20 && problem.scale < 1e20;
 }
 
+// The options must leave the registers for that, and blocks of 64 would fill only half of such a tile.
+bool takes_128_queries(const Problem& problem) {
+  const bool has_blocks = problem.kv_indices.given() || (problem.mask.given() && problem.mask_block_rows > 1);
+  return !has_blocks && !problem.modifiers.change_slope() && problem.dropout.threshold == 0 &&
+         !has_heavy_score_mod(problem, true) && (!problem.bias.given() || bias_is_tiled(problem));
+}
+
 int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
   const auto both = [&](int rows) {
     return tile_bytes(rows, problem.head_dim) + tile_bytes(rows, problem.value_dim);
@@ -100,8 +107,7 @@ KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
 BackwardTiles choose_backward_tiles(const Problem& problem) {
   BackwardTiles tiles;
   if (takes_two_kernels(problem)) tiles.key_tile = 64;
-  if (widest(problem) <= 64 && !problem.modifiers.change_slope() && !has_heavy_options(problem))
-    tiles.query_tile = 128;
+  if (widest(problem) <= 64 && takes_128_queries(problem)) tiles.query_tile = 128;
   if (shared_bytes(problem, tiles) > kTileBytes) tiles.query_tile = 64;
   tiles = swept("backward", tiles);
   tiles.initializes_scores = can_initialize_scores(problem);
@@ -187,6 +193,8 @@ int32_t choose_ring_entries(const Problem& problem, const DeviceInfo& device, co
     const int64_t units = band.group + greater<int64_t>(band.group, running);
     heads = greater(heads, ceil_div<int64_t>(units, band.query_parts) * band.heads_per_unit);
   }
+  // A work tile of a cut tail may reach beyond its unit, to all of the heads and queries of an uncut one.
+  if (schedule.tables.tail_cut > 0) heads += bin.bulk.heads_per_unit;
   const int64_t entries = round_up<int64_t>(heads, bin.bulk.heads_per_unit) * schedule.query_tiles;
   return static_cast<int32_t>(clamped<int64_t>(entries, 1, INT32_MAX));
 }

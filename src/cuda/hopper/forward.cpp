@@ -130,7 +130,8 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
       .partials = {},
       .transposed_values = transposed_values,
   };
-  if (!gathers_keys(problem)) params.lists = list_tiles(launcher, problem, params.tiles, choices.tiling());
+  if (!gathers_keys(problem))
+    params.lists = list_tiles(launcher, problem, params.tiles, choices.tiling(), true);
   const int64_t blocks = plan_work(launcher, choices, padding, params);
 
   KernelSpec spec = kernel_for(params, choices);

@@ -23,6 +23,9 @@ std::optional<std::string> decline_token_backward(const Problem& problem);
 void wide_backward(Launcher& launcher, const BackwardParams& params, DType type);
 void token_backward(Launcher& launcher, const BackwardParams& common, DType type);
 
+// Whether backward() finds the gradients of captured tensors too.
+bool sums_diagonals(const Problem& problem, const Gradients& gradients);
+
 // Part of backward(), after the prologue. `given` is the problem as the caller gave it.
 void bias_gradient(Launcher& launcher, const BackwardParams& common, const Problem& given);
 

@@ -65,6 +65,20 @@ Bin make_even_bin(const Policy& policy, const BinLoad& load) {
           fill_band(policy, load, tail, heads - in_tail, in_tail, true)};
 }
 
+// Gives each unit a tile index for each piece of its table, and cuts the tail's units.
+void take_pieces(const Policy& policy, const BinLoad& load, Schedule& schedule) {
+  Bin& bin = schedule.bin;
+  PieceTables& tables = schedule.tables;
+  if (tables.tail_cut > 0) {
+    const Band cut{.query_parts = static_cast<uint32_t>(ceil_div(tables.tail_cut, bin.tail.heads_per_unit))};
+    bin.tail =
+        fill_band(policy, load, cut, bin.tail.first_head, bin.tail.units * bin.tail.heads_per_unit, true);
+    tables.first_tail_slot =
+        static_cast<int32_t>(load.sequences) * (policy.heads / policy.group) * tables.slots;
+  }
+  bin.set_tiles(tables.pieces);
+}
+
 void plan_on_host(const Problem& problem, const Policy& policy, Schedule& schedule) {
   const Tiling& tiling = policy.tiling;
   schedule.sequence = typical_sequence(problem);
@@ -72,13 +86,14 @@ void plan_on_host(const Problem& problem, const Policy& policy, Schedule& schedu
   schedule.query_tiles = problem.sequences() > 0 ? tiling.query_tiles(schedule.sequence) : 0;
   schedule.key_tiles = tiling.key_tiles(schedule.sequence);
   BinLoad load{.sequences = static_cast<uint32_t>(problem.sequences()),
-               .tiles = greater(tiling.work_tiles(schedule.sequence), schedule.tables.pieces),
+               .tiles = tiling.work_tiles(schedule.sequence),
                .query_tiles = schedule.query_tiles,
                .cost = tiling.cost(schedule.sequence)};
   load.all_steps = load.cost.average * static_cast<float>(problem.sequences() * policy.heads * load.tiles);
   const bool even =
       policy.cut_steps > 0 && policy.fixed_heads_per_unit == 0 && load.all_steps > 0 && load.cost.is_even();
   schedule.bin = even ? make_even_bin(policy, load) : make_bin(policy, load, 0);
+  if (schedule.tables.pieces > 0) take_pieces(policy, load, schedule);
 }
 
 // Of pieces of `size` rows.

@@ -153,7 +153,8 @@ class Values {
       case Op::kAdd:
       case Op::kSubtract: {
         const Node& right = at(node.operands[1]);
-        if (!on_score || right.op != Op::kMultiply) return concat(a, infix(node.op), b);
+        if (!on_score || right.op != Op::kMultiply || given_.contains(node.operands[1]))
+          return concat(a, infix(node.op), b);
         return concat("multiply_add(", node.op == Op::kAdd ? "" : "-", name(right.operands[0]), ", ",
                       name(right.operands[1]), ", ", a, ")");
       }
@@ -224,28 +225,118 @@ std::string one_of(size_t count, const char* n, Expression expression) {
   return text + expression(count - 1);
 }
 
+// Of the nodes for which belongs(node) holds, the first `most` that others take and that have a load, a
+// division or an elementary function behind them.
+template <class Belongs>
+std::vector<int32_t> costly_values(const Function& function, size_t most, Belongs belongs) {
+  std::vector<bool> costly(function.nodes.size());
+  std::vector<int32_t> found;
+  const auto take = [&](int32_t node) {
+    if (node != kNoNode && costly[node] && found.size() < most && std::ranges::count(found, node) == 0)
+      found.push_back(node);
+  };
+  const std::array outputs{function.result, function.slope};
+  for (const int32_t index : function.needed_for(outputs)) {
+    const Node& node = function.nodes[index];
+    if (belongs(index)) {
+      costly[index] =
+          (node.op >= Op::kFloor && node.op <= Op::kPower) || node.op == Op::kLoad ||
+          node.op == Op::kFloorDivide || node.op == Op::kRemainder ||
+          std::ranges::any_of(node.operands, [&](int32_t n) { return n != kNoNode && costly[n]; });
+    } else {
+      std::ranges::for_each(node.operands, take);
+    }
+  }
+  std::ranges::for_each(outputs, take);
+  return found;
+}
+
+// A struct of such values, which `user` then takes from its argument of that `name`.
+std::string struct_of(const Function& function, const std::vector<int32_t>& nodes, const char* type,
+                      const char* name, Values& user) {
+  std::string fields;
+  std::string own;
+  std::string shuffled;
+  for (const int32_t node : nodes) {
+    const std::string field = Values::name(node);
+    const bool is_bool = function.nodes[node].type == ValueType::kBool;
+    fields += concat("    ", is_bool ? "int32_t" : Values::type_of(function.nodes[node]), " ", field, ";\n");
+    own += concat(field, ", ");
+    shuffled += concat("shuffle(", field, ", lane), ");
+    user.give(node, concat(name, ".", field));
+  }
+  return concat(
+      "  struct ", type, " {\n", fields,
+      member(concat("static HEEDFUL_DEVICE ", type, " find(const Captured* captured, Indices<int32_t> at)"),
+             concat(Values(function).statements(nodes), "      return {", own, "};\n")),
+      member(concat("HEEDFUL_DEVICE ", type, " of_lane(int lane) const"),
+             concat("      return {", shuffled, "};\n")),
+      "  };\n");
+}
+
+// Whether it reads memory, or does much, apart from the nodes that are `given`.
+bool is_heavy(const Function& function, const std::vector<int32_t>& given) {
+  constexpr int kMostLightSteps = 8;
+  std::vector<bool> needed(function.nodes.size());
+  needed[function.result] = true;
+  int steps = 0;
+  for (int32_t index = function.result; index >= 0; --index) {
+    if (!needed[index] || std::ranges::count(given, index) > 0) continue;
+    const Node& node = function.nodes[index];
+    if (node.op == Op::kLoad && (node.depends & (kOnSides | kOnScore)) != 0) return true;
+    if (node.is_mixed()) ++steps;
+    for (const int32_t operand : node.operands) {
+      if (operand != kNoNode) needed[operand] = true;
+    }
+  }
+  return steps > kMostLightSteps;
+}
+
 FunctionSource score_source(const Function& function) {
   constexpr const char* kArguments = "(const Captured* captured, float score, Indices<int32_t> at)";
-  const Values values(function);
+  constexpr const char* kFinds =
+      "      const OfHead of_head = OfHead::find(captured, at);\n"
+      "      const OfDiagonal of_diagonal = OfDiagonal::find(captured, at);\n";
+  // Long positions can wrap in an overhanging tile, and their differences with them.
+  const auto by_distance = [&](int32_t node) {
+    return function.signature.is_short && function.nodes[node].drift == 0;
+  };
+  const auto is_of_head = [&](int32_t node) {
+    return (function.nodes[node].depends & (kOnSides | kOnScore)) == 0;
+  };
+  const std::vector<int32_t> of_diagonal =
+      costly_values(function, 2, [&](int32_t node) { return by_distance(node) && !is_of_head(node); });
+
+  Values values(function);
   const std::vector<Partial>& partials = function.partials;
   FunctionSource source;
+  source.is_heavy = is_heavy(function, {});
+  source.is_heavy_beside_diagonals = is_heavy(function, of_diagonal);
   const bool only_adds = function.slope == kNoNode;
   const std::string value_and_slope = concat("      return {", Values::name(function.result), ", ",
                                              only_adds ? "1" : Values::name(function.slope));
-  source.text =
+  source.text = struct_of(function, costly_values(function, 4, is_of_head), "OfHead", "of_head", values);
+  source.text += struct_of(function, of_diagonal, "OfDiagonal", "of_diagonal", values);
+  source.text += concat(
+      "    static constexpr bool kHasDiagonalValues = ", of_diagonal.empty() ? "false;\n" : "true;\n",
+      member("static HEEDFUL_DEVICE ModifiedScore modify(const Captured* captured, float score, "
+             "Indices<int32_t> "
+             "at, OfHead of_head, OfDiagonal of_diagonal)",
+             concat(values.statements(std::array{function.result, function.slope}), value_and_slope, "};\n")),
       member(concat("static HEEDFUL_DEVICE ModifiedScore modify", kArguments),
-             concat(values.statements(std::array{function.result, function.slope}), value_and_slope, "};\n"));
-  source.text +=
-      member(concat("static HEEDFUL_DEVICE CurvedScore curve", kArguments),
-             concat(values.statements(std::array{function.result, function.slope, function.curvature}),
-                    value_and_slope, ", ", only_adds ? "0" : Values::name(function.curvature), "};\n"));
+             concat(kFinds, "      return modify(captured, score, at, of_head, of_diagonal);\n")));
+  source.text += member(
+      concat("static HEEDFUL_DEVICE CurvedScore curve", kArguments),
+      concat(kFinds, values.statements(std::array{function.result, function.slope, function.curvature}),
+             value_and_slope, ", ", only_adds ? "0" : Values::name(function.curvature), "};\n"));
   if (!partials.empty()) {
     std::string shares;
     bool has_wide_elements = false;
     for (size_t n = 0; n < partials.size(); ++n) {
       const auto [tensor, element, factor] = partials[n];
+      if (!only_adds || !by_distance(element) || !by_distance(factor)) source.off_diagonals |= 1U << tensor;
       has_wide_elements |= !function.nodes[element].is_narrow();
-      shares += concat("      if constexpr (kPartial == ", n, ") {\n",
+      shares += concat("      if constexpr (kPartial == ", n, ") {\n", kFinds,
                        values.statements(std::array{element, factor}), "      return {",
                        Values::name(element), ", ", Values::name(factor), "};\n      }\n");
     }
@@ -341,52 +432,6 @@ class MaskBounds {
   std::string statements_;
 };
 
-// The values of one side that mixed nodes take, where a load or a division lies behind them.
-std::vector<int32_t> costly_values(const Function& function, uint8_t side) {
-  constexpr size_t kMostInRegisters = 8;
-  std::vector<bool> costly(function.nodes.size());
-  std::vector<int32_t> found;
-  for (const int32_t index : function.needed_for(std::array{function.result})) {
-    const Node& node = function.nodes[index];
-    const bool is_slow = (node.op >= Op::kFloor && node.op <= Op::kPower) || node.op == Op::kLoad ||
-                         node.op == Op::kFloorDivide || node.op == Op::kRemainder;
-    costly[index] = is_slow && (node.depends & kOnSides) == side;
-    for (const int32_t operand : node.operands) {
-      if (operand == kNoNode || !costly[operand]) continue;
-      if (!node.is_mixed()) {
-        costly[index] = true;
-      } else if (found.size() < kMostInRegisters && std::ranges::count(found, operand) == 0) {
-        found.push_back(operand);
-      }
-    }
-  }
-  return found;
-}
-
-// A struct of those values, which `sees` then takes from its argument of that `name`.
-std::string side_source(const Function& function, uint8_t side, const char* type, const char* name,
-                        Values& sees) {
-  const std::vector<int32_t> nodes = costly_values(function, side);
-  std::string fields;
-  std::string own;
-  std::string shuffled;
-  for (const int32_t node : nodes) {
-    const std::string field = Values::name(node);
-    const bool is_bool = function.nodes[node].type == ValueType::kBool;
-    fields += concat("    ", is_bool ? "int32_t" : Values::type_of(function.nodes[node]), " ", field, ";\n");
-    own += concat(field, ", ");
-    shuffled += concat("shuffle(", field, ", lane), ");
-    sees.give(node, concat(name, ".", field));
-  }
-  return concat(
-      "  struct ", type, " {\n", fields,
-      member(concat("static HEEDFUL_DEVICE ", type, " find(const Captured* captured, Indices<int32_t> at)"),
-             concat(Values(function).statements(nodes), "      return {", own, "};\n")),
-      member(concat("HEEDFUL_DEVICE ", type, " of_lane(int lane) const"),
-             concat("      return {", shuffled, "};\n")),
-      "  };\n");
-}
-
 FunctionSource mask_source(const Function& function) {
   const Values values(function);
   const MaskBounds bounds(function);
@@ -403,8 +448,12 @@ FunctionSource mask_source(const Function& function) {
     tabulation += "      }\n";
   }
   Values sees(function);
-  std::string sides = side_source(function, kOnQuery, "OfQuery", "of_query", sees);
-  sides += side_source(function, kOnKey, "OfKey", "of_key", sees);
+  const auto of_side = [&](uint8_t side) {
+    return costly_values(function, 8,
+                         [&](int32_t node) { return (function.nodes[node].depends & kOnSides) == side; });
+  };
+  std::string sides = struct_of(function, of_side(kOnQuery), "OfQuery", "of_query", sees);
+  sides += struct_of(function, of_side(kOnKey), "OfKey", "of_key", sees);
   source.text =
       concat("  struct MaskMod {\n    static constexpr int kQuerySpans = ", source.spans[0],
              ", kKeySpans = ", source.spans[1], ";\n", sides,
@@ -423,23 +472,11 @@ FunctionSource mask_source(const Function& function) {
   return source;
 }
 
-bool is_heavy(const Function& function) {
-  constexpr int kMostLightSteps = 8;
-  int steps = 0;
-  for (const int32_t index : function.needed_for(std::array{function.result})) {
-    const Node& node = function.nodes[index];
-    if (node.op == Op::kLoad && (node.depends & (kOnSides | kOnScore)) != 0) return true;
-    if (node.is_mixed()) ++steps;
-  }
-  return steps > kMostLightSteps;
-}
-
 }  // namespace
 
 const FunctionSource& source_of(const Function& function) {
   if (function.for_device == nullptr) {
-    FunctionSource source = function.signature.is_mask ? mask_source(function) : score_source(function);
-    source.is_heavy = is_heavy(function);
+    const FunctionSource source = function.signature.is_mask ? mask_source(function) : score_source(function);
     static constinit ProcessLock adding;
     const std::lock_guard hold(adding);
     static auto& known = *new std::map<std::string, FunctionSource>;

@@ -1,5 +1,7 @@
 #include "cuda/support/functions.h"
 
+#include <algorithm>
+
 #include "cuda/kernels/sparse/function_params.h"
 #include "cuda/support/function_source.h"
 #include "cuda/support/support.h"
@@ -27,6 +29,20 @@ CellCounts take_spans(Call& call, const Problem& problem, const Side& side, int 
   view.head = counts.heads > 1 ? of_outer * counts.outer : 0;
   view.data = call.take<Bounds>(of_outer * counts.outer * counts.heads * count);
   return counts;
+}
+
+// With no memory yet.
+DiagonalSums lay_out_diagonals(const Problem& problem) {
+  const Function& function = *problem.modifiers.score_mod;
+  const bool by_batch = (function.nodes[function.result].depends & kOnBatch) != 0;
+  const int32_t origin = problem.keys.longest + DiagonalSums::kOverhang;
+  return {.length = round_up(origin + problem.queries.longest + DiagonalSums::kOverhang + 8, 8),
+          .origin = round_up(origin, 8),
+          .per_batch = by_batch ? static_cast<int32_t>(problem.heads) : 0};
+}
+
+int64_t batches_of(const Problem& problem, const DiagonalSums& sums) {
+  return sums.per_batch > 0 ? problem.inner_batch : 1;
 }
 
 }  // namespace
@@ -74,8 +90,57 @@ bool mask_mod_depends_on(const Problem& problem, uint8_t index) {
   return mask != nullptr && (mask->nodes[mask->result].depends & index) != 0;
 }
 
-bool has_heavy_score_mod(const Problem& problem) {
-  return problem.modifiers.score_mod != nullptr && source_of(*problem.modifiers.score_mod).is_heavy;
+bool has_heavy_score_mod(const Problem& problem, bool beside_diagonals) {
+  if (problem.modifiers.score_mod == nullptr) return false;
+  const FunctionSource& source = source_of(*problem.modifiers.score_mod);
+  return beside_diagonals ? source.is_heavy_beside_diagonals : source.is_heavy;
+}
+
+bool may_sum_diagonals(const Problem& problem) {
+  const Function* function = problem.modifiers.score_mod;
+  // The sums are of rounded terms, and are added in any order.
+  if (function == nullptr || problem.precise_gradients || problem.deterministic) return false;
+  return std::ranges::any_of(function->partials, [&](const Partial& partial) {
+    return (source_of(*function).off_diagonals >> partial.tensor & 1) == 0 &&
+           (function->nodes[partial.element].depends & kOnKey) != 0;
+  });
+}
+
+bool gradients_follow_diagonals(const Problem& problem, const Gradients& gradients) {
+  if (gradients.d_captured == nullptr || !may_sum_diagonals(problem)) return false;
+  const Function* function = problem.modifiers.score_mod;
+  uint32_t wanted = 0;
+  for (const Partial& partial : function->partials)
+    wanted |= gradients.d_captured[partial.tensor].elements > 0 ? 1U << partial.tensor : 0;
+  if (wanted == 0 || (wanted & source_of(*function).off_diagonals) != 0) return false;
+  // Any packed sequence may be the longest, so sums for each could outgrow the inputs.
+  return lay_out_diagonals(problem).per_batch == 0 ||
+         !(problem.queries.offsets.given() || problem.keys.offsets.given());
+}
+
+DiagonalSums take_diagonal_sums(Launcher& launcher, const Problem& problem, const Gradients& gradients) {
+  for (const CapturedGradient& gradient : std::span(gradients.d_captured, Captured::kTensors)) {
+    if (gradient.elements > 0) launcher.zero(gradient.data, gradient.elements * sizeof(float));
+  }
+  DiagonalSums sums = lay_out_diagonals(problem);
+  const int64_t floats = batches_of(problem, sums) * problem.heads * sums.length;
+  sums.data = launcher.call().take<float>(floats);
+  launcher.zero(sums.data, floats * sizeof(float));
+  return sums;
+}
+
+void scatter_diagonal_sums(Launcher& launcher, const Problem& problem, const DiagonalSums& sums,
+                           const Gradients& gradients) {
+  const Range diagonals{1 - problem.keys.longest, problem.queries.longest};
+  const CellCounts counts{1, batches_of(problem, sums), problem.heads, ceil_div(diagonals.size(), 32), 1};
+  ScatterDiagonalsParams params{problem.captured, sums, diagonals, counts, {}};
+  for (int n = 0; n < Captured::kTensors; ++n) {
+    const CapturedGradient& gradient = gradients.d_captured[n];
+    if (gradient.elements > 0) params.gradients[n] = static_cast<float*>(gradient.data);
+  }
+  KernelSpec spec("cuda/kernels/scores/scatter_diagonals.cuh", "ScatterDiagonals");
+  define_score_mod(spec.set("kType", problem.dtype()), problem);
+  launcher.launch(spec, scan_grid(launcher, counts.total(), 32), params);
 }
 
 MaxLogitsInWorkspace::MaxLogitsInWorkspace(Launcher& launcher, const Problem& problem, const Results& results)

@@ -9,13 +9,19 @@
 
 namespace heedful::cuda {
 
+// ALiBi's slopes can take the scale's reciprocal instead, which spares a multiplication for each score.
+inline bool alibi_takes_products(const Problem& problem) {
+  return problem.modifiers.alibi.given() && problem.modifiers.count() == 1 && size_of(problem.dtype()) == 2 &&
+         !problem.q_scale.given && !problem.k_scale.given && problem.scale > 1e-4 && problem.scale < 1e4;
+}
+
 // Whether scores must be true logits before the softmax, since the bias or a modifier needs them, their
 // factor could not be folded into the exponential, or a cap lets them be huge.
 inline bool scales_first(const Problem& problem) {
   const double cap = problem.modifiers.softcap;
   const double unit = cap > 0 ? cap : problem.scale;
-  return problem.bias.given() || problem.modifiers.need_logits() || unit < 1e-30 || unit > 1e30 ||
-         cap > kHugeLogit / 2;
+  return problem.bias.given() || (problem.modifiers.need_logits() && !alibi_takes_products(problem)) ||
+         unit < 1e-30 || unit > 1e30 || cap > kHugeLogit / 2;
 }
 
 // `tiled_bias`: the kernel brings the bias through shared memory. `scans_bias`: its TileMap summarises the

@@ -52,14 +52,61 @@ bool lists_are_affordable(const Problem& problem, const DeviceInfo& device, int6
   return static_cast<double>(meetings) * sizeof(Meeting) <= bytes;
 }
 
-KernelSpec list_kernel(const char* name, const Problem& problem, const TileMap& map, const Tiling& tiling) {
-  KernelSpec spec = with_tiling({"cuda/kernels/sparse/list_tiles.cuh", name}, tiling);
+KernelSpec list_kernel(const char* name, const Problem& problem, const TileMap& map, const Tiling& tiling,
+                       const char* header = "cuda/kernels/sparse/list_tiles.cuh") {
+  KernelSpec spec = with_tiling({header, name}, tiling);
   spec.set("kMask", problem.mask.given())
       .set("kScansBias", map.bias_cells.given())
       .set("kSegments", problem.queries.segments.given())
       .set("kLists", problem.kv_indices.given());
   set_mask_mod(spec, problem);
   return spec;
+}
+
+// Whether an option may cut a tile into more than a few rectangles.
+bool has_fine_tables(const Problem& problem) {
+  const auto is_fine = [](const View& table, int32_t rows, int32_t keys) {
+    return table.given() && (rows % kCellSize != 0 || keys % kCellSize != 0);
+  };
+  return problem.mask_mod != nullptr || problem.queries.segments.given() ||
+         is_fine(problem.mask, problem.mask_block_rows, problem.mask_block_keys) ||
+         is_fine(problem.kv_indices, problem.index_rows, problem.index_keys);
+}
+
+// `lists` are those of the work tiles.
+TileBits take_bits(Launcher& launcher, const ListParams& params, const Tiling& tiling, int64_t lists) {
+  const Problem& problem = params.problem;
+  const int32_t query_tiles = tiling.query_tiles(problem.queries.longest);
+  const int32_t key_tiles = ceil_div(problem.keys.longest, tiling.key_tile);
+  const int32_t others = tiling.by_keys ? query_tiles : key_tiles;
+  TileBits bits{.possible = has_fine_tables(problem) &&
+                            greater(query_tiles, key_tiles) <= Meeting::kMostTilesWithSlots};
+  // They must be shared, and the call must be long enough for one more launch.
+  const int64_t sharers = problem.sequences() * problem.heads / (params.sequences * params.slices);
+  const double steps = static_cast<double>(lists) * static_cast<double>(sharers) * others;
+  if (!bits.possible || sharers < 2 || steps < 4 * launcher.device().multiprocessors) return bits;
+  // All tiles of a neighbourhood are partial, and few of other patterns.
+  const double of_q = 2 * element_count(query_extents(problem, problem.head_dim));
+  const double room = greater(static_cast<double>(launcher.device().l2_bytes) / 2,
+                              problem.mask_mod != nullptr ? of_q : of_q / 4);
+  const int64_t slot_bytes = int64_t{32} * TileBits::fragments(tiling) * TileBits::thread_bytes(tiling);
+  const auto slots = static_cast<int64_t>(lesser<double>(room / static_cast<double>(slot_bytes), INT32_MAX));
+  bits.slots_per_list =
+      static_cast<int32_t>(lesser<int64_t>(slots / lists, lesser(others, Meeting::kMostSlots)));
+  bits.data = launcher.call().take<char>(lists * bits.slots_per_list * slot_bytes);
+  return bits;
+}
+
+void find_bits(Launcher& launcher, ListParams& params, const Tiling& tiling) {
+  if (params.bits.slots_per_list == 0) return;
+  constexpr int64_t kWarpsPerMultiprocessor = 16;  // more would not all be resident
+  const int64_t warps = params.sequences * params.slices * params.sides[tiling.by_keys ? 1 : 0].warps *
+                        TileBits::fragments(tiling);
+  params.bit_parts = static_cast<int32_t>(clamped<int64_t>(
+      kWarpsPerMultiprocessor * launcher.device().multiprocessors / warps, 1, params.bits.slots_per_list));
+  launcher.launch(
+      list_kernel("FindTileBits", params.problem, params.map, tiling, "cuda/kernels/sparse/find_bits.cuh"),
+      scan_grid(launcher, warps * params.bit_parts, 32), params);
 }
 
 // A piece costs a step or two beyond its own.
@@ -81,13 +128,13 @@ int32_t heads_sharing_lists(const Problem& problem, bool scans_bias) {
   return heads;
 }
 
-ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMap& map,
-                        const Tiling& tiling) {
+ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMap& map, const Tiling& tiling,
+                        bool takes_bits) {
   const bool scans_bias = map.bias_cells.given();
   if (!problem.mask.given() && !problem.kv_indices.given() && !scans_bias &&
       !problem.queries.segments.given() && problem.mask_mod == nullptr)
     return {};
-  if (problem.sequences() == 0) return {true, {}, {}};
+  if (problem.sequences() == 0) return {true, {}, {}, {}};
   Call& call = launcher.call();
   ListParams params;
   params.problem = problem;
@@ -123,6 +170,8 @@ ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMa
     const int64_t blocks = most_touched(tiling.query_tile, problem.index_rows, tiling.packed_heads == 1);
     of_queries.capacity = lesser<int64_t>(key_tiles, blocks * problem.index_count * params.links_per_entry);
   }
+  // Only a deterministic backward pass searches the queries' lists, for the ranks in dQ's sums.
+  if (tiling.by_keys && !problem.deterministic) of_queries.capacity = 0;
   meetings[0] = counts[0] * of_queries.capacity;
   if (!problem.kv_indices.given() &&
       !lists_are_affordable(problem, launcher.device(), meetings[0] + meetings[1]))
@@ -151,6 +200,9 @@ ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMa
     lists.heads_per_slice = heads_per_slice;
   }
 
+  if (tiling.by_keys) params.irregular = call.take<uint32_t>(1);
+  if (takes_bits) params.bits = take_bits(launcher, params, tiling, counts[tiling.by_keys ? 1 : 0]);
+
   const int64_t planes = params.sequences * params.slices;
   if (chains) {
     launcher.launch(list_kernel("ChainEntries", problem, map, tiling),
@@ -159,7 +211,8 @@ ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMa
   Grid grid = scan_grid(launcher, planes * (of_queries.warps + of_keys.warps), 32);
   if (problem.kv_indices.given()) grid.shared_bytes = kScanThreads / 32 * kListWindow * sizeof(uint32_t);
   launcher.launch(list_kernel("ListTiles", problem, map, tiling), grid, params);
-  return {true, of_queries.lists, of_keys.lists};
+  find_bits(launcher, params, tiling);
+  return {true, of_queries.lists, of_keys.lists, params.bits, params.irregular};
 }
 
 PieceTables choose_piece_tables(const Problem& problem, const ListsOfSides& lists, const Tiling& tiling,
@@ -169,6 +222,11 @@ PieceTables choose_piece_tables(const Problem& problem, const ListsOfSides& list
   const float steps =
       tiling.cost(sequence_of(problem, {})).longest * static_cast<float>(tiling.by_keys ? unit_heads : 1);
   if (steps < 2 * kFewestPieceSteps || units >= int64_t{4} * blocks) return {};
+  // Among the same tokens, a segment that gives one tile a long list gives as many others one too.
+  const bool only_segments = problem.queries.segments.given() && !problem.mask.given() &&
+                             !problem.bias.given() && !problem.kv_indices.given() &&
+                             problem.mask_mod == nullptr;
+  if (!tiling.by_keys && only_segments && problem.queries.rows == problem.keys.rows) return {};
   const auto for_each_unit = [&](int64_t for_each_block) {
     return static_cast<int32_t>(ceil_div(for_each_block * blocks, units));
   };
@@ -183,6 +241,9 @@ PieceTables choose_piece_tables(const Problem& problem, const ListsOfSides& list
   tables.heads_per_table = greater(own.heads_per_slice, tiling.by_keys ? group : 1);
   tables.per_sequence = static_cast<int32_t>(problem.heads / tables.heads_per_table);
   tables.sequence_step = own.outer != 0 || own.inner != 0 ? tables.per_sequence : 0;
+  if (!problem.deterministic) tables.wanted = lists.irregular;
+  // Its sums take a slot for each tile, and are added in any order.
+  if (tiling.by_keys && !problem.deterministic && tiles <= blocks) tables.tail_cut = 3;
   return tables;
 }
 

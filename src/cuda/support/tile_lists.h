@@ -18,7 +18,9 @@ int32_t heads_sharing_lists(const Problem& problem, bool scans_bias);
 
 // In the workspace. There are none without a mask, a scanned bias, kv_indices or segments. Only kv_indices
 // must have them: where the others' would outgrow the inputs, a kernel asks the TileMap as it walks.
-ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMap& map, const Tiling& tiling);
+// `takes_bits`: the kernel loads TileBits.
+ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMap& map, const Tiling& tiling,
+                        bool takes_bits = false);
 
 // For sequences that are alike, whose work tiles each serve `unit_heads` query heads. The tables are empty if
 // no list can be long enough to matter.

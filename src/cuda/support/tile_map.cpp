@@ -53,10 +53,19 @@ void scan_mask(Launcher& launcher, const Problem& problem, TileMap& map) {
   }
   const CellCounts counts = count_score_cells(problem, problem.mask);
   map.mask_cells = take_cells<uint8_t>(launcher.call(), counts, problem.mask.heads_per_slice);
+  Range seen{INT32_MIN, INT32_MAX};
+  if (!problem.ragged() && problem.mask.row != 0 && problem.mask.column != 0) {
+    const Sequence sequence = sequence_of(problem, {});
+    seen = {sequence.lowest, lesser(sequence.highest, INT32_MAX - 1) + 1};
+  }
+  const View& mask = problem.mask;
+  const bool has_words =
+      problem.mask_block_rows == 1 && problem.mask_block_keys == 1 && mask.column == 1 &&
+      (reinterpret_cast<int64_t>(mask.data) | mask.outer | mask.inner | mask.head | mask.row) % 16 == 0;
   const int lanes = int64_t{problem.mask_block_rows} * problem.mask_block_keys >= kCellSize ? 1 : 32;
   launcher.launch(KernelSpec("cuda/kernels/sparse/scan_mask.cuh", "ScanMask").set("kLanes", lanes),
                   scan_grid(launcher, counts.total(), lanes),
-                  MaskScanParams{problem, map.mask_cells, counts});
+                  MaskScanParams{problem, map.mask_cells, counts, seen, has_words});
 }
 
 constexpr const char* kBiasHeader = "cuda/kernels/sparse/scan_bias.cuh";

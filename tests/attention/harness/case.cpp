@@ -58,7 +58,8 @@ constexpr Field kFields[] = {
     {"score_mod", &Case::score_mod,
      "alibi (captured slopes), softcap, relative (a table), negative (a slope of either sign or 0), hiding "
      "(gives -inf), logarithm (NaN where the key is after the query), guarded (unused indices are out of "
-     "range), gates (for each query and key), dense (a scalar and a whole bias) or random"},
+     "range), gates (for each query and key), distances (two tables), dense (a scalar and a whole bias) or "
+     "random"},
     {"mask_mod", &Case::mask_mod,
      "causal, window, prefix, documents, neighbours (in 2-d), box (by a table), dilated, blocks (a table), "
      "guarded or random"},

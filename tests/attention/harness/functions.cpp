@@ -78,6 +78,11 @@ class Writer {
       const Term row = reals({test_.heads, 65})[h];
       return score + row[clamp(k - q, -32, 32) + 32];
     }
+    if (name == "distances") {
+      const Term fine = reals({batch_, test_.heads, 2 * length_})[b][h][q - k + length_];
+      const Term coarse = reals({length_ / 16 + 1})[quotient(absolute(k - q), 16)];
+      return where(k - q <= 150, score + (fine * 0.5 - tanh_of(coarse)), -kInfinity);
+    }
     if (name == "negative") return score * (h % 3 - 1) * 0.75;
     if (name == "hiding") return where(equal((q + 1) * (q + k) % 3, 0), -kInfinity, score * 1.25);
     if (name == "logarithm") return score * apply(HEEDFUL_OP_LOG, q - k + 2) * 0.25;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/backward_rounds.cuh"
+#include "cuda/kernels/hopper/diagonal_sums.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/hopper/transposed_step.cuh"
 
@@ -98,13 +99,13 @@ struct Backward {
       const bool accumulate = (flags & kFirstStep) == 0;
       float weights[kScoreCount];
       float gradients[kScoreCount];
+      step_.read_tables(work);  // while registers are free
       step_.initialize_scores(weights);
       step_.initialize_gradients(gradients);
       multiply_rows<kType>(weights, shared_.tiles.k[key_use_.stage()], first_row, q,
                            Step::kInitializesScores);
       multiply_rows<kType>(gradients, shared_.tiles.v, first_row, d_out, Step::kInitializesGradients);
       reduction_.hand_over();
-      step_.read_tables(work);
       finish<1>(weights);
       step_.take_scores(weights, work, shared_.tiles, bias_use_);
 
@@ -226,6 +227,10 @@ struct Backward {
       issue_rest();
       // Shared memory is slow to answer now, but the warp would only wait for the products anyway.
       if (!last) step_.begin(query_use_);
+      if constexpr (Config::kSumsDiagonals && kRest > 0) {
+        add_diagonal_sums<kType>(params_.diagonals, shared_.score_gradients, 16 * warp_, place,
+                                 Config::kHeadDim + Config::kValueDim > 128 ? hidden_zero(flags, 0) : 0);
+      }
 
       finish<kRest>(d_q);
       mbarrier_arrive(shared_.gradients_read);

@@ -166,14 +166,19 @@ struct BackwardPrologue {
     if (thread_index() >= 32) return;
 
     uint32_t contributors = 1;
+    int32_t first_key_tile = 0;
     if (Config::kSumsQueries && params.gradients.d_q.given()) {
       const Walk<Config, false> walk(params.tiles, params.lists.of_queries, tiling(), sequence, head, tile);
       contributors = count_steps<kFilters<Config>>(
           walk.size(), [&](int32_t n) { return walk.at(n, params.tiles, tiling(), sequence, head, tile); });
+      if constexpr (kIsListed<Config>)
+        first_key_tile = static_cast<int32_t>(
+            params.lists.of_queries.at(sequence.batch, sequence.q_first_row, head, tile).first);
     }
     if (contributors == 0) clear_query_gradient(params, sequence, head, queries);
     if (lane() != 0) return;
-    scratch.query_states[entry] = {contributors, huge ? kHugeLse | kOnEdge : 0, 0, {}};
+    if (first_key_tile < 0) *params.lists.irregular = 1;
+    scratch.query_states[entry] = {contributors, huge ? kHugeLse | kOnEdge : 0, first_key_tile, 0, {}};
   }
 };
 

@@ -48,7 +48,7 @@ class BackwardRounds {
     const int32_t group = params_.schedule.group;
     keys_.contributors = uniform(group / work.heads * work.parts);
     if (keys_.contributors == 1) return duties;
-    keys_.rank = !kDrawsRanks<Config>
+    keys_.rank = !draws_ranks<Config>(params_)
                      ? (work.head - work.kv_head * group) / work.heads * work.parts + work.part
                      : Rank::draw(params_.scratch.key_states[key_entry(work)]);
     return duties | static_cast<uint32_t>(keys_.duty()) << kKeyDutyShift;
@@ -89,7 +89,8 @@ class BackwardRounds {
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return Stream::tiling(); }
 
   HEEDFUL_DEVICE uint32_t query_rank(const WorkTile& work, const StepPlace& step) const {
-    if constexpr (kDrawsRanks<Config>) return Rank::draw(params_.scratch.query_states[step.entry]);
+    if (kMayDrawRanks<Config> && (!kIsListed<Config> || step.key_tiles_before == kDrawnRank))
+      return Rank::draw(params_.scratch.query_states[step.entry]);
     if constexpr (!kFilters<Config>) return step.key_tiles_before;
     const int32_t tile = step.first_query / Config::kQueryTile;
     const auto walk = Stream::walk_of_queries(params_, work.sequence, step.head, tile);

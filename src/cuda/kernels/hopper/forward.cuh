@@ -76,7 +76,7 @@ struct Forward {
         scorer_.issue(scores_);
         issue_output(accumulate);
         accumulate = !new_work;
-        scorer_.template take<1>(scores_);
+        scorer_.template take<1, true>(scores_);
 
         // 3. While O's product runs: the start of a speculative softmax, or the search for the maximum.
         Softmax::Speculation<kScoreCount> speculation;
@@ -85,6 +85,7 @@ struct Forward {
           ping_pong_.take();
           begin_speculation(speculation);
         } else {
+          scorer_.add_deferred(scores_, 0, kScoreCount);
           rescale = update_max(exponent);
         }
         if (speculates && !Config::kLongPingPong) ping_pong_.pass();
@@ -138,12 +139,14 @@ struct Forward {
 
     HEEDFUL_DEVICE void begin_speculation(Softmax::Speculation<kScoreCount>& speculation) {
       pin(scores_);
+      scorer_.add_deferred(scores_, 0, Config::kEarlyWeights);
       softmax_.speculate(speculation, scores_, scorer_.unit(), 0, Config::kEarlyWeights);
       pin(speculation.sums);
     }
 
     // False if the running maximum no longer serves.
     HEEDFUL_DEVICE bool end_speculation(Softmax::Speculation<kScoreCount>& speculation) {
+      scorer_.add_deferred(scores_, Config::kEarlyWeights, kScoreCount);
       softmax_.speculate(speculation, scores_, scorer_.unit(), Config::kEarlyWeights, kScoreCount);
       pack_operands<kType>(weights_, speculation.weights);
       pin(weights_);

@@ -33,6 +33,7 @@ class Scorer {
     }
     if constexpr (kFp8) read_fp8_scales();
     first_row_ = rows_of(work).first_query - Stream::tiling().warp_rows(work.tile, 0).first_query;
+    of_head_ = HeadValues<Config>(place());
     if constexpr (Config::kDropout)
       dropout_ = dropout_stream(params_.problem.dropout, work.sequence.batch, work.head + rows_of(work).head);
     return Work::kRows;
@@ -74,6 +75,8 @@ class Scorer {
   HEEDFUL_DEVICE void await_step() {
     control_.keys.wait(key_use_);
     step_ = control_.steps[key_use_.stage()];
+    masking_ = {};
+    masking_.load_bits(params_.lists.bits, step_, first_row());
   }
 
   HEEDFUL_DEVICE void issue(float (&scores)[kCount]) const {
@@ -81,11 +84,11 @@ class Scorer {
   }
 
   // Waits for S, while the kPending products after it still run, and applies the modifiers and masks.
-  template <int kPending>
+  // With kDefers, the caller then owes each score add_deferred().
+  template <int kPending, bool kDefers = false>
   HEEDFUL_DEVICE void take(float (&scores)[kCount]) {
     const uint32_t flags = uniform(step_.flags());
-    Masking<Config, false, kCount, Block::kHeadRows> masking;
-    if constexpr (!Config::kGathers) masking.read_tables(flags, Stream::half_of_warp(warp_), place());
+    const Place<false> early = place();  // so that its loads wait with the flags'
 
     finish<kPending>(scores);
     if constexpr (!Config::kValuesInKeys) control_.keys.release(key_use_);
@@ -96,15 +99,25 @@ class Scorer {
       HEEDFUL_UNROLL
       for (float& score : scores) score *= fp8_factor_;
     }
-    modify<Config>(scores, place(), params_.constants);
+    Derivatives<Config, kCount> unused;
+    if constexpr (kDefers && kDefersAlibi) {
+      alibi_ = of_head_.alibi(early, params_.constants);
+    } else {
+      modify(scores, unused, early, of_head_, params_.constants);
+    }
     Stream::add_bias(scores, shared_.tiles, control_, bias_use_, flags, 16 * warp_, params_.constants);
     if constexpr (Config::kGathers) {
       mask_absent_keys(scores, step_);
-    } else {
-      masking.mask(scores, step_, flags, Stream::half_of_warp(warp_), first_row());
+    } else if (masking_.hides_some(flags, Stream::half_of_warp(warp_))) {
+      masking_.read_tables(flags, Stream::half_of_warp(warp_), place());
+      masking_.mask(scores, step_, flags, Stream::half_of_warp(warp_), first_row());
     }
     max_logits_.note(scores);
     if (Config::kMaxLogits && (flags & kLastStep) != 0) publish_max_logits();
+  }
+
+  HEEDFUL_DEVICE void add_deferred(float (&scores)[kCount], int begin, int end) const {
+    if constexpr (kDefersAlibi) alibi_.add(scores, begin, end);
   }
 
   HEEDFUL_DEVICE void apply_dropout(float (&weights)[kCount]) const {
@@ -119,6 +132,7 @@ class Scorer {
 
  private:
   static constexpr bool kFp8 = is_fp8(Config::kKeyType);
+  static constexpr bool kDefersAlibi = kHasOnlyAlibi<Config> && !Config::kMaxLogits;
 
   HEEDFUL_DEVICE WarpRows rows_of(const WorkTile& work) const {
     return Stream::tiling().warp_rows(work.tile, warp_);
@@ -171,7 +185,10 @@ class Scorer {
   Cursor<Config::kQueryStages> query_use_;
   Cursor<Config::kStages> key_use_;
   Cursor<Stream::kBiasStages> bias_use_;
-  Step step_;
+  Step step_{};
+  HeadValues<Config> of_head_;
+  Alibi<false> alibi_;
+  Masking<Config, false, kCount, Block::kHeadRows> masking_;
   DropoutStream dropout_;
   MaxLogits<Config> max_logits_;
 };

@@ -147,8 +147,8 @@ struct KeyStream {
     sync_warp();
   }
 
-  // for_each_step() over the work tile's part of its walk, with prepare(keys, flags). One that sees no key
-  // still has a step, in which all is hidden.
+  // for_each_step() over the work tile's part of its walk, with prepare(keys, flags, slot). One that sees no
+  // key still has a step, in which all is hidden.
   template <class Params, class Prepare, class Visit>
   static HEEDFUL_DEVICE void walk_keys(const Params& params, const WorkTile& work, Prepare prepare,
                                        Visit visit) {
@@ -172,9 +172,10 @@ struct KeyStream {
     };
     for_each_step<kFilters<Config>>(
         greater(last_step<kFilters<Config>>(walk.size(), meeting_of), 0), meeting_of,
-        [&](int32_t, Meeting meeting) {
+        [&](int32_t n, Meeting meeting) {
           return prepare(meeting.visible() ? tiling().keys(sequence, meeting.tile()) : Range{},
-                         kIsSparse<Config> ? flags_of<Config>(meeting) : 0);
+                         kIsSparse<Config> ? flags_of<Config>(meeting) : 0,
+                         walk.slot_at(n <= nearest ? nearest - n : n));
         },
         visit);
   }
@@ -248,10 +249,11 @@ struct KeyStream {
     for_each_work_tile(control, [&](const WorkTile& work) {
       const Sequence& sequence = work.sequence;
       PageBoxes pages(params.problem, view, work);
-      const auto prepare = [&](Range keys, uint32_t flags) {
+      const auto prepare = [&](Range keys, uint32_t flags, int32_t slot) {
         Prepared prepared{
             Step(sequence, 0, tiling().queries(sequence, work.tile), keys, Config::kKeyTile, true), {}};
         prepared.step.add_flags(flags);
+        prepared.step.set_slot(slot);
         if constexpr (Config::kPageRows == 0)
           prepared.rows =
               T::rows_of(view, view.offset(sequence.batch, work.kv_head, sequence.kv_first_row), keys);
@@ -293,7 +295,7 @@ struct KeyStream {
     for_each_work_tile(control, [&](const WorkTile& work) {
       const BatchIndex batch = work.sequence.batch;
       const int64_t origin = values.origins[batch.outer * params.problem.inner_batch + batch.inner];
-      const auto tile_of = [&](Range keys, uint32_t /*flags*/) {
+      const auto tile_of = [&](Range keys, uint32_t /*flags*/, int32_t /*slot*/) {
         const int64_t place = keys.empty() ? -1 : (origin + keys.begin) / Config::kKeyTile;
         const int64_t entry = clamped<int64_t>(1 + place, 0, values.entries - 1);
         return values.tiles + (entry * params.problem.kv_heads + work.kv_head) * ValueTile::kBytes;
@@ -320,7 +322,9 @@ struct KeyStream {
       load_queries(work, query_use.stage(), query_barrier);
       query_use.advance();
       if constexpr (kTiledBias) {
-        const auto first_key = [](Range keys, uint32_t flags) { return has_bias(flags) ? keys.begin : -1; };
+        const auto first_key = [](Range keys, uint32_t flags, int32_t) {
+          return has_bias(flags) ? keys.begin : -1;
+        };
         walk_keys(params, work, first_key, [&](int32_t prepared, int owner, uint32_t, int32_t) {
           const int32_t key = shuffle(prepared, owner);
           if (key < 0) return;

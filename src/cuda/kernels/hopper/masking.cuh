@@ -18,25 +18,41 @@ HEEDFUL_DEVICE void mask_absent_keys(float (&scores)[kCount], const Step& step) 
 template <class Config, bool kKeyRows, int kCount, bool kOneQuery = false>
 class Masking {
  public:
+  // For each step of a kernel with TileBits, as early as may be: nothing waits for the load before mask().
+  // The warp's rows begin `first_row` after the tile's first.
+  HEEDFUL_DEVICE void load_bits(const TileBits& bits, const Step& step, int first_row) {
+    if constexpr (kHasTileBits<Config>) {
+      if (has_bits(step.flags()))
+        tables_ = *bits.at<Bits, TileBits::fragments(tiling())>(step.slot(), first_row / kWarpRows, lane());
+    }
+  }
+
   // It needs no score, so it can overlap the product. `flags` are the step's, and `half` is the warp's.
   HEEDFUL_DEVICE void read_tables(uint32_t flags, int half, const Place<kKeyRows>& place) {
-    if (!needs_tables(flags, half)) return;
-    if (kHasTables<Config> && (flags & kPartial << half) != 0) {
-      tables_.template find_by_tables<Config>(place);
-    } else {
-      tables_ = {};
-    }
+    if (!needs_tables(flags, half) || has_bits(flags)) return;
+    Visibility<kCount> found;
+    if (kHasTables<Config> && (flags & kPartial << half) != 0) found.template find_by_tables<Config>(place);
+    tables_ = found.bits();
+  }
+
+  // Whether there is anything to do. One branch around it all keeps the usual step as short as a dense one.
+  HEEDFUL_DEVICE static bool hides_some(uint32_t flags, int half) {
+    return (flags & (kOnEdge | (kIsSparse<Config> ? (kIdle | kPartial) << half : 0))) != 0;
+  }
+
+  HEEDFUL_DEVICE static bool has_bits(uint32_t flags) {
+    return kHasTileBits<Config> && (flags & kHasBits) != 0;
   }
 
   HEEDFUL_DEVICE static bool needs_tables(uint32_t flags, int half) {
     return kIsSparse<Config> && (flags & (kIdle | kPartial) << half) != 0;
   }
 
-  // For a warp whose rows begin `first_row` after the tile's first.
   HEEDFUL_DEVICE void mask(float (&scores)[kCount], const Step& step, uint32_t flags, int half,
                            int first_row) const {
-    if (needs_tables(flags, half)) tables_.mask(scores);
-    if ((flags & kOnEdge) == 0) return;
+    if (!hides_some(flags, half)) return;
+    if (needs_tables(flags, half) || has_bits(flags)) tables_.mask(scores);
+    if ((flags & kOnEdge) == 0 || has_bits(flags)) return;
     const Diagonals seen = step.diagonals();
     const int begin = first_row + (kKeyRows ? -seen.highest : seen.lowest);
     const int end = first_row + (kKeyRows ? -seen.lowest : seen.highest) + 1;
@@ -51,6 +67,16 @@ class Masking {
   }
 
  private:
+  using Bits = VisibleBits<kCount>;
+
+  HEEDFUL_DEVICE static constexpr Tiling tiling() {
+    if constexpr (kKeyRows) {
+      return {Config::kQueryTile, Config::kKeyTile, true};
+    } else {
+      return Tiling::of<Config>(false);
+    }
+  }
+
   // An edge mostly cuts off few of a warp's columns, so they are visited from each side, 16 at a time, until
   // all rows see the rest.
   HEEDFUL_DEVICE static void mask_outside(float (&scores)[kCount], Range of_all, const Range (&of_row)[2]) {
@@ -72,7 +98,7 @@ class Masking {
     }
   }
 
-  Visibility<kCount> tables_;
+  Bits tables_;
 };
 
 }  // namespace heedful::cuda::hopper

@@ -4,6 +4,7 @@
 #include "cuda/kernels/decode/widen_params.h"
 #include "cuda/kernels/schedule/bins.h"
 #include "cuda/kernels/schedule/split_kv.h"
+#include "cuda/kernels/scores/diagonal_sums.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/kernels/sparse/tile_lists.h"
 #include "cuda/kernels/tensor_map.h"
@@ -49,8 +50,9 @@ constexpr int kMostRounds = 7;  // of the Reduction, that a sum takes
 
 // A tile that several work tiles add to.
 struct alignas(16) SumState {
-  uint32_t contributors;  // of a query tile: the key tiles that it shares a step with
-  uint32_t flags;         // of a query tile: for each of its steps
+  uint32_t contributors;   // of a query tile: the key tiles that it shares a step with
+  uint32_t flags;          // of a query tile: for each of its steps
+  int32_t first_key_tile;  // of a query tile whose list is only counted
   uint32_t arrived;
   uint32_t done[kMostRounds];
 };
@@ -131,6 +133,7 @@ struct BackwardParams {
   ListsOfSides lists;
   Schedule schedule;
   BackwardScratch scratch;
+  DiagonalSums diagonals;
   bool heads_outer = false;  // a work tile finishes one head before it starts the next
   bool unrounds_lone_values = false;
   float lse_factor = 0;  // log2(e), or 1 / scale where the offsets initialise the accumulators

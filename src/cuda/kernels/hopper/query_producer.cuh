@@ -13,13 +13,19 @@ struct StepPlace {
   int32_t head, first_query;
   int32_t entry;              // in the arrays of BackwardScratch
   uint32_t contributors;      // to its dQ
-  uint32_t key_tiles_before;  // among the candidates of its queries' walk
+  uint32_t key_tiles_before;  // among the candidates of its queries' walk, or kDrawnRank
 };
 
 // Ranks in a sum follow the tile indices, unless skipped tiles make them slower to count than to draw. All
 // sums must do the same: a work tile that waits for a later one may hold up one that this one waits for.
 template <class Config>
-constexpr bool kDrawsRanks = kIsSparse<Config> && !Config::kDeterministic;
+constexpr bool kMayDrawRanks = kIsSparse<Config> && !Config::kDeterministic;
+constexpr uint32_t kDrawnRank = ~0U;
+
+template <class Config>
+HEEDFUL_DEVICE bool draws_ranks(const BackwardParams& params) {
+  return kMayDrawRanks<Config> && (!kIsListed<Config> || *params.lists.irregular != 0);
+}
 
 template <class Config>
 struct QueryStream {
@@ -43,8 +49,15 @@ struct QueryStream {
 
   using StatisticsStages = Statistics<Config>[Config::kStages];
 
+  // A consumer warp would wait long for any of these.
+  struct ModifierInputs {
+    HeadValues<Config> of_head;
+    int32_t first_key = 0;
+  };
+
   struct Control {
-    Step steps[Config::kStages];  // these two travel with the queries
+    Step steps[Config::kStages];  // these three travel with the queries
+    ModifierInputs modifiers[Config::kModifiesLogits ? Config::kStages : 1];
     DropoutStream dropout[Config::kDropout ? Config::kStages : 1];
     WorkQueue<WorkTile> queue;
     Pipe<Config::kKeyStages> keys;
@@ -128,10 +141,15 @@ struct QueryStream {
           const DropoutStream dropout = dropout_stream(problem.dropout, work.sequence.batch, place.head);
           if (lane() == owner) control.dropout[stage] = dropout;
         }
+        if constexpr (Config::kModifiesLogits) {
+          const int32_t first_key = tiling().keys(work.sequence, work.tile).begin;
+          const HeadValues<Config> of_head(Place<true>{problem, work.sequence, place.head, 0, first_key});
+          if (lane() == owner) control.modifiers[stage] = {of_head, first_key};
+        }
         const uint32_t duties = rounds.draw(work, place, flags);
         if (lane() == owner) {
           Step step = prepared.step;
-          step.add_flags(flags | duties | prepared.flags);
+          step.add_flags(flags | duties);
           control.steps[stage] = step;
           mbarrier_arrive_expecting(barrier, works ? kStepBytes : 0);
         }
@@ -139,7 +157,7 @@ struct QueryStream {
         // The first queries' stage comes free before the keys' does.
         if (works && (flags & kFirstStep) != 0) load_keys(params, tiles, control, work, key_use);
         if constexpr (kTiledBias) {
-          if (works && loads_bias(shuffle(prepared.flags, owner)))
+          if (works && loads_bias(shuffle(prepared.step.flags(), owner)))
             load_bias(params, tiles, control, work, place, bias_use);
         }
         rounds.announce(work, place, flags);
@@ -162,7 +180,7 @@ struct QueryStream {
     Step step;
     Rows q, d_out;
     int32_t entry;
-    uint32_t flags, contributors, key_tiles_before;
+    uint32_t contributors, key_tiles_before;
   };
 
   // The steps of a work tile, numbered in their order. Its heads have the same walk.
@@ -202,14 +220,13 @@ struct QueryStream {
       const int32_t entry = tile_entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads,
                                        at.head, at.tile);
       const SumState& state = params.scratch.query_states[entry];
-      return {
-          Step(sequence, at.head, queries, tiling().keys(sequence, work.tile), kWholeKeys, false),
-          rows(params.problem.q),
-          rows(params.gradients.d_out),
-          entry,
-          state.flags | flags_of<Config>(meeting),
-          state.contributors,
-          kDrawsRanks<Config> ? 0U : walk_of_queries(params, sequence, at.head, at.tile).before(work.tile)};
+      Step step(sequence, at.head, queries, tiling().keys(sequence, work.tile), kWholeKeys, false);
+      step.set_slot(walk.slot_at(pair(n).candidate));
+      step.add_flags(state.flags | flags_of<Config>(meeting));
+      uint32_t before = draws_ranks<Config>(params) ? kDrawnRank : work.tile - state.first_key_tile;
+      if constexpr (!kMayDrawRanks<Config>)
+        before = walk_of_queries(params, sequence, at.head, at.tile).before(work.tile);
+      return {step, rows(params.problem.q), rows(params.gradients.d_out), entry, state.contributors, before};
     }
   };
 
@@ -218,7 +235,7 @@ struct QueryStream {
   static HEEDFUL_DEVICE Walk<Config, true> walk_of_keys(const BackwardParams& params, const WorkTile& work) {
     Walk<Config, true> walk(params.tiles, params.lists.of_keys, tiling(), work.sequence, work.head,
                             work.tile);
-    if (work.parts > 1 && kIsListed<Config> && params.schedule.tables.data != nullptr) {
+    if (work.parts > 1 && kIsListed<Config> && params.schedule.tables.used()) {
       walk.keep_even_part(work.part, work.parts);
     } else if (work.parts > 1) {
       const int32_t each = ceil_div<int32_t>(tiling().query_tiles(work.sequence), work.parts);

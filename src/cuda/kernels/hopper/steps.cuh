@@ -16,6 +16,7 @@ constexpr uint32_t kHugeLse = 32;
 // Of the tile's first half; the next bit says the same of the second.
 constexpr uint32_t kIdle = 64;           // no score is visible
 constexpr uint32_t kPartial = 1U << 16;  // some may be hidden by more than their position
+constexpr uint32_t kHasBits = 1U << 18;  // a slot of the TileBits says all that is hidden, by position too
 
 // One of four zeros that ptxas cannot see through: no flag has bits 12 to 15. Products that share an operand
 // add different ones to its address, or its descriptors would be kept in registers between them.
@@ -54,6 +55,13 @@ class alignas(16) Step {
 
   HEEDFUL_DEVICE uint32_t present() const { return diagonals_; }
   HEEDFUL_DEVICE void add_flags(uint32_t flags) { flags_ |= flags; }
+  // Of the TileBits, or -1. It replaces the diagonals.
+  HEEDFUL_DEVICE void set_slot(int32_t slot) {
+    if (slot < 0) return;
+    flags_ |= kHasBits;
+    diagonals_ = slot;
+  }
+  HEEDFUL_DEVICE uint32_t slot() const { return diagonals_; }
   HEEDFUL_DEVICE uint32_t flags() const { return flags_; }
   // The first key or query of the tile that the step brings.
   HEEDFUL_DEVICE int32_t first() const { return first_; }

@@ -30,6 +30,8 @@ class TransposedStep {
     control_.queries.wait(use);
     stage_ = use.stage();
     step_ = control_.steps[stage_];
+    if constexpr (Config::kModifiesLogits) inputs_ = control_.modifiers[stage_];
+    masking_.load_bits(params_.lists.bits, step_, first_row_);
   }
 
   // After a work tile's first begin().
@@ -61,13 +63,15 @@ class TransposedStep {
 
   HEEDFUL_DEVICE uint32_t flags() const { return step_.flags(); }
   HEEDFUL_DEVICE Place<true> place(const WorkTile& work) const {
-    return {params_.problem, work.sequence, step_.head(), step_.first(),
-            work.sequence.kv_start + work.tile * Config::kKeyTile + first_row_};
+    const int32_t first_key =
+        Config::kModifiesLogits ? inputs_.first_key : work.sequence.kv_start + work.tile * Config::kKeyTile;
+    return {params_.problem, work.sequence, step_.head(), step_.first(), first_key + first_row_};
   }
 
-  // Best called while the products run.
+  // For the few partial steps that have no TileBits.
   HEEDFUL_DEVICE void read_tables(const WorkTile& work) {
-    if (!masking_.needs_tables(flags(), half())) return;
+    if (masking_.has_bits(flags())) tables_query_ = -1;
+    if (masking_.has_bits(flags()) | !masking_.needs_tables(flags(), half())) return;
     // A work tile's heads come one after the other, and share their tables.
     if (step_.first() != tables_query_) masking_.read_tables(flags(), half(), place(work));
     tables_query_ = step_.first();
@@ -76,7 +80,11 @@ class TransposedStep {
   // From k.q to scores that only need exponentiate().
   HEEDFUL_DEVICE void take_scores(float (&scores)[kCount], const WorkTile& work,
                                   const typename Stream::Tiles& tiles, Cursor<1>& bias_use) {
-    modify(scores, derivatives_, place(work), params_.constants);
+    if constexpr (kHasOnlyAlibi<Config>) {
+      alibi_ = inputs_.of_head.alibi(place(work), params_.constants);
+    } else {
+      modify(scores, derivatives_, place(work), inputs_.of_head, params_.constants);
+    }
     if constexpr (Stream::kTiledBias) {
       if (Stream::loads_bias(flags())) {
         control_.bias.wait(bias_use);
@@ -90,6 +98,8 @@ class TransposedStep {
     masking_.mask(scores, step_, flags(), half(), first_row_);
     factor_ = params_.constants.unit * kLog2E;
     if ((flags() & kHugeLse) != 0) {
+      if constexpr (kHasOnlyAlibi<Config>) alibi_.add(scores);
+      alibi_ = {};
       subtract_huge_lse(scores, params_.constants.unit, place(work), params_.results);
       factor_ = kLog2E;
     }
@@ -154,7 +164,8 @@ class TransposedStep {
  private:
   HEEDFUL_DEVICE int half() const { return first_row_ / 64; }
 
-  HEEDFUL_DEVICE float weight(const float (&scores)[kCount], int i) const {
+  HEEDFUL_DEVICE float weight(float (&scores)[kCount], int i) const {
+    if constexpr (kHasOnlyAlibi<Config>) alibi_.add(scores, i, i + 1);
     if constexpr (kInitializesScores) {
       return fast_exp2(scores[i] * factor_);
     } else {
@@ -209,6 +220,8 @@ class TransposedStep {
   int32_t tables_query_ = -1;  // the first of those whose mask and segments masking_ holds
   uint32_t stage_ = 0;
   Step step_{};
+  typename Stream::ModifierInputs inputs_;
+  Alibi<true> alibi_;
   float factor_ = 0;
   Masking<Config, true, kCount> masking_;
   Derivatives<Config, kCount> derivatives_;

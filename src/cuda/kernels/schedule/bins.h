@@ -24,6 +24,11 @@ struct Bin {
   Band bulk, tail;    // the tail's work tiles are ordered, or cut, so that all blocks finish together
 
   HEEDFUL_INLINE uint32_t work_tiles() const { return bulk.work_tiles + tail.work_tiles; }
+  HEEDFUL_INLINE void set_tiles(int32_t count) {
+    tiles = count;
+    bulk.work_tiles = bulk.units * count;
+    tail.work_tiles = tail.units * count;
+  }
 };
 
 constexpr int kBinCount = 32;
@@ -130,6 +135,7 @@ struct Piece {
   int32_t tile;  // negative in the unused end of a table
   int16_t part, parts;
   int32_t slot;
+  int32_t steps;  // for each head
 };
 
 // Each unit takes its work tiles from a table, in order. Units with the same lists share one.
@@ -140,6 +146,11 @@ struct PieceTables {
   int32_t heads_per_table = 1;
   int32_t per_sequence = 1;
   int32_t sequence_step = 0;  // per_sequence, or 0 if they all share
+  int32_t tail_cut = 0;       // into at least how many the tail's work tiles are cut again, if they are long
+  int32_t first_tail_slot = 0;  // from which each of those has its own
+  uint32_t* wanted = nullptr;   // if given and 0, the units take their tiles as if there were no tables
+
+  HEEDFUL_INLINE bool used() const { return data != nullptr && (wanted == nullptr || *wanted != 0); }
 };
 
 struct Schedule {

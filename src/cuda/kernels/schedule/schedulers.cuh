@@ -61,6 +61,10 @@ class BinScheduler {
       bin = schedule_.planned->bins[found];
       index -= ends[found] - bin.work_tiles();
     }
+    const PieceTables& tables = schedule_.tables;
+    const bool takes_pieces = kTakesPieces && (tiling_.by_keys ? tables.used() : tables.data != nullptr);
+    if (kTakesPieces && tiling_.by_keys && tables.data != nullptr && !takes_pieces)
+      bin.set_tiles(schedule_.key_tiles);
     if (index >= bin.work_tiles()) return true;
 
     const bool in_tail = index >= bin.bulk.work_tiles;
@@ -84,22 +88,38 @@ class BinScheduler {
     work.heads = band.heads_per_unit;
     work.kv_head = in_sequence / schedule_.group;
     schedule_.place(work, bin.first_sequence + head / schedule_.heads);
-    const PieceTables& tables = schedule_.tables;
-    if (kTakesPieces && tables.data != nullptr) {
-      const uint32_t sequence = head / schedule_.heads;
-      const uint32_t table = sequence * tables.sequence_step + work.head / tables.heads_per_table;
-      const Piece piece = tables.data[int64_t{table} * tables.pieces + rank];
-      work.tile = piece.tile;
-      work.part = piece.part;
-      work.parts = piece.parts;
-      work.partial = static_cast<int32_t>(tiling_.by_keys ? head / schedule_.group : head) * tables.slots +
-                     piece.slot + (tiling_.by_keys ? 0 : piece.part);
-      return piece.tile >= 0;
+    if (takes_pieces) {
+      if (!take_piece(work, head, rank, in_tail && tiling_.by_keys)) return false;
+    } else {
+      // Under a causal mask the first keys and the last queries have the most steps.
+      const int32_t tiles = tiling_.work_tiles(work.sequence);
+      work.tile = tiling_.by_keys ? rank : tiles - 1 - rank;
+      if (rank >= tiles) return false;
     }
-    // Under a causal mask the first keys and the last queries have the most steps.
-    const int32_t tiles = tiling_.work_tiles(work.sequence);
-    work.tile = tiling_.by_keys ? rank : tiles - 1 - rank;
-    return rank < tiles;
+    if (kTakesPieces && tiling_.by_keys && in_tail && tables.tail_cut > 0) {
+      work.partial = tables.first_tail_slot + work.tile +
+                     static_cast<int32_t>(head - band.first_head) / schedule_.group * schedule_.key_tiles;
+    }
+    return true;
+  }
+
+  // `head` counts over the sequences.
+  HEEDFUL_DEVICE bool take_piece(WorkTile& work, uint32_t head, int32_t rank, bool may_be_cut) const {
+    const PieceTables& tables = schedule_.tables;
+    const uint32_t table = head / schedule_.heads * tables.sequence_step + work.head / tables.heads_per_table;
+    const Piece piece = tables.data[int64_t{table} * tables.pieces + rank];
+    // The units of a cut tail cut a piece further, but the first of them takes all of a short one.
+    constexpr int32_t kFewestSteps = 12;
+    const int32_t parts =
+        may_be_cut && piece.parts == 1 ? clamped<int32_t>(piece.steps / kFewestSteps, 1, work.parts) : 1;
+    if (may_be_cut && piece.steps < kFewestSteps) work.heads = schedule_.bin.bulk.heads_per_unit;
+    if (piece.tile < 0 || (may_be_cut && (work.part >= parts || work.head % work.heads != 0))) return false;
+    work.tile = piece.tile;
+    work.part = static_cast<int16_t>(piece.part + work.part);
+    work.parts = static_cast<int16_t>(piece.parts * parts);
+    work.partial = static_cast<int32_t>(tiling_.by_keys ? head / schedule_.group : head) * tables.slots +
+                   piece.slot + (tiling_.by_keys ? 0 : piece.part);
+    return true;
   }
 
   const Schedule& schedule_;

@@ -52,6 +52,40 @@ HEEDFUL_DEVICE Indices<int32_t> indices_of(const Where& place, int i) {
   return {batch, head, row, column, static_cast<float>(row), place.real_column(i)};
 }
 
+// Calls use(i, its Values, those of i + 1) for each even element i, where Values::find() depends on the
+// positions only through their difference. With kShares each lane finds them for one diagonal in 32.
+template <class Values, int kCount, bool kShares, class Where, class Use>
+HEEDFUL_DEVICE void for_each_pair(const Where& place, Use use) {
+  const Captured* const captured = place.problem.captured;
+  if constexpr (kShares && !Where::kPacksHeads) {
+    // 8 rows by 8 columns lie on 15 diagonals, which the next 8 rows meet 8 columns later. So 32 diagonals
+    // serve three such runs of columns.
+    constexpr int kRuns = kCount / 4 + 1;
+    Values held[ceil_div(kRuns, 3)];
+    HEEDFUL_UNROLL
+    for (int n = 0; n < ceil_div(kRuns, 3); ++n) {
+      Indices<int32_t> at = indices_of(place, 0);
+      (Where::kKeyRows ? at.key : at.query) = place.first_row() + 15;
+      (Where::kKeyRows ? at.query : at.key) = place.first_column() + 24 * n + lane();
+      at.real_query = static_cast<float>(at.query);
+      at.real_key = static_cast<float>(at.key);
+      held[n] = Values::find(captured, at);
+    }
+    HEEDFUL_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      const int from = lane_column() - lane_row(0) + 7 + run % 3 * 8;
+      const Values first = held[run / 3].of_lane(from);
+      const Values second = held[run / 3].of_lane(from + 1);
+      if (run > 0) use(4 * (run - 1), first, second);
+      if (run < kRuns - 1) use(4 * run + 2, first, second);
+    }
+  } else {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; i += 2)
+      use(i, Values::find(captured, indices_of(place, i)), Values::find(captured, indices_of(place, i + 1)));
+  }
+}
+
 namespace math {
 
 template <DType kType>

@@ -34,33 +34,83 @@ class Derivatives {
   uint32_t words_[Config::kDerivatives ? (kPacked ? kCount / 2 : kCount) : 1];
 };
 
-// The modifiers that need logits, for one head. The cap is not among them, as it folds into the scale.
+// ALiBi for a thread's elements of one step.
+template <bool kKeyRows>
+struct Alibi {
+  float slope = 0;
+  float first_distance = 0;
+
+  template <int kCount>
+  HEEDFUL_DEVICE void add(float (&scores)[kCount], int begin = 0, int end = kCount) const {
+    HEEDFUL_UNROLL
+    for (int i = begin; i < end; ++i) {
+      const float distance = first_distance + Place<kKeyRows>::distance_from_first(i);
+      scores[i] = multiply_add(-slope, magnitude(distance), scores[i]);
+    }
+  }
+};
+
+// Whether ALiBi is all that modify() does. A kernel may then add it after the masks, between the
+// exponentials, where it costs little.
 template <class Config>
-class LogitModifiers {
+constexpr bool kHasOnlyAlibi = Config::kAlibi && !Config::kScaleFirst;
+
+template <class Config, bool = Config::kScoreMod>
+struct ScoreModOfHead {};
+template <class Config>
+struct ScoreModOfHead<Config, true> : Config::ScoreMod::OfHead {};
+
+// What the modifiers read for a sequence and the heads of a thread's rows. A load behind a product waits
+// long, so a kernel may get these beforehand.
+template <class Config, int kHeads = 1>
+class HeadValues {
  public:
-  HEEDFUL_DEVICE void load(const Modifiers& modifiers, BatchIndex batch, int64_t head) {
-    if constexpr (Config::kAlibi) alibi_ = *modifiers.alibi.at<float>(batch, head);
+  HeadValues() = default;
+  template <class Where>
+  HEEDFUL_DEVICE explicit HeadValues(const Where& place) {
+    const Problem& problem = place.problem;
+    if constexpr (Config::kAlibi) diagonal_ = place.sequence.diagonal;
+    if constexpr (Config::kScoreMod) q_length_ = place.sequence.q_length;
+    HEEDFUL_UNROLL
+    for (int half = 0; half < kHeads; ++half) {
+      if constexpr (Config::kAlibi)
+        slopes_[half] = *problem.modifiers.alibi.at<float>(place.sequence.batch, place.head_of(half));
+      if constexpr (Config::kScoreMod)
+        of_function_[half] = {Config::ScoreMod::OfHead::find(problem.captured, indices_of(place, 2 * half))};
+    }
   }
 
-  HEEDFUL_DEVICE float apply(float logit, float distance) const {
-    if constexpr (Config::kAlibi) logit = multiply_add(-alibi_, magnitude(distance), logit);
-    return logit;
+  HEEDFUL_DEVICE int32_t q_length() const { return q_length_; }
+  HEEDFUL_DEVICE const auto& of_function(int i) const { return of_function_[half_of(i) % kHeads]; }
+
+  template <bool kKeyRows>
+  HEEDFUL_DEVICE Alibi<kKeyRows> alibi(const Place<kKeyRows>& place, const ScoreConstants& constants) const {
+    return {slope(0, constants), place.first_distance(diagonal_)};
+  }
+
+  template <class Where, int kCount>
+  HEEDFUL_DEVICE void add_alibi(float (&scores)[kCount], const Where& place,
+                                const ScoreConstants& constants) const {
+    if constexpr (Where::kPacksHeads) {
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kCount; ++i)
+        scores[i] = multiply_add(-slope(half_of(i), constants), magnitude(place.distance(i)), scores[i]);
+    } else {
+      alibi(place, constants).add(scores);
+    }
   }
 
  private:
-  float alibi_ = 0;
-};
-
-template <class Config, class Where, int kCount>
-HEEDFUL_DEVICE void modify_logits(float (&scores)[kCount], const Where& place) {
-  LogitModifiers<Config> modifiers[2];
-  HEEDFUL_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    modifiers[half].load(place.problem.modifiers, place.sequence.batch, place.head_of(half));
+  // In the scores' unit.
+  HEEDFUL_DEVICE float slope(int half, const ScoreConstants& constants) const {
+    return Config::kScaleFirst ? slopes_[half] : slopes_[half] * fast_reciprocal(constants.unit);
   }
-  HEEDFUL_UNROLL
-  for (int i = 0; i < kCount; ++i) scores[i] = modifiers[half_of(i)].apply(scores[i], place.distance(i));
-}
+
+  int64_t diagonal_ = 0;
+  int32_t q_length_ = 0;
+  float slopes_[kHeads] = {};
+  ScoreModOfHead<Config> of_function_[kHeads] = {};
+};
 
 template <class Config, class Where, int kCount>
 HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Where& place) {
@@ -114,12 +164,16 @@ HEEDFUL_DEVICE void scale_and_cap(float (&scores)[kCount], Derivatives<Config, k
 }
 
 // The same with a score_mod between the scale and the cap.
-template <class Config, class Where, int kCount>
+template <class Config, class Where, int kCount, int kHeads>
 HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config, kCount>& derivatives,
-                                    const Where& place, const ScoreConstants& constants) {
-  const auto slope_after_applying = [&](int i) {
-    const ModifiedScore modified = Config::ScoreMod::modify(
-        place.problem.captured, rounded_product(scores[i], constants.scale), indices_of(place, i));
+                                    const Where& place, const HeadValues<Config, kHeads>& of_heads,
+                                    const ScoreConstants& constants) {
+  using ScoreMod = typename Config::ScoreMod;
+  using OfDiagonal = typename ScoreMod::OfDiagonal;
+  const auto slope_after_applying = [&](int i, OfDiagonal of_diagonal) {
+    const ModifiedScore modified =
+        ScoreMod::modify(place.problem.captured, rounded_product(scores[i], constants.scale),
+                         indices_of(place, i), of_heads.of_function(i), of_diagonal);
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(modified.value * constants.before);
       scores[i] = rounded_product(tanh, constants.after);
@@ -129,28 +183,36 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
       return modified.slope;
     }
   };
-  HEEDFUL_UNROLL
-  for (int i = 0; i < kCount; i += 2) {
-    const float first = slope_after_applying(i);
-    const float second = slope_after_applying(i + 1);
-    if constexpr (Config::kDerivatives) derivatives.set(i, first, second);
-  }
-  if constexpr (!Where::kPacksHeads) place.hide_overhanging_queries(scores);
+  for_each_pair<OfDiagonal, kCount, ScoreMod::kHasDiagonalValues>(
+      place, [&](int i, OfDiagonal of_first, OfDiagonal of_second) {
+        const float first = slope_after_applying(i, of_first);
+        const float second = slope_after_applying(i + 1, of_second);
+        if constexpr (Config::kDerivatives) derivatives.set(i, first, second);
+      });
+  if constexpr (!Where::kPacksHeads) place.hide_overhanging_queries(scores, of_heads.q_length());
 }
 
 // A tiled bias is the kernel's to add, after this.
-template <class Config, class Where, int kCount>
+template <class Config, class Where, int kCount, int kHeads>
 HEEDFUL_DEVICE void modify(float (&scores)[kCount], Derivatives<Config, kCount>& derivatives,
-                           const Where& place, const ScoreConstants& constants, bool biased = true) {
+                           const Where& place, const HeadValues<Config, kHeads>& of_heads,
+                           const ScoreConstants& constants, bool biased = true) {
   if constexpr (Config::kScoreMod) {
-    apply_score_mod(scores, derivatives, place, constants);
+    apply_score_mod(scores, derivatives, place, of_heads, constants);
   } else {
     scale_and_cap(scores, derivatives, constants);
   }
-  if constexpr (Config::kModifiesLogits) modify_logits<Config>(scores, place);
+  if constexpr (Config::kAlibi) of_heads.add_alibi(scores, place, constants);
   if constexpr (Config::kBias == kBiasByKey || Config::kBias == kBiasStrided) {
     if (biased) add_bias<Config>(scores, place);
   }
+}
+
+template <class Config, class Where, int kCount>
+HEEDFUL_DEVICE void modify(float (&scores)[kCount], Derivatives<Config, kCount>& derivatives,
+                           const Where& place, const ScoreConstants& constants, bool biased = true) {
+  modify(scores, derivatives, place, HeadValues<Config, (Where::kPacksHeads ? 2 : 1)>(place), constants,
+         biased);
 }
 
 template <class Config, class Where, int kCount>

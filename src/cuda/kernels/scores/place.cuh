@@ -40,16 +40,20 @@ struct Place {
   }
   // query + diagonal - key
   HEEDFUL_DEVICE float distance(int i) const {
-    constexpr int kSign = kKeyRows ? -1 : 1;
-    const int64_t corner = first_query + sequence.diagonal - first_key;
-    const auto first = static_cast<float>(corner + kSign * (lane_row(0) - lane_column()));
-    return first + static_cast<float>(kSign * (8 * half_of(i) - column_of(i)));
+    return first_distance(sequence.diagonal) + distance_from_first(i);
+  }
+  HEEDFUL_DEVICE float first_distance(int64_t diagonal) const {
+    const int64_t corner = first_query + diagonal - first_key;
+    return static_cast<float>(corner + (kKeyRows ? -1 : 1) * (lane_row(0) - lane_column()));
+  }
+  HEEDFUL_DEVICE static float distance_from_first(int i) {
+    return static_cast<float>((kKeyRows ? -1 : 1) * (8 * half_of(i) - column_of(i)));
   }
 
   // Hopper's kernels leave such queries visible, but a function may give anything for them.
   template <int kCount>
-  HEEDFUL_DEVICE void hide_overhanging_queries(float (&scores)[kCount]) const {
-    const int32_t left = uniform(sequence.q_length - first_query);
+  HEEDFUL_DEVICE void hide_overhanging_queries(float (&scores)[kCount], int32_t q_length) const {
+    const int32_t left = uniform(q_length - first_query);
     if (left >= (kKeyRows ? 2 * kCount : 16)) return;
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) {

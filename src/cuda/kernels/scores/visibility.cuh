@@ -20,7 +20,28 @@ HEEDFUL_DEVICE Diagonals diagonals_at(const Sequence& sequence, int32_t query, i
   return {from_corner(sequence.lowest), from_corner(sequence.highest)};
 }
 
-// One bit for each element of a fragment. Finding them needs no score, so it can overlap the product.
+// Of element i, among those of its row.
+HEEDFUL_DEVICE constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
+
+// One bit for each element of a fragment, in as few words as hold them.
+template <int kCount>
+struct alignas(kCount <= 32 ? 4 : 8) VisibleBits {
+  static constexpr int kRowBits = kCount <= 32 ? 16 : 32 * ceil_div(kCount, 64);
+  uint32_t words[kRowBits / 16] = {};
+
+  HEEDFUL_DEVICE void mask(float (&scores)[kCount], float as = -infinity()) const {
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      // In the order of the bits, since one instruction turns several neighbours into predicates.
+      const int half = n / (kCount / 2);
+      const int i = n % (kCount / 2) / 2 * 4 + 2 * half + n % 2;
+      const int bit = half * kRowBits + bit_of(i);
+      if ((words[bit / 32] & (1U << bit % 32)) == 0) scores[i] = as;
+    }
+  }
+};
+
+// Finds them, which needs no score, so it can overlap the product.
 template <int kCount>
 class Visibility {
  public:
@@ -41,17 +62,19 @@ class Visibility {
     by_tables<Config>(place);
   }
 
-  HEEDFUL_DEVICE void mask(float (&scores)[kCount], float as = -infinity()) const {
+  HEEDFUL_DEVICE VisibleBits<kCount> bits() const {
+    if constexpr (kCount <= 32) return {{(bits_[0][0] & 0xffff) | bits_[1][0] << 16}};
+    VisibleBits<kCount> all;
     HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if ((bits_[half_of(i)][bit_of(i) / 32] & (1U << bit_of(i) % 32)) == 0) scores[i] = as;
-    }
+    for (int word = 0; word < VisibleBits<kCount>::kRowBits / 16; ++word)
+      all.words[word] = bits_[word / kWords][word % kWords];
+    return all;
   }
+
+  HEEDFUL_DEVICE void mask(float (&scores)[kCount], float as = -infinity()) const { bits().mask(scores, as); }
 
  private:
   static constexpr int kWords = ceil_div(kCount, 64);
-
-  HEEDFUL_DEVICE static constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
 
   // The bits, in one word, of this thread's columns before `column`.
   HEEDFUL_DEVICE static uint32_t before(int column, int word) {

@@ -55,8 +55,11 @@ struct BalanceLists {
     };
     int64_t steps = 0;
     for (int32_t rank = own.begin; rank < own.end; ++rank) steps += steps_at(rank);
-    const int64_t longest = greater<int64_t>(
-        ceil_div<int64_t>(sum_over_block(steps, 0).all, tables.pieces - params.tiles), params.fewest_steps);
+    steps = sum_over_block(steps, 0).all;
+    const int64_t share = ceil_div<int64_t>(steps, tables.pieces - params.tiles);
+    // The schedule's tail evens out lists that are no longer than a triangle's, and keeps more in L2.
+    const int64_t ordinary = params.by_keys ? lesser(9 * steps / (4 * params.tiles), 3 * share) : 0;
+    const int64_t longest = greater<int64_t>(greater(share, ordinary), params.fewest_steps);
 
     // The pieces of a key tile share one slot for their sums; those of a query tile take one each.
     const auto for_each_tile = [&](int64_t slot, int64_t slots, auto visit) {
@@ -75,13 +78,17 @@ struct BalanceLists {
     for_each_tile(first_slot, tables.slots, [&](int32_t, int32_t parts, int32_t) { count += parts; });
     const Sums pieces = sum_over_block(count, 2);
 
+    if (tables.wanted != nullptr && thread_index() == 0 && pieces.all > params.tiles) *tables.wanted = 1;
+
     Piece* table = tables.data + int64_t{block_index()} * tables.pieces;
     Piece* next = table + pieces.before;
     for_each_tile(first_slot, tables.slots, [&](int32_t tile, int32_t parts, int32_t slot) {
+      const int32_t of_piece = steps_at(tile_at(tile)) / parts;
       for (int32_t part = 0; part < parts; ++part)
-        *next++ = {tile, static_cast<int16_t>(part), static_cast<int16_t>(parts), slot};
+        *next++ = {tile, static_cast<int16_t>(part), static_cast<int16_t>(parts), slot, of_piece};
     });
-    for (int64_t n = pieces.all + thread_index(); n < tables.pieces; n += kThreads) table[n] = {-1, 0, 1, 0};
+    for (int64_t n = pieces.all + thread_index(); n < tables.pieces; n += kThreads)
+      table[n] = {-1, 0, 1, 0, 0};
   }
 };
 

@@ -95,17 +95,22 @@ struct ListTiles : ListKernel<Config> {
           side.lists.index(s.batch, kOfKeys ? s.kv_first_row : s.q_first_row, plane_.head, tile_);
       const Range candidates = tiles_with(kOfKeys ? params_.map.template queries_seeing<Config>(s, own_)
                                                   : params_.map.template keys_seen_by<Config>(s, own_));
-      list_ = {index * side.capacity, 0};
+      list_ = {index * side.capacity, 0, static_cast<int32_t>(index * slots())};
       if constexpr (Config::kLists) {
         if (!kOfKeys || reserve(side)) take_named(candidates);
       } else {
         for (int32_t first = candidates.begin; first < candidates.end; first += 32)
           append(first + lane(), first + lane() < candidates.end, 0);
       }
+      if (!kOfKeys && side.capacity == 0) list_.first = span_.size() == list_.count ? span_.begin : -1;
       if (lane() == 0) side.lists.lists[index] = list_;
     }
 
    private:
+    HEEDFUL_DEVICE int32_t slots() const {
+      return kOfKeys == Config::kByKeys ? params_.bits.slots_per_list : 0;
+    }
+
     HEEDFUL_DEVICE Range tiles_with(Range others) const {
       return kOfKeys ? tiling().query_tiles_with(others) : tiling().key_tiles_with(plane_.sequence, others);
     }
@@ -188,9 +193,20 @@ struct ListTiles : ListKernel<Config> {
                                          (area != half.queries.size() * half.keys.size() ? kSomeHidden : 0);
                                 });
       }
+      const uint32_t earlier = (1U << lane()) - 1;
+      const uint32_t partial = ballot(meeting.is_partial());
+      const int32_t slot = partial_ + count_bits(partial & earlier);
+      if (meeting.is_partial() && slot < slots()) meeting.set_slot(slot);
+      partial_ += count_bits(partial);
+
       const uint32_t kept = ballot(meeting.visible());
-      Meeting* next = params_.sides[kOfKeys ? 1 : 0].lists.meetings + list_.first + list_.count;
-      if (meeting.visible()) next[count_bits(kept & ((1U << lane()) - 1))] = meeting;
+      const ListParams::OfSide& side = params_.sides[kOfKeys ? 1 : 0];
+      if (meeting.visible() && side.capacity > 0)
+        side.lists.meetings[list_.first + list_.count + count_bits(kept & earlier)] = meeting;
+      if (!kOfKeys && Config::kByKeys && kept != 0) {
+        if (list_.count == 0) span_.begin = shuffle(other, lowest_bit(kept));
+        span_.end = shuffle(other, highest_bit(kept)) + 1;
+      }
       list_.count += count_bits(kept);
     }
 
@@ -199,6 +215,8 @@ struct ListTiles : ListKernel<Config> {
     const int32_t tile_;
     const Range own_;
     TileList list_{};
+    Range span_;           // of its tiles
+    int32_t partial_ = 0;  // meetings so far
   };
 
   static HEEDFUL_DEVICE bool runs_backwards(const Side& side, BatchIndex batch) {
@@ -214,6 +232,7 @@ struct ListTiles : ListKernel<Config> {
       sync_warp();
     }
     Base::follow_previous_kernel();
+    if (Config::kByKeys && block_index() == 0 && thread_index() == 0) *params.irregular = 0;
     const int32_t of_queries = params.sides[0].warps;
     const int32_t of_keys = params.sides[1].warps;
     const CellCounts counts{1, 1, params.sequences * params.slices, 1, of_queries + of_keys};

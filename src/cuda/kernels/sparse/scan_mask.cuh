@@ -10,6 +10,26 @@ template <class Config>
 struct ScanMask : CellScan {
   using Params = MaskScanParams;
 
+  // By a warp, for a cell with all its keys in whole, aligned words. Its loads go out together.
+  static HEEDFUL_DEVICE uint32_t scan_words(const Problem& problem, BatchIndex batch, int64_t slice,
+                                            int32_t first_query, int32_t first_key) {
+    const uint8_t* const keys = problem.mask.at<uint8_t>(batch, slice) + first_key + 8 * lane_column();
+    uint32_t visible = 0;
+    uint32_t hidden = 0;
+    HEEDFUL_UNROLL
+    for (int n = 0; n < kCellSize; n += 8) {
+      const int32_t query = lesser(first_query + n + lane_row(0), problem.queries.longest - 1);
+      const Words4 bytes = *reinterpret_cast<const Words4*>(keys + query * problem.mask.row);
+      HEEDFUL_UNROLL
+      for (const uint32_t word : bytes.word) {
+        visible |= word;
+        hidden |= (word - 0x01010101U) & ~word;  // sets some byte's top bit if a byte is 0
+      }
+    }
+    return (any_lane(visible != 0) ? kSomeVisible : 0) |
+           (any_lane((hidden & 0x80808080U) != 0) ? kSomeHidden : 0);
+  }
+
   // By a warp.
   static HEEDFUL_DEVICE uint32_t scan_scores(const Problem& problem, BatchIndex batch, int64_t slice,
                                              int32_t first_query, int32_t first_key) {
@@ -44,14 +64,21 @@ struct ScanMask : CellScan {
     return found;
   }
 
+  static HEEDFUL_DEVICE uint32_t scan_cell(const Params& params, BatchIndex batch, int64_t slice,
+                                           int32_t query, int32_t key) {
+    const int64_t corner = key - query;
+    if (corner + kCellSize <= params.seen.begin || corner - kCellSize + 1 >= params.seen.end) return 0;
+    if constexpr (Config::kLanes == 1) return scan_blocks(params.problem, batch, slice, query, key);
+    if (params.has_words && params.problem.keys.longest - key >= kCellSize)
+      return scan_words(params.problem, batch, slice, query, key);
+    return scan_scores(params.problem, batch, slice, query, key);
+  }
+
   static HEEDFUL_DEVICE void run(const Params& params) {
     follow_previous_kernel();
     for_each_cell<Config::kLanes>(
         params.counts, [&](BatchIndex batch, int64_t slice, int32_t row, int32_t column) {
-          const int32_t query = row * kCellSize;
-          const int32_t key = column * kCellSize;
-          const uint32_t found = Config::kLanes == 1 ? scan_blocks(params.problem, batch, slice, query, key)
-                                                     : scan_scores(params.problem, batch, slice, query, key);
+          const uint32_t found = scan_cell(params, batch, slice, row * kCellSize, column * kCellSize);
           if (lane() % Config::kLanes == 0)
             *params.cells.at<uint8_t>(batch, slice, row, column) = static_cast<uint8_t>(found);
         });

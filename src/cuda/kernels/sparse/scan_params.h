@@ -18,6 +18,8 @@ struct MaskScanParams {
   Problem problem;
   View cells;
   CellCounts counts;
+  Range seen;      // the values of key - query that the positions leave visible
+  bool has_words;  // a byte for each score, in rows that are aligned to 16
 };
 
 struct BiasScanParams {

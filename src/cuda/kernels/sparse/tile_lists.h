@@ -17,6 +17,15 @@ class Meeting {
   HEEDFUL_INLINE int32_t tile() const { return static_cast<int32_t>(bits_ >> 6); }
   HEEDFUL_INLINE uint32_t half(int which) const { return bits_ >> 3 * which & 7; }
   HEEDFUL_INLINE bool visible() const { return (bits_ & 63) != 0; }
+  HEEDFUL_INLINE bool is_partial() const { return ((half(0) | half(1)) & kSomeHidden) != 0; }
+
+  // In lists with TileBits, the tile's top bits name one of the list's slots instead; -1 is none.
+  static constexpr int kSlotShift = 22;
+  static constexpr int32_t kMostSlots = (1 << (32 - kSlotShift)) - 1;
+  static constexpr int32_t kMostTilesWithSlots = 1 << (kSlotShift - 6);
+  HEEDFUL_INLINE void set_slot(int32_t slot) { bits_ |= static_cast<uint32_t>(slot + 1) << kSlotShift; }
+  HEEDFUL_INLINE int32_t slot() const { return static_cast<int32_t>(bits_ >> kSlotShift) - 1; }
+  HEEDFUL_INLINE Meeting without_slot() const { return {0, bits_ & ((1U << kSlotShift) - 1), 0}; }
 
   // Both sides find the same, which the sums of the backward pass rely on. listed(half) is the coverage by
   // the caller's lists.
@@ -42,8 +51,38 @@ class Meeting {
 };
 
 struct alignas(16) TileList {
-  int64_t first;  // among the meetings
+  // Among the meetings. Of a list that is only counted: its first tile if it skips none after that, else -1.
+  int64_t first;
   int32_t count;
+  int32_t first_slot = 0;  // among those of the TileBits
+};
+
+// Which scores of partial meetings are visible, found once for all heads and sequences that share a list,
+// and laid out as the consumer warps want them. Each list of a work tile has the same number of slots, which
+// keeps the memory linear. For the partial meetings that find none, the consumers read the tables themselves.
+struct TileBits {
+  void* data = nullptr;
+  int32_t slots_per_list = 0;
+  bool possible = false;  // the kernels are compiled for them, whether or not this call has slots
+
+  // Of 16 rows, in a slot. Packed heads share theirs.
+  HEEDFUL_INLINE static constexpr int fragments(const Tiling& tiling) {
+    if (tiling.by_keys) return tiling.key_tile / kWarpRows;
+    const int warps = tiling.warps();
+    const int alike = tiling.warps_per_query();
+    return warps % alike == 0 ? warps / alike : ceil_div(warps - 1, alike) + 1;
+  }
+  HEEDFUL_INLINE static constexpr int columns(const Tiling& tiling) {
+    return tiling.by_keys ? tiling.query_tile : tiling.key_tile;
+  }
+  HEEDFUL_INLINE static constexpr int thread_bytes(const Tiling& tiling) {
+    return columns(tiling) <= 64 ? 4 : 8 * ceil_div(columns(tiling), 128);
+  }
+
+  template <class Bits, int kFragments>
+  HEEDFUL_INLINE Bits* at(uint32_t slot, int fragment, int lane) const {
+    return static_cast<Bits*>(data) + uint64_t{slot} * (32 * kFragments) + (32 * fragment + lane);
+  }
 };
 
 // Where each tile's list lies. Sequences and heads that must have the same lists share them.
@@ -75,6 +114,10 @@ struct ListsOfSides {
   bool exist = false;
   TileLists of_queries;
   TileLists of_keys;  // only if the work tiles are key tiles
+  TileBits bits;
+  // With of_keys. It stays 0 if the lists are like a window's: no query tile's has a gap, and none is cut
+  // into pieces. The backward pass then orders its sums as a dense one does, which spares it waiting.
+  uint32_t* irregular = nullptr;
 };
 
 // Each key tile has this many chains, so that a warp's lanes can follow them side by side.
@@ -85,7 +128,7 @@ constexpr int kListWindow = 1024;
 struct ListParams {
   struct OfSide {
     TileLists lists;
-    int64_t capacity = 0;  // of each list; of all together if they come from chains
+    int64_t capacity = 0;  // of each list; of all together if they come from chains; 0 only counts
     int32_t warps = 0;     // for each sequence and slice
   };
 
@@ -94,6 +137,9 @@ struct ListParams {
   OfSide sides[2];        // the lists of query tiles, and of key tiles
   int64_t sequences = 1;  // that have lists of their own
   int64_t slices = 1;
+  uint32_t* irregular = nullptr;  // is cleared
+  TileBits bits;
+  int32_t bit_parts = 1;  // into which each list's slots are dealt, to be filled side by side
 
   // To turn kv_indices around: each entry joins a chain of each key tile that its block overlaps.
   uint32_t* chain_heads = nullptr;  // 1 + the latest link, or 0

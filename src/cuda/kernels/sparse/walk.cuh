@@ -12,6 +12,8 @@ template <class Config>
 constexpr bool kIsListed = Config::kTileLists;
 template <class Config>
 constexpr bool kIsSparse = kHasTables<Config> || Config::kScansBias;
+template <class Config>
+constexpr bool kHasTileBits = requires { requires Config::kTileBits; };
 // Whether some candidates of a walk may turn out to be empty.
 template <class Config>
 constexpr bool kFilters = kIsSparse<Config> && !kIsListed<Config>;
@@ -33,6 +35,7 @@ class Walk {
       const TileList list = lists.at(s.batch, kOfKeys ? s.kv_first_row : s.q_first_row, head, tile);
       meetings_ = lists.meetings + list.first;
       span_ = {0, list.count};
+      first_slot_ = list.first_slot;
     } else if constexpr (kOfKeys) {
       span_ = tiling.query_tiles_with(map.queries_seeing<Config>(s, tiling.keys(s, tile)));
     } else {
@@ -49,7 +52,7 @@ class Walk {
     HEEDFUL_NO_UNROLL
     while (!left.empty()) {
       const int32_t middle = left.begin + left.size() / 2;
-      left = meetings_[middle].tile() < tile ? Range{middle + 1, left.end} : Range{left.begin, middle};
+      left = listed(middle).tile() < tile ? Range{middle + 1, left.end} : Range{left.begin, middle};
     }
     return left.begin - span_.begin;
   }
@@ -66,7 +69,7 @@ class Walk {
   template <bool kLooks = false>
   HEEDFUL_DEVICE Meeting at(int32_t n, const TileMap& map, const Tiling& tiling, const Sequence& s,
                             int32_t head, int32_t tile) const {
-    if constexpr (kIsListed<Config>) return meetings_[span_.begin + n];
+    if constexpr (kIsListed<Config>) return listed(span_.begin + n);
     const int32_t other = span_.begin + n;
     if constexpr (!kLooks && !kIsSparse<Config>) return {other, kSomeVisible, kSomeVisible};
     return Meeting::of<Config>(map, tiling, s, head, tiling.queries(s, kOfKeys ? other : tile),
@@ -74,8 +77,20 @@ class Walk {
                                [](int, TileHalf) { return kSomeVisible; });
   }
 
+  // Of candidate n among the TileBits, or -1.
+  HEEDFUL_DEVICE int32_t slot_at(int32_t n) const {
+    if (!kHasTileBits<Config> || span_.empty()) return -1;
+    const int32_t slot = meetings_[span_.begin + n].slot();
+    return slot < 0 ? -1 : first_slot_ + slot;
+  }
+
  private:
+  HEEDFUL_DEVICE Meeting listed(int32_t n) const {
+    return kHasTileBits<Config> ? meetings_[n].without_slot() : meetings_[n];
+  }
+
   const Meeting* meetings_ = nullptr;
+  int32_t first_slot_ = 0;
   Range span_;
 };
 

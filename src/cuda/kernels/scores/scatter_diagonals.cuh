@@ -1,0 +1,48 @@
+// From the DiagonalSums to the gradients of captured tensors, a warp for each 32 diagonals.
+#pragma once
+
+#include "cuda/kernels/scores/functions.cuh"
+#include "cuda/kernels/sparse/cell_scan.cuh"
+#include "cuda/kernels/sparse/function_params.h"
+
+namespace heedful::cuda {
+
+template <class Config>
+struct ScatterDiagonals : CellScan {
+  using Params = ScatterDiagonalsParams;
+  using ScoreMod = typename Config::ScoreMod;
+
+  template <int kPartial = 0>
+  static HEEDFUL_DEVICE void add_shares(const Params& params, const Indices<int32_t>& at, float sum) {
+    if constexpr (kPartial < ScoreMod::kPartials) {
+      if (float* const gradient = params.gradients[ScoreMod::tensor_of(kPartial)]) {
+        const auto [element, factor] = ScoreMod::template share<kPartial>(params.captured, 0, at);
+        // The factor of a hidden diagonal may be anything.
+        float term = sum == 0 ? 0 : sum * factor;
+        // A clamp or a bucket gives many diagonals one element.
+        if (!any_lane(element != uniform(element))) {
+          HEEDFUL_UNROLL
+          for (int mask = 1; mask < 32; mask *= 2) term += shuffle_xor(term, mask);
+          if (lane() != 0) term = 0;
+        }
+        if (term != 0) atomic_add(gradient + element, term);
+      }
+      add_shares<kPartial + 1>(params, at, sum);
+    }
+  }
+
+  static HEEDFUL_DEVICE void run(const Params& params) {
+    wait_for_previous_kernel();
+    for_each_cell<32>(params.counts, [&](BatchIndex batch, int64_t head, int32_t run, int32_t) {
+      const int32_t diagonal = params.diagonals.begin + 32 * run + lane();
+      const int32_t query = greater(diagonal, 0);
+      const int32_t key = query - diagonal;
+      add_shares(params,
+                 {static_cast<int32_t>(batch.inner), static_cast<int32_t>(head), query, key,
+                  static_cast<float>(query), static_cast<float>(key)},
+                 diagonal < params.diagonals.end ? *params.sums.at(batch, head, diagonal) : 0);
+    });
+  }
+};
+
+}  // namespace heedful::cuda
