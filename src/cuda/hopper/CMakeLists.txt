@@ -1,3 +1,3 @@
 add_sources_together(hopper
   backend.cpp backward.cpp backward_tuning.cpp bias_gradient.cpp forward.cpp forward_tuning.cpp operands.cpp
-  planner.cpp split_planner.cpp token_backward.cpp wide_backward.cpp)
+  planner.cpp query_lists.cpp split_planner.cpp token_backward.cpp wide_backward.cpp)

@@ -4,6 +4,7 @@
 #include "cuda/decode/fp8.h"
 #include "cuda/hopper/forward_tuning.h"
 #include "cuda/hopper/passes.h"
+#include "cuda/hopper/query_lists.h"
 #include "cuda/kernels/hopper/params.h"
 #include "cuda/portable/passes.h"
 #include "cuda/support/functions.h"
@@ -25,8 +26,9 @@ std::optional<std::string> decline_lists(const Problem& problem) {
   if (!problem.kv_indices.given()) return std::nullopt;
   const int32_t rows = problem.index_rows;
   if (rows < kCellSize || problem.index_keys < kCellSize)
-    return concat("it serves kv_indices in blocks of at least ", kCellSize, " by ", kCellSize,
-                  ", or of single tokens for wide heads in groups of 64");
+    return concat(
+        "it serves kv_indices in blocks of at least ", kCellSize, " by ", kCellSize,
+        ", of fewer queries by a multiple of 64, or of single tokens for wide heads in groups of 64");
   // A tile must not reach into a page that no list names.
   if (problem.page_table.given() && (problem.index_keys % kCellSize != 0 || problem.kv_starts.given() ||
                                      (rows % 128 != 0 && rows < problem.queries.longest))) {
@@ -83,11 +85,16 @@ class Hopper final : public Backend {
         return concat("above head size 256, its backward pass does not serve ", *lacking);
     }
     if (serves_token_lists(problem, request.results.out)) return std::nullopt;
+    if (query_lists::has_them(problem)) return query_lists::decline(request);
     return decline_lists(problem);
   }
 
   void forward(const Problem& given, const Results& results, Call& call) const override {
     Launcher launcher(call);
+    if (query_lists::has_them(given)) {
+      query_lists::forward(launcher, given, results);
+      return;
+    }
     const Problem problem = with_function_tables(launcher, given);
     const MaxLogitsInWorkspace max_logits(launcher, problem, results);
     forward_or_widen(
@@ -105,6 +112,10 @@ class Hopper final : public Backend {
         widest(problem) <= 256 && portable::only_lone_positions_round(problem, results, given_gradients);
     const Gradients gradients =
         unrounds ? given_gradients : portable::with_exact_deltas(launcher, problem, results, given_gradients);
+    if (query_lists::has_them(problem)) {
+      query_lists::backward(launcher, problem, results, gradients);
+      return;
+    }
     hopper::backward(launcher, problem, results, gradients, unrounds);
     if (!sums_diagonals(problem, gradients))
       portable::captured_gradients(launcher, problem, results, gradients);
