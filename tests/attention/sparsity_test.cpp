@@ -98,6 +98,32 @@ TEST_F(Sparsity, ListsNameBlocksOrTokens) {
   }
 }
 
+// Hopper sorts such lists by key tile. These cases take several chunks, and blocks share a tile's queries.
+TEST_F(Sparsity, EachQueryMayListItsOwnBlocks) {
+  if (backend() != "hopper") GTEST_SKIP() << "this back end treats them as any other lists";
+  for (const char* words :
+       {"H=16 Hk=1 T=200 S=530 D=128 causal=1 d_lse=1", "H=16 Hk=1 T=60 S=300 D=128 gain=100",
+        "B=2 H=8 Hk=2 T=300 S=330 index_keys=64 left=200 right=20 kv_starts=5,70 q_lengths=300,33 "
+        "dtype=fp16 deterministic=1 repeats=1",
+        "B=3 H=12 Hk=2 T=150 S=400 D=136 Dv=72 index_keys=256 q_packed=150,1,70 kv_packed=400,100,0 margin=3 "
+        "sinks=B,H deterministic=1 repeats=1",
+        "B=2 H=2 Hk=1 T=70 S=500 indices=B,H index_rows=3 page=16 kv_lengths=500,300 causal=1 left=150 "
+        "unseen=nan max_logits=1"}) {
+    const Arrays results = expect_right(text("indices=B,Hk index_keys=128 K=3 ", words));
+    EXPECT_FALSE(results.empty()) << "declined: " << words;
+  }
+}
+
+// Naming every key as often changes no weight.
+TEST_F(Sparsity, ARepeatedEntryStaysInBoundsOnAGpu) {
+  if (!serves(Feature::kLists) || !on_gpu()) GTEST_SKIP() << "this back end refuses it";
+  Inputs inputs = inputs_of("H=16 Hk=1 T=100 S=300 D=128 indices=B,Hk index_keys=128 K=4");
+  inputs.arrays["kv_indices"].fill([](const Index&) { return 2; });
+  inputs.arrays["v"].fill([](const Index& at) { return at[kRow] >= 256 ? 1 : 0; });
+  const Arrays results = run_only(inputs);
+  for (int64_t row = 0; row < 100; ++row) EXPECT_NEAR((results.at("out")[{0, 0, 0, row}]), 1, 0.01);
+}
+
 TEST_F(Sparsity, ListsOfTokensReachAWideLatent) {
   if (!serves(Feature::kLists)) GTEST_SKIP() << "this back end takes no kv_indices";
   for (const char* words : {"T=12 deterministic=1 repeats=1", "T=1 page=64 omit=lse_residual"}) {
