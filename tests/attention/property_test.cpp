@@ -37,6 +37,9 @@ class Draw {
       test_.latent = random_.chance(test_.value_size() < test_.head_dim ? 0.5 : 0.05) ? 1 : 0;
     if (with_functions) functions();
     if (test_.op != "merge" && lists("bf16,fp16", test_.dtype) && serves(Feature::kFp8)) eight_bits();
+    if (backend() == "hopper" && test_.op == "attention" && !wide && !with_functions &&
+        Random(seed, "query lists").chance(0.1))
+      query_lists();
   }
 
   const Case& test() const { return test_; }
@@ -135,6 +138,24 @@ class Draw {
     } else if (!test_.bias.empty()) {
       test_.bias = "1,H,1,S";
     }
+  }
+
+  // Hopper's kernels for lists of single queries, which leave most options to the portable back end.
+  void query_lists() {
+    test_.indices = text(random_.one_of({"B,", "B,", "1,"}), random_.one_of({"H", "Hk", "Hk", "Hk", "1"}));
+    test_.index_rows = random_.one_of({1, 1, 1, 3, 16});
+    test_.index_keys = random_.one_of({64, 64, 128, 128, 192, 512});
+    test_.index_count = random_.between(1, 2 + test_.key_count() / *test_.index_keys);
+    test_.max_logits = random_.chance(0.2) ? 1 : 0;
+    test_.value_dim = std::min<int64_t>(test_.value_size(), 128);
+    test_.head_dim = std::min<int64_t>(test_.head_dim, 192);
+    test_.mask = test_.bias = test_.additive = test_.alibi = test_.cache = test_.scales = "";
+    test_.seeds = test_.origin = test_.origins = test_.steps = "";
+    test_.block_rows = test_.block_keys = std::nullopt;
+    test_.scale = test_.softcap = std::nullopt;
+    test_.segments = test_.invariant = test_.fp8_q = 0;
+    test_.dropout = 0;
+    if (test_.page != 0) test_.kv_starts.clear();
   }
 
   void storage() {

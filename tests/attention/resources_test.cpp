@@ -157,9 +157,14 @@ const std::map<std::string, std::function<void(Sketch&)>>& sketches() {
       {"lists",
        [](Sketch& s) {
          if (!serves(Feature::kLists)) return;
-         const int64_t rows = backend() == "hopper" ? 64 : 1;  // the finest that it serves
-         s.options.kv_indices = Sketch::tensor(HEEDFUL_INT32, {kBatch, kHeads / 2, s.length / rows, 16});
-         s.options.index_block = {rows, 64};
+         s.options.kv_indices = Sketch::tensor(HEEDFUL_INT32, {kBatch, kHeads / 2, s.length / 64, 16});
+         s.options.index_block = {64, 64};
+       }},
+      {"a list for each query",
+       [](Sketch& s) {
+         if (!serves(Feature::kLists)) return;
+         s.options.kv_indices = Sketch::tensor(HEEDFUL_INT32, {kBatch, kHeads / 2, s.length, 16});
+         s.options.index_block = {1, 64};
        }},
       {"key mask",
        [](Sketch& s) { s.options.mask = Sketch::tensor(HEEDFUL_BOOL, {kBatch, 1, 1, s.length}); }},

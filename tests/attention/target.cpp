@@ -50,6 +50,22 @@ bool has_coarse_lists(const Case& test) {
   return test.indices.empty() || (test.index_rows >= 64 && test.index_keys >= 64 && test.page == 0);
 }
 
+// Lists of whole key tiles for a few queries each, unless the call may be decoding, or is empty.
+bool has_query_lists(const Case& test) {
+  const bool plain_scores = test.mask.empty() && test.bias.empty() && test.alibi.empty() &&
+                            test.score_mod.empty() && test.mask_mod.empty() && test.segments == 0 &&
+                            !test.softcap && !test.scale && test.dropout == 0 && test.invariant == 0 &&
+                            test.cache.empty();
+  const bool has_pairs = test.rows > 0 && test.key_count() > 0 && test.inner_size() > 0 &&
+                         test.index_count > 0 && !lists("random,mixed", test.q_packed) &&
+                         !lists("random", test.kv_packed);
+  const bool shares_tiles = test.has_backward() || (test.rows > 16 && test.q_packed.empty() &&
+                                                    32 * test.rows >= test.key_count() + test.page);
+  return test.index_rows < 64 && test.index_keys.value_or(1) % 64 == 0 && test.head_dim <= 192 &&
+         test.value_size() <= 128 && (test.page == 0 || test.kv_starts.empty()) && plain_scores &&
+         has_pairs && shares_tiles;
+}
+
 bool has_wide_backward(const Case& test) {
   return test.inner_size() > 0 && test.outer_size() > 0 && test.rows > 32 && test.key_count() > 0 &&
          test.q_packed.empty() && test.kv_packed.empty() && !test.max_q_len && test.score_mod.empty() &&
@@ -111,7 +127,7 @@ bool promised(const Case& test) {
   if (test.dtype == "fp64") return false;
   if (test.backend == "cudnn") return has_tensor_core_sizes(test) && is_plain(test);
   return test.backend != "hopper" || test.op != "attention" ||
-         (has_tensor_core_sizes(test) && has_coarse_lists(test)) || is_wide(test);
+         (has_tensor_core_sizes(test) && (has_coarse_lists(test) || has_query_lists(test))) || is_wide(test);
 }
 
 Arrays expect_right(const Inputs& inputs) {

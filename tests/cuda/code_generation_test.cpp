@@ -137,6 +137,25 @@ TEST_F(CodeGeneration, TheKernelsAroundCudnnAreCleanToo) {
   }
 }
 
+// Their backward pass has no register to spare.
+TEST_F(CodeGeneration, TheKernelsForListsOfSingleQueriesAreCleanToo) {
+  if (device_info(0).arch != 90) GTEST_SKIP() << "they are Hopper's";
+  for (const int key_tile : {64, 128}) {
+    KernelSpec spec("cuda/kernels/hopper/query_lists/backward.cuh", "hopper::query_lists::Backward");
+    spec.set("kType", DType::kBfloat16)
+        .set("kHeadDim", 128)
+        .set("kValueDim", 128)
+        .set("kKeyTile", key_tile)
+        .set("kBundleRows", 16)
+        .set("kPageRows", 0)
+        .set("kStages", key_tile == 64 ? 4 : 3)
+        .set("kKeyStages", 1)
+        .set("kDeterministic", false);
+    const Report report(Variant::find(spec, 90).build().binary.log);
+    EXPECT_TRUE(report.clean()) << describe(spec) << ": " << report.text();
+  }
+}
+
 size_t count_variants(const std::set<std::string_view>& names) {
   return std::ranges::count_if(
       Variant::all(), [&](const Variant* variant) { return names.contains(variant->spec().name()); });

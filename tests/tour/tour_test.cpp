@@ -27,11 +27,12 @@ INSTANTIATE_TEST_SUITE_P(
                     "deterministic=1 repeats=1 causal=1 Hk=1", "fp32=out,d_out,d_q,d_k,d_v d_lse=1",
                     "precise=1 causal=1", "invariant=1 causal=1"));
 
-INSTANTIATE_TEST_SUITE_P(Sparsity, Tour,
-                         testing::Values("mask=B,1,T,S", "mask=1,H,T,S block_rows=64 block_keys=64",
-                                         "segments=3", "bias=B,1,T,S additive=both omit=d_bias",
-                                         "indices=B,H index_rows=128 index_keys=128 K=2",
-                                         "indices=B,Hk index_keys=64 K=4 causal=1 H=8 Hk=2"));
+INSTANTIATE_TEST_SUITE_P(
+    Sparsity, Tour,
+    testing::Values("mask=B,1,T,S", "mask=1,H,T,S block_rows=64 block_keys=64", "segments=3",
+                    "bias=B,1,T,S additive=both omit=d_bias", "indices=B,H index_rows=128 index_keys=128 K=2",
+                    "indices=B,Hk index_keys=64 K=4 causal=1 H=8 Hk=2",
+                    "indices=B,Hk index_keys=128 K=2 H=16 Hk=1 deterministic=1 repeats=1"));
 
 INSTANTIATE_TEST_SUITE_P(
     Serving, Tour,
