@@ -22,6 +22,7 @@ class Draw {
     sizes();
     const bool wide = backend() == "hopper" && test_.op == "attention" && Random(seed, "wide").chance(0.12);
     if (wide) wide_sizes();
+    if (backend() == "hopper" && !wide && Random(seed, "short").chance(0.15)) short_sizes();
     storage();
     if (test_.op != "merge") {
       lengths();
@@ -103,6 +104,14 @@ class Draw {
         test_.heads = --*test_.kv_heads;
       }
     }
+  }
+
+  // Hopper's backward kernel for short sequences, with more of them than blocks.
+  void short_sizes() {
+    test_.keys = random_.between(1, random_.one_of({32, 64, 140}));
+    test_.rows = random_.chance(0.6) ? *test_.keys : random_.between(1, 100);
+    test_.batch = random_.between(1, std::max<int64_t>((on_emulator() ? 30 : 300) / test_.heads, 1));
+    test_.outer.reset();
   }
 
   // Hopper's kernels for head sizes above 256. Their large groups leave the reference time for few queries.

@@ -27,6 +27,10 @@ INSTANTIATE_TEST_SUITE_P(
                     "deterministic=1 repeats=1 causal=1 Hk=1", "fp32=out,d_out,d_q,d_k,d_v d_lse=1",
                     "precise=1 causal=1", "invariant=1 causal=1"));
 
+INSTANTIATE_TEST_SUITE_P(Short, Tour,
+                         testing::Values("B=150 T=90 S=90 D=256 causal=1 q_packed=random kv_packed=random "
+                                         "max_q_len=50 max_kv_len=50"));
+
 INSTANTIATE_TEST_SUITE_P(
     Sparsity, Tour,
     testing::Values("mask=B,1,T,S", "mask=1,H,T,S block_rows=64 block_keys=64", "segments=3",

@@ -5,6 +5,7 @@
 #include "cuda/hopper/forward_tuning.h"
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/query_lists.h"
+#include "cuda/hopper/short_tuning.h"
 #include "cuda/kernels/hopper/params.h"
 #include "cuda/portable/passes.h"
 #include "cuda/support/functions.h"
@@ -107,6 +108,8 @@ class Hopper final : public Backend {
                 Call& call) const override {
     Launcher launcher(call);
     const Problem problem = with_function_tables(launcher, given);
+    if (const auto tiles = choose_short_tiles(problem, given_gradients, launcher.device()))
+      return backward_of_short(launcher, problem, results, given_gradients, *tiles);
     // The prologue mends such rows, which spares a launch.
     const bool unrounds =
         widest(problem) <= 256 && portable::only_lone_positions_round(problem, results, given_gradients);

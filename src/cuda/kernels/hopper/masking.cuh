@@ -14,6 +14,28 @@ HEEDFUL_DEVICE void mask_absent_keys(float (&scores)[kCount], const Step& step) 
   for (int i = 0; i < kCount; ++i) scores[i] = (present >> column_of(i) & 1) != 0 ? scores[i] : -infinity();
 }
 
+// An edge mostly cuts off few of a warp's columns, so they are visited from each side, 16 at a time, until
+// all rows see the rest.
+template <int kCount>
+HEEDFUL_DEVICE void mask_outside(float (&scores)[kCount], Range of_all, const Range (&of_row)[2]) {
+  HEEDFUL_UNROLL
+  for (int first = kCount - 8; first >= 0; first -= 8) {
+    if (2 * first + 16 <= of_all.end) break;
+    HEEDFUL_UNROLL
+    for (int i = first; i < first + 8; ++i) {
+      if (column_of(i) >= of_row[half_of(i)].end - lane_column()) scores[i] = -infinity();
+    }
+  }
+  HEEDFUL_UNROLL
+  for (int first = 0; first < kCount; first += 8) {
+    if (2 * first >= of_all.begin) break;
+    HEEDFUL_UNROLL
+    for (int i = first; i < first + 8; ++i) {
+      if (column_of(i) < of_row[half_of(i)].begin - lane_column()) scores[i] = -infinity();
+    }
+  }
+}
+
 // With kOneQuery the rows are heads of the same query.
 template <class Config, bool kKeyRows, int kCount, bool kOneQuery = false>
 class Masking {
@@ -74,27 +96,6 @@ class Masking {
       return {Config::kQueryTile, Config::kKeyTile, true};
     } else {
       return Tiling::of<Config>(false);
-    }
-  }
-
-  // An edge mostly cuts off few of a warp's columns, so they are visited from each side, 16 at a time, until
-  // all rows see the rest.
-  HEEDFUL_DEVICE static void mask_outside(float (&scores)[kCount], Range of_all, const Range (&of_row)[2]) {
-    HEEDFUL_UNROLL
-    for (int first = kCount - 8; first >= 0; first -= 8) {
-      if (2 * first + 16 <= of_all.end) break;
-      HEEDFUL_UNROLL
-      for (int i = first; i < first + 8; ++i) {
-        if (column_of(i) >= of_row[half_of(i)].end - lane_column()) scores[i] = -infinity();
-      }
-    }
-    HEEDFUL_UNROLL
-    for (int first = 0; first < kCount; first += 8) {
-      if (2 * first >= of_all.begin) break;
-      HEEDFUL_UNROLL
-      for (int i = first; i < first + 8; ++i) {
-        if (column_of(i) < of_row[half_of(i)].begin - lane_column()) scores[i] = -infinity();
-      }
     }
   }
 
