@@ -132,7 +132,8 @@ TEST_F(Fp8Options, ManyQueriesInFp8) {
   expect_right(shared + "D=128 causal=1 page=16 kv_lengths=330,250 dtype=fp16");
   expect_right(shared + "D=128 causal=1 left=100 kv_starts=37,330 gain=300");
   expect_right(shared + "D=256 Dv=144 B=1 H=2 Hk=1 dropout=0.25 sinks=H");
-  expect_right(shared + "D=16 B=1 H=2 Hk=1 T=70 S=1700");
+  expect_right(shared + "D=192 Dv=128 B=1 H=2 Hk=1 T=70 S=1700 omit=lse,lse_residual");
+  expect_right(shared + "D=16 B=1 H=2 Hk=1 T=70 S=1700 omit=lse,lse_residual");
 }
 
 TEST_F(Fp8Options, Scores) {

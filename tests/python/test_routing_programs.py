@@ -407,7 +407,7 @@ def a_frozen_result_is_written_in_training(kind, device):
 @program(SOME, cases=[(kind, rank) for kind in ("vmap", "jvp") for rank in (2, 3)] + [("vmap", 4)])
 def a_transform_writes_before_backward(kind, rank, device):
     def layer(x):
-        q = x * 2
+        q = x / 2
         out = causal(q, x, x)
         if rank < 4:  # the math back end's
             q += 1
@@ -426,7 +426,7 @@ def a_result_is_detached_in_place(rank, device):
 
 @program(0)
 def an_empty_result_is_written(device):
-    q, k, v = inputs(device, (0, 4, 9, 16))
+    q, k, v = inputs("cpu", (0, 4, 9, 16))  # on a GPU, PyTorch's own refuses the write
     return trained(causal(q, k, v).mul_(2), q)
 
 

@@ -63,7 +63,8 @@ INSTANTIATE_TEST_SUITE_P(
                     "cache=e4m3 scales=Hk B=9 S=700 H=4 Hk=1 D=128 page=16 q_packed=mixed "
                     "kv_lengths=700,200,400 causal=1",
                     "cache=e4m3 scales=1 T=1 S=900 H=16 Hk=1 D=576 Dv=512 latent=1 page=64 kv_lengths=900,70",
-                    "cache=e4m3 scales=B,Hk fp8_q=1 D=128 causal=1"));
+                    "cache=e4m3 scales=B,Hk fp8_q=1 D=256 causal=1",
+                    "cache=e4m3 scales=Hk fp8_q=1 D=64 S=1700 omit=lse,lse_residual"));
 
 INSTANTIATE_TEST_SUITE_P(Companions, Tour,
                          testing::Values("op=scores causal=1 bias=1,H,T,S dropout=0.25", "op=merge parts=3"));

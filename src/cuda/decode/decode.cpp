@@ -41,6 +41,7 @@ void launch(Launcher& launcher, KernelSpec spec, const Plan& plan, const auto& p
       .set("kSlices", t.slices)
       .set("kRowWarps", t.row_warps)
       .set("kKeyWarps", t.key_warps)
+      .set("kLeastResident", t.least_resident)
       .set("kStep", t.step)
       .set("kStages", t.stages)
       .set("kLatent", t.latent)
@@ -60,7 +61,9 @@ void launch(Launcher& launcher, KernelSpec spec, const Plan& plan, const auto& p
 // The kernel reads fp8 rows wherever they lie.
 Problem readable(Launcher& launcher, Problem problem) {
   if (!is_fp8(problem.k.dtype)) return with_aligned_inputs(launcher, problem);
-  problem.q = aligned_input(launcher, problem.q, problem.dtype(), query_extents(problem, problem.head_dim));
+  const Extents extents = query_extents(problem, problem.head_dim);
+  if (!rows_are_aligned(problem.q, extents))
+    problem.q = aligned_input(launcher, problem.q, widened(problem.dtype()), extents);
   return problem;
 }
 

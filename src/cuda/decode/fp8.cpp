@@ -149,16 +149,17 @@ void forward_or_widen(Launcher& launcher, const Problem& given, const Results& r
     with_writable_out(launcher, wide, results, [&](const Results& to) { pass.run(launcher, wide, to); });
     return;
   }
-  const bool in_fp8 = pass.fp8_key_tile > 0;
-  Problem problem = in_fp8 ? given : with_widened_queries(launcher, given);
+  Problem problem = given;
   const int32_t most_direct = most_direct_queries(problem);
   // The two ways round differently, so batch invariance can have only one.
   if (pass.decodes || problem.batch_invariant || longest_queries(problem) <= most_direct ||
       problem.sequences() == 0 || problem.keys.rows == 0) {
-    decode(launcher, with_widened_queries(launcher, problem), results);
+    decode(launcher, problem, results);
     return;
   }
 
+  const bool in_fp8 = pass.fp8_key_tile > 0;
+  if (!in_fp8) problem = with_widened_queries(launcher, problem);
   const bool paged = problem.page_table.given();
   const int64_t pages = paged ? pages_worth_taking(problem, most_direct) : 0;
   const bool mixed = mixes_decodes_and_prefills(problem);
@@ -174,7 +175,7 @@ void forward_or_widen(Launcher& launcher, const Problem& given, const Results& r
   // To the pass above, the other sequences were padding.
   problem.queries.lengths = plan.direct_lengths;
   if (mixed) problem.queries.typical = 1;
-  decode_without_padding(launcher, with_widened_queries(launcher, problem), results);
+  decode_without_padding(launcher, problem, results);
 }
 
 Problem with_widened_inputs(Launcher& launcher, const Problem& problem) {

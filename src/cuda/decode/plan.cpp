@@ -62,6 +62,13 @@ Tiling forward_tiling(const Problem& problem, int64_t rows, int shared_bytes) {
   int stages = std::clamp(3 * kStageBytes / t.stage_bytes(), 3, kMostStages);
   // Stages that a window cannot fill would only keep other blocks off the multiprocessor.
   if (keys_in_window(problem) <= t.step) stages = 1;
+  // Such a block mostly waits for its setup. Narrow heads in half the step leave registers for a fourth.
+  if (stages == 1 && t.step == 128 && t.head_dim + t.value_dim <= 128 &&
+      portable::option_load(problem) == 0) {
+    t.step /= 2;
+    t.least_resident = 4;
+    stages = 2;
+  }
   fit_stages(t, stages, shared_bytes);
   return t;
 }

@@ -77,15 +77,11 @@ TransposedValues transpose_values(Launcher& launcher, const decoding::CopyPlan& 
 
 KernelSpec kernel_for(const ForwardParams& params, const ForwardChoices& choices) {
   if (choices.in_fp8) {
-    return key_stream_variant("cuda/kernels/hopper/forward_fp8.cuh", "hopper::Fp8Forward", params, choices)
-        .set("kPieceBuffers", choices.piece_buffers)
-        .set("kLongPingPong", choices.long_ping_pong)
-        .set("kIntegerMax", choices.integer_max);
+    return key_stream_variant("cuda/kernels/hopper/forward_fp8.cuh", "hopper::Fp8Forward", params, choices);
   }
   if (widest(params.problem) > 256) {
     return key_stream_variant("cuda/kernels/hopper/forward_wide.cuh", "hopper::WideForward", params, choices)
-        .set("kHeldColumns", choices.held_columns)
-        .set("kSpeculates", choices.speculates);
+        .set("kHeldColumns", choices.held_columns);
   }
   return key_stream_variant("cuda/kernels/hopper/forward.cuh", "hopper::Forward", params, choices)
       .set("kLongPingPong", choices.long_ping_pong)

@@ -32,9 +32,7 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("speculates", c.speculates);
   visit("early_weights", c.early_weights);
   visit("long_ping_pong", c.long_ping_pong);
-  visit("piece_buffers", c.piece_buffers);
   visit("held_columns", c.held_columns);
-  visit("integer_max", c.integer_max);
   visit("sums_by_product", c.sums_by_product);
   visit("lookahead", c.lookahead);
   visit("tail_waves", c.tail_waves);
@@ -187,6 +185,7 @@ void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles
                                    .key_tile = key_tile,
                                    .packed_heads = packed_heads,
                                    .in_fp8 = usual.in_fp8,
+                                   .sums_by_product = usual.sums_by_product,
                                    .bias_stages = usual.bias_stages};
         if (!is_possible(problem, tiles)) continue;
         // Unknown lengths waste half a tile of any size, and do not tell close sizes apart.
@@ -211,7 +210,7 @@ void rank_tilings_or_recall(const Problem& problem, int blocks, bool packs, KeyS
       problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.window_left,
       problem.window_right, problem.bottom_right, problem.diagonal, problem.ragged(), problem.batch_invariant,
       has_tables(problem), has_heavy_options(problem), bias_tile_bytes(problem, 1, 64), blocks, packs,
-      tiles.key_tile, tiles.in_fp8, tiles.bias_stages);
+      tiles.key_tile, tiles.in_fp8, tiles.sums_by_product, tiles.bias_stages);
   thread_local std::remove_const_t<decltype(question)> last_question;
   thread_local KeyStreamTiles last_answer;
   if (question != last_question) {
@@ -273,6 +272,8 @@ void choose_stages(const Problem& problem, ForwardChoices& c) {
     if (!c.fit(problem, problem.head_dim)) choice = before;
   };
   if (!c.fit(problem, problem.head_dim)) c.work_batch = 1;
+  // Few queries wait for memory, and seldom change their tile.
+  if (c.split_schedule && !c.in_fp8) grow(c.stages, greater(c.stages, 3));
   grow(c.query_stages, 2);
   grow(c.writes_tiles, widest(problem) <= 256);
   for (const int stages : {3, 4}) {
@@ -343,6 +344,10 @@ ForwardChoices choose_forward(const Problem& problem, const Results& results, co
   ForwardChoices c;
   c.in_fp8 = fp8_key_tile > 0;
   if (c.in_fp8) c.key_tile = fp8_key_tile;
+  // The sum of the rounded weights normalises the output well, but would give a rough lse.
+  c.sums_by_product = c.in_fp8 && problem.value_dim <= 128 && !results.lse.given() &&
+                      !has_heavy_options(problem) && !problem.bias.given();
+  if (!c.fit(problem, problem.head_dim)) c.sums_by_product = false;
   c.decodes = !c.in_fp8 && prefers_decode(problem);
   if (swept("forward", c).decodes) return swept("forward", c);
   if (widest(problem) > 256) {
@@ -354,7 +359,7 @@ ForwardChoices choose_forward(const Problem& problem, const Results& results, co
     c.heads_per_warp = kWarpRows;
   // What follows depends on the tiling, so a sweep's is put in first.
   c = swept("forward", c);
-  if (c.query_tile == 192) c.helper_registers = 32;
+  if (c.query_tile == 192 || (c.in_fp8 && problem.value_dim > 128)) c.helper_registers = 32;
   choose_stages(problem, c);
   if (widest(problem) <= 256 && !c.in_fp8) choose_speculation(problem, c);
   return swept("forward", c);

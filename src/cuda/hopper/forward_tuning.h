@@ -16,8 +16,6 @@ struct ForwardChoices : KeyStreamTiles {
   int early_weights = 0;        // of a speculative softmax, taken while the output's product runs
   bool long_ping_pong = false;  // a warpgroup keeps its turn beyond the early weights
 
-  int piece_buffers = 1;  // of P V in fp8
-  bool integer_max = false;
   int held_columns = 0;  // of Q in registers, above head size 256
 
   int lookahead = 4;

@@ -13,7 +13,7 @@ struct Decode {
   using Params = decoding::Params;
   using Shape = Block<Config>;
   static constexpr int kThreads = Shape::kThreads;
-  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kBlocksPerMultiprocessor = Config::kLeastResident;
   static constexpr int kRows = Shape::kRows;
   static constexpr int kPartialFloats = Shape::kTiling.partial_floats();
 

@@ -97,19 +97,18 @@ class Fp8Queries {
   HEEDFUL_DEVICE void load(RowAt row_at, int slice) {
     HEEDFUL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto* from = reinterpret_cast<const uint16_t*>(row_at(lane_row(half)));
+      const char* const from = row_at(lane_row(half));
       HEEDFUL_UNROLL
       for (int i = 0; i < 2 * kChunks; ++i) {
         const int column =
             (i / 4 * Config::kSlices + slice) * 32 + i / 2 % 2 * 16 + lane() % 4 * 4 + i % 2 * 2;
-        uint32_t pair = 0;
-        if (from != nullptr && column + 1 < Config::kHeadDim) {
-          pair = *reinterpret_cast<const uint32_t*>(from + column);
-        } else if (Config::kHeadDim % 2 != 0 && from != nullptr && column < Config::kHeadDim) {
-          pair = from[column];
+        if constexpr (is_fp8(Config::kType)) {
+          pair_at(half, i) = shift_to_fp16(Config::kType, load_pair<uint8_t, uint16_t>(from, column), 0, 1);
+        } else {
+          pair_at(half, i) = load_pair<uint16_t, uint32_t>(from, column);
         }
-        pair_at(half, i) = pair;
       }
+      factors_[half] = shift_factor(Config::kType);
       if constexpr (Config::kType == DType::kBfloat16) move_into_fp16(half);
     }
   }
@@ -144,6 +143,14 @@ class Fp8Queries {
  private:
   static constexpr int kChunks =
       2 * portable::strips_per_slice(Config::kCacheType, Config::kHeadDim, Config::kSlices);
+
+  template <class One, class Two>
+  HEEDFUL_DEVICE static uint32_t load_pair(const char* row, int column) {
+    if (row == nullptr || column >= Config::kHeadDim) return 0;
+    const One* const first = reinterpret_cast<const One*>(row) + column;
+    return Config::kHeadDim % 2 == 0 || column + 1 < Config::kHeadDim ? *reinterpret_cast<const Two*>(first)
+                                                                      : *first;
+  }
 
   HEEDFUL_DEVICE uint32_t& pair_at(int half, int i) { return words_[i / 2][half + i % 2 * 2]; }
 

@@ -28,6 +28,7 @@ struct Tiling {
   int stages = 3;
   bool latent = false;  // v is the first columns of k, and is read from its tile
   bool backward = false;
+  int least_resident = 1;  // blocks of a multiprocessor, which limits their registers
 
   HEEDFUL_INLINE constexpr int rows() const { return 16 * row_warps; }
   HEEDFUL_INLINE constexpr int row_owners() const { return slices * row_warps * key_warps; }

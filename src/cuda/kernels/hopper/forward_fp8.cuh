@@ -66,8 +66,7 @@ struct Fp8Forward {
     }
 
     HEEDFUL_DEVICE void take_weights() {
-      scale_ =
-          softmax_.find_step_scale<Config::kIntegerMax>(scores_, scorer_.unit(), kLargestWeightPower, out_);
+      scale_ = softmax_.find_step_scale(scores_, scorer_.unit(), kLargestWeightPower, out_);
       ping_pong_.take();
       // Here, since it ends a basic block: ptxas would hoist the exponentials above the turn.
       shared_.control.values.wait(value_use_);
@@ -81,15 +80,12 @@ struct Fp8Forward {
         weights_[n / 4][n % 4] = pack_e4m3(scores_[i], scores_[i + 1], scores_[i + 4], scores_[i + 5]);
       }
       pin(weights_);
-      uint32_t all = 0;
-      HEEDFUL_UNROLL
-      for (int n = 0; n < kScoreCount / 4; ++n) all |= weights_[n / 4][n % 4];
-      ping_pong_.pass(Config::kSumsByProduct ? (Config::kLongPingPong ? float_from_bits(all) : 0) : sum);
+      ping_pong_.pass(Config::kSumsByProduct ? 0 : sum);
     }
 
     HEEDFUL_DEVICE void take_output() {
       constexpr int kPieces = kOutCount / kPiece;
-      constexpr int kBuffers = lesser(Config::kPieceBuffers, kPieces);
+      constexpr int kBuffers = lesser(kPieces, 2);
       float pieces[kBuffers][kPiece];
       const auto issue = [&](int n) {
         // A product that may read an earlier piece takes its registers, where ptxas would look for others.

@@ -51,7 +51,6 @@ struct WideForward {
         for (int n = 0; n < Config::kHeldColumns / 16; ++n)
           load_matrices(q_[n], scorer_.q().address(16 * warp_ + lane() % 16, 16 * n + lane() / 16 * 8));
         Softmax softmax;
-        speculates_ = false;
         for (bool first = true, last = false; !last; first = false, use_.advance()) {
           float scores[kScoreCount];
           scorer_.await_step();
@@ -81,28 +80,15 @@ struct WideForward {
 
     HEEDFUL_DEVICE void take_weights(float (&scores)[kScoreCount], Softmax& softmax, bool last) {
       constexpr float kSlack = 5;
+      const Softmax::Rescale rescale = softmax.absorb(scores, scorer_.unit(), kSlack);
+      scorer_.apply_dropout(scores);
       uint32_t weights[kScoreCount / 8][4];
-      Softmax::Rescale rescale{false, {1, 1}};
-      if (!speculates_ || !speculate(weights, scores, softmax)) {
-        rescale = softmax.absorb(scores, scorer_.unit(), kSlack);
-        scorer_.apply_dropout(scores);
-        pack_operands<kType>(weights, scores);
-        speculates_ = Config::kSpeculates && softmax.can_speculate();
-      }
+      pack_operands<kType>(weights, scores);
       store_operands(shared_.weights, 16 * warp_, weights, {0, Config::kKeyTile},
                      use_.stage() * Config::kKeyTile);
       RowFactors factors{{rescale.factors[0], rescale.factors[1]}, {-1, -1}};
       if (last) writer_.write_totals(scorer_.work_use(), softmax, factors.normalise);
       if (lane_column() == 0) shared_.factors[use_.stage()][8 * warp_ + lane() / 4] = factors;
-    }
-
-    // False if the running maximum no longer serves.
-    HEEDFUL_DEVICE bool speculate(uint32_t (&weights)[kScoreCount / 8][4], const float (&scores)[kScoreCount],
-                                  Softmax& softmax) const {
-      Softmax::Speculation<kScoreCount> speculation;
-      softmax.speculate(speculation, scores, scorer_.unit(), 0, kScoreCount);
-      pack_operands<kType>(weights, speculation.weights);
-      return softmax.accept<kType>(speculation);
     }
 
     HEEDFUL_DEVICE void hand_over() { mbarrier_arrive(shared_.handover.filled[use_.previous().stage()]); }
@@ -112,7 +98,6 @@ struct WideForward {
     Scorer<Config> scorer_;
     const RowWriter<Config> writer_;
     Cursor<2> use_;
-    bool speculates_ = false;
     uint32_t q_[Config::kHeldColumns / 16][4];
   };
 

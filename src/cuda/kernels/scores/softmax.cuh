@@ -88,16 +88,12 @@ class Softmax {
   };
 
   // These two then take the place of update_max and exponentiate.
-  template <bool kIntegerMax, int kCount, int kOutCount>
+  template <int kCount, int kOutCount>
   HEEDFUL_DEVICE StepScale find_step_scale(float (&scores)[kCount], float unit, float power,
                                            float (&out)[kOutCount]) {
     constexpr float kSlack = 16;
-    float top[2];
-    if constexpr (kIntegerMax) {
-      top[0] = largest_by_bits(scores, 0);
-      top[1] = largest_by_bits(scores, 1);
-    }
-    if (!kIntegerMax || any_lane(!(top[0] > 0 && top[1] > 0))) {
+    float top[2] = {largest_by_bits(scores, 0), largest_by_bits(scores, 1)};
+    if (any_lane(!(top[0] > 0 && top[1] > 0))) {
       HEEDFUL_UNROLL
       for (int half = 0; half < 2; ++half)
         top[half] = row_maximum(maximum(largest(scores, half), -infinity()));
