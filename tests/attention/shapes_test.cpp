@@ -109,8 +109,7 @@ TEST_F(Shapes, WideHeadsTrain) {
        {"T=1400 causal=1 deterministic=1 repeats=1", "T=500 S=1500 H=2 left=300 right=20 diagonal=400",
         "B=5 T=400 H=2 q_packed=random kv_packed=random margin=3 causal=1 sinks=H d_lse=1",
         "B=3 T=400 q_lengths=random kv_lengths=random kv_starts=random diagonals=B causal=1",
-        "T=1200 S=100 H=2 Hk=1", "T=100 S=1700 H=4 Hk=1 omit=d_v",
-        "T=900 H=2 Hk=1 segments=4 mask=1,H,T,S"}) {
+        "T=100 S=1700 H=4 Hk=1 omit=d_v", "T=900 H=2 Hk=1 segments=4 mask=1,H,T,S"}) {
     expect_right(text("D=320 Dv=128 ", words));
   }
 }

@@ -11,14 +11,12 @@ namespace {
 struct TokenChoices {
   float lead = 0;  // in steps
   bool prefetches_sums = false;
-  int early = 3;
 };
 
 template <class Visit>
 void for_each_choice(TokenChoices& choices, Visit visit) {
   visit("lead", choices.lead);
   visit("prefetches_sums", choices.prefetches_sums);
-  visit("early", choices.early);
 }
 
 // Additions that miss L2 are three times as slow. Keeping pace and prefetching cost time where none would.
@@ -27,9 +25,10 @@ TokenChoices choose_pace(const Problem& problem, const DeviceInfo& device, int c
   const int64_t keys = lesser<int64_t>(
       side.typical, side.offsets.given() ? int64_t{2} * side.rows / problem.inner_batch : side.rows);
   const double caches = 4.0 * columns * static_cast<double>(keys) / static_cast<double>(device.l2_bytes);
-  TokenChoices choices{.prefetches_sums = caches > 4};
-  const bool blocks_share_keys = int64_t{problem.index_count} * device.multiprocessors > keys;
-  if (caches > 0.75 && blocks_share_keys) choices.lead = choices.prefetches_sums ? 1.4F : 2;
+  // Of the additions of blocks that keep pace, this share is the first to a key.
+  const double first = static_cast<double>(keys) / device.multiprocessors / greater(problem.index_count, 1);
+  TokenChoices choices{.prefetches_sums = caches > 2 && first > 1.0 / 6};
+  if (caches > 0.75) choices.lead = choices.prefetches_sums ? 1.4F : 2;
   return swept("backward.tokens", choices);
 }
 
@@ -70,7 +69,6 @@ void token_backward(Launcher& launcher, const BackwardParams& common, DType type
   params.steps_done = call.take<uint32_t>(1);
   params.longest_lead = static_cast<int32_t>(choices.lead * static_cast<float>(blocks));
   params.prefetches_sums = choices.prefetches_sums;
-  params.early = choices.early;
   launcher.zero(params.sums.data, row_count(sums) * sums.columns * sizeof(float));
   launcher.zero(params.steps_done, sizeof(uint32_t));
   constexpr const char* kHeader = "cuda/kernels/hopper/token_lists.cuh";

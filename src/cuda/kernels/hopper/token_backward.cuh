@@ -105,8 +105,6 @@ struct TokenBackward {
         } else {
           commit_copies();
         }
-        if (step == greater(steps - params_.early, 0) && params_.early > 0)
-          prefetch_heads(index + block_count());
         wait_for_copies<kStages - 1>();
         fence_shared_for_async();
         barrier_sync(kScorersBarrier, kWarpgroup);
@@ -150,16 +148,6 @@ struct TokenBackward {
     template <class T>
     HEEDFUL_DEVICE void copy_heads(T& tile, const View& view, const TokenList& list, int32_t head) const {
       copy_rows(tile, view.at<uint16_t>(list.batch, head, list.row), view.head, [](int row) { return row; });
-    }
-
-    HEEDFUL_DEVICE void prefetch_heads(int32_t index) const {
-      if (index >= params_.list_count * Work::kTiles) return;
-      const Work work(params_, index);
-      const bool of_q = thread_index() < kTokenHeads;
-      const View& view = of_q ? params_.problem.q : params_.gradients.d_out;
-      bulk_prefetch(
-          view.at<uint16_t>(work.list.batch, work.head + thread_index() % kTokenHeads, work.list.row),
-          2 * (of_q ? Config::kHeadDim : Config::kValueDim));
     }
 
     // Lane n has key n.

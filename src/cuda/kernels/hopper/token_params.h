@@ -40,7 +40,6 @@ struct TokenParams {
   uint32_t* steps_done = nullptr;  // by all blocks
   int32_t longest_lead = 0;        // that a block may have on the average, in steps times blocks; 0 for any
   bool prefetches_sums = false;
-  int32_t early = 0;  // steps before its end, at which a work tile prefetches the next one's q and d_out
 };
 
 // Where a key's sums have `column`. Each pair of panels lies so that a warp adds whole lines of 128 bytes.
