@@ -12,7 +12,7 @@ namespace {
 
 struct Choices {
   int run_steps = 32;     // that a chunk should give the average key tile
-  int block_steps = 256;  // and each multiprocessor
+  int block_steps = 128;  // and each multiprocessor
   int run_cost = 1;       // in steps
   int stages = 0;
   int key_stages = 1;
