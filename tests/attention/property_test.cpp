@@ -158,9 +158,9 @@ class Draw {
     test_.max_logits = random_.chance(0.2) ? 1 : 0;
     test_.value_dim = std::min<int64_t>(test_.value_size(), 128);
     test_.head_dim = std::min<int64_t>(test_.head_dim, 192);
-    test_.mask = test_.bias = test_.additive = test_.alibi = test_.cache = test_.scales = "";
+    if (!test_.mask.empty()) test_.mask = random_.one_of({"B,1,1,S", "1,1,1,S"});
+    test_.bias = test_.additive = test_.alibi = test_.cache = test_.scales = "";
     test_.seeds = test_.origin = test_.origins = test_.steps = "";
-    test_.block_rows = test_.block_keys = std::nullopt;
     test_.scale = test_.softcap = std::nullopt;
     test_.segments = test_.invariant = test_.fp8_q = 0;
     test_.dropout = 0;

@@ -148,6 +148,7 @@ TEST_F(CodeGeneration, TheKernelsForListsOfSingleQueriesAreCleanToo) {
         .set("kKeyTile", key_tile)
         .set("kBundleRows", 16)
         .set("kPageRows", 0)
+        .set("kKeyMask", key_tile == 128)
         .set("kStages", key_tile == 64 ? 4 : 3)
         .set("kKeyStages", 1)
         .set("kDeterministic", false);

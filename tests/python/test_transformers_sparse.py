@@ -78,8 +78,35 @@ def test_a_key_named_twice_counts_once(way):
     )
 
 
+@pytest.mark.parametrize("queries", [1, 1024])
+def test_few_blocks_of_a_padded_context_stay_lists(device, queries):
+    torch.manual_seed(0)
+    q = torch.randn(1, 16, queries, 64, device=device).bfloat16().requires_grad_()
+    k, v = (torch.randn(1, 1, 1024, 64, device=device).bfloat16().requires_grad_() for _ in "kv")
+    blocks = torch.randint(16, (1, 1, queries, 2), device=device)
+    real = torch.rand(1, 1024, device=device) < 0.8
+    layer = torch.nn.Module()
+    layer.indexer = mock.Mock(block_size=64)
+    counts = torch.nn.functional.pad(real.cumsum(1), (1, 0))
+    with kernel_calls() as calls:
+        out, _ = transformers.AttentionInterface()["heedful"](
+            layer, q, k, v, None, block_indices=blocks, token_counts=counts
+        )
+    assert "kv_indices" in calls[-1]
+
+    keys = torch.arange(1024, device=device)
+    visible = (keys // 64 == blocks[..., None]).any(3) & real & (keys <= keys[-queries:, None])
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), visible, enable_gqa=True
+    ).transpose(1, 2)
+    d_out = torch.randn_like(out)
+    got, wanted = ((x, *torch.autograd.grad(x, (q, k, v), d_out.to(x.dtype))) for x in (out, expected))
+    for x, y in zip(got, wanted, strict=True):
+        assert (x.float() - y.float()).norm() <= 0.01 * y.float().norm()
+
+
 def test_the_cpu_answers_that_it_serves_lists():
-    assert _selection._lists_are_served(torch.device("cpu"), torch.float32, (4, 24, 16), 2)
+    assert _selection._backend_of(torch.device("cpu"), torch.float32, (4, 24, 16), 2, 1) == "cpu"
 
 
 def test_blocks_of_an_unknown_size_are_refused():

@@ -41,35 +41,47 @@ def keys_per_block(layer: Any) -> int:
     return size
 
 
-_served: dict[tuple[Any, ...], bool] = {}
+_backends: dict[tuple[Any, ...], str] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _lists_are_served(
-    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], block: int
-) -> bool:
-    """By the back end that would serve the mask. `sizes` are the heads of a group, D and Dv."""
-    if (key := (device, dtype, sizes, block)) not in _served:
+def _backend_of(
+    device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], block: int | None, mask_rows: int
+) -> str:
+    """In training, with lists of `block` keys or with none. `sizes` are the heads of a group, D and Dv."""
+    if (key := (device, dtype, sizes, block, mask_rows)) not in _backends:
         group, size, value_size = sizes
         with _disable_current_modes(), torch.enable_grad():
             shapes = (2 * group, size), (2, size), (2, value_size)
             q, k, v = (torch.zeros(1, 2, *x, dtype=dtype, device=device, requires_grad=True) for x in shapes)
-            mask = torch.ones(1, 1, 2, 2, dtype=torch.bool, device=device)
-            lists = torch.zeros(1, 2, 2, 1, dtype=torch.int32, device=device)
-            with_lists = explain(q, k, v, kv_indices=lists, index_block=(1, block), mask=mask)
-            _served[key] = with_lists.backend == explain(q, k, v, mask=mask).backend
-    return _served[key]
+            options: dict[str, Any] = {
+                "mask": torch.ones(1, 1, mask_rows, 2, dtype=torch.bool, device=device)
+            }
+            if block is not None:
+                lists = torch.zeros(1, 2, 2, 1, dtype=torch.int32, device=device)
+                options |= {"kv_indices": lists, "index_block": (1, block)}
+            _backends[key] = explain(q, k, v, **options).backend
+    return _backends[key]
 
 
-def _prefers_lists(q: Tensor, k: Tensor, v: Tensor, entries: int, block: int) -> bool:
-    """On a GPU only a group's heads share a list's tile, where under a mask many queries would."""
+def _prefers_lists(
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], entries: int, block: int
+) -> bool:
+    """On a GPU a listed key costs more than one under a mask, which all the queries of a tile share."""
     if q.device.type == "cpu":
         return True
     group = q.shape[2] // k.shape[2]
-    queries_in_a_tile = max(1, min(q.shape[1], _TILE_ROWS // group))
-    if entries * block * queries_in_a_tile > k.shape[1]:
-        return False
-    return bool(_lists_are_served(q.device, q.dtype, (group, q.shape[3], v.shape[3]), block))
+    layer = q.device, q.dtype, (group, q.shape[3], v.shape[3])
+    by_query = (
+        "bias" in options or "q_segments" in options or ("mask" in options and options["mask"].shape[-2] > 1)
+    )
+    backend = _backend_of(*layer, block, 2 if by_query else 1)
+    cost = max(1, min(q.shape[1], _TILE_ROWS // group))  # only a group's heads share a list's tile
+    if backend != _backend_of(*layer, None, 2):
+        cost *= 2
+    elif backend == "hopper" and block >= _TILE_ROWS:  # it gathers the queries that name each block
+        cost = min(cost, 4)
+    return bool(entries * block * cost <= k.shape[1])
 
 
 def _distinct(lists: Tensor) -> Tensor:
@@ -91,7 +103,7 @@ def select(
 ) -> dict[str, Any]:
     """Narrows `options` to the blocks of keys in `indices`, which is (B, T, K) or (B, heads, T, K)."""
     lists, heads = indices[:, None] if indices.ndim == 3 else indices, q.shape[2]
-    if not _prefers_lists(q, k, v, lists.shape[3], block):
+    if not _prefers_lists(q, k, v, options, lists.shape[3], block):
         mask = _as_mask(lists, block, heads, k.shape[1])
         return options | {"mask": mask & options["mask"] if "mask" in options else mask}
     lists = _distinct(lists)

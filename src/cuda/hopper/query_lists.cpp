@@ -219,6 +219,7 @@ class Chunks {
         .set("kKeyTile", key_tile_of(problem))
         .set("kBundleRows", bundle_rows(problem))
         .set("kPageRows", page_rows())
+        .set("kKeyMask", problem.mask.given())
         .set("kStages", choices_.stages)
         .set("kKeyStages", choices_.key_stages);
     return spec;
@@ -283,8 +284,9 @@ std::optional<std::string> decline(const Request& request) {
   const auto without = [](const char* what) {
     return concat("it serves lists for single queries without ", what);
   };
-  if (problem.mask.given() || problem.queries.segments.given() || problem.mask_mod != nullptr)
-    return without("a mask, segments or a mask_mod");
+  if (problem.mask.row != 0 || problem.mask.head != 0) return without("a mask that differs by query or head");
+  if (problem.queries.segments.given() || problem.mask_mod != nullptr)
+    return without("segments or a mask_mod");
   if (problem.modifiers.any() || problem.bias.given() || problem.dropout.threshold > 0)
     return without("a score modifier, a bias or dropout");
   if (problem.batch_invariant || size_of(problem.k.dtype) != 2) return without("batch_invariant or fp8");

@@ -141,6 +141,15 @@ struct Backward {
       }
     }
 
+    HEEDFUL_DEVICE void hide_keys(uint32_t key_stage) {
+      const uint32_t hidden = stream_.hidden_keys(key_stage, warp_);
+      if (hidden == 0) return;
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kScoreCount; ++i) {
+        if ((hidden >> lane_row(half_of(i)) & 1) != 0) weights_[i] = -infinity();
+      }
+    }
+
     // As subtract_huge_lse() does.
     HEEDFUL_DEVICE void subtract_lse(uint32_t stage, int first_row) {
       HEEDFUL_UNROLL
@@ -171,6 +180,7 @@ struct Backward {
                            {0, Config::kValueDim}, first_row);
       finish<1>(weights_);
       if ((flags & kOnEdge) != 0) mask(stage, first_row);
+      if constexpr (Config::kKeyMask) hide_keys(key_stage);
       if ((flags & kHugeLse) != 0) subtract_lse(stage, first_row);
       const float factor = (flags & kHugeLse) != 0 ? kLog2E : params_.constants.unit * kLog2E;
 

@@ -34,6 +34,16 @@ struct Forward {
     }
   }
 
+  static HEEDFUL_DEVICE void hide_keys(float (&scores)[kScoreCount], const Stream& stream,
+                                       uint32_t key_stage) {
+    if (!any_lane(stream.hidden_keys(key_stage, lane() % (Config::kKeyTile / 16)) != 0)) return;
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kScoreCount; ++i) {
+      const uint32_t hidden = stream.hidden_keys(key_stage, column_of(i) / 16) >> lane_column();
+      if ((hidden >> column_of(i) % 16 & 1) != 0) scores[i] = -infinity();
+    }
+  }
+
   static HEEDFUL_DEVICE void take_step(const Params& params, Shared& shared, int first_row, int32_t step,
                                        uint32_t key_stage) {
     Stream& stream = shared.stream;
@@ -48,6 +58,7 @@ struct Forward {
     stream.release_step(step);
 
     mask(scores, entries);
+    if constexpr (Config::kKeyMask) hide_keys(scores, stream, key_stage);
     Softmax softmax;
     softmax.absorb<true>(scores, params.constants.unit, 0);
     uint32_t weights[kScoreCount / 8][4];

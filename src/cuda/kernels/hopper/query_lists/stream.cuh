@@ -5,6 +5,7 @@
 #include "cuda/kernels/hopper/query_lists/params.h"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
+#include "cuda/kernels/scores/mask_bits.cuh"
 
 namespace heedful::cuda::hopper::query_lists {
 
@@ -103,6 +104,8 @@ class PairStream {
     }
   }
   HEEDFUL_DEVICE void release_keys(uint32_t use) { keys_.release(use); }
+  // With Config::kKeyMask: a bit for each of a run's keys from 16 * n.
+  HEEDFUL_DEVICE uint32_t hidden_keys(uint32_t key_stage, int n) const { return hidden_[key_stage][n]; }
 
   HEEDFUL_DEVICE static uint32_t stage_of(int32_t step) { return Pipe<Config::kStages>::stage(step); }
   HEEDFUL_DEVICE void await_step(int32_t step) { queries_.wait(step); }
@@ -134,6 +137,14 @@ class PairStream {
   }
 
  private:
+  HEEDFUL_DEVICE void note_hidden_keys(const Problem& problem, const Run& run, uint32_t key_stage) {
+    const BatchIndex batch{run.outer, run.inner};
+    const int32_t first = run.first_row - slot_of(problem.keys, batch).begin;
+    if (lane() < Config::kKeyTile / 16)
+      hidden_[key_stage][lane()] = ~mask_bits(problem, batch, 0, 0, first + 16 * lane(), first + run.keys);
+    sync_warp();
+  }
+
   HEEDFUL_DEVICE void load_runs(const ChunkParams& params, Tiles& tiles) {
     const Problem& problem = params.problem;
     constexpr int kBoxRows = Config::kPageRows > 0 ? Config::kPageRows : Config::kKeyTile;
@@ -168,6 +179,7 @@ class PairStream {
         tiles.k[use.stage()].load(params.k, k, barrier, Eviction::kFirst, 0, first);
         tiles.v[use.stage()].load(params.v, v, barrier, Eviction::kFirst, 0, first);
       });
+      if constexpr (Config::kKeyMask) note_hidden_keys(problem, run, use.stage());
       if (lane() == 0) {
         runs_[use.stage()] = run;
         mbarrier_arrive_expecting(barrier, KeyTile::kBytes + ValueTile::kBytes);
@@ -179,6 +191,7 @@ class PairStream {
   Pipe<Config::kStages> queries_;
   Entry entries_[Config::kStages][kStepPairs];
   Run runs_[Config::kKeyStages];
+  uint16_t hidden_[Config::kKeyStages][Config::kKeyTile / 16];
   int32_t first_step_, steps_;
 };
 
