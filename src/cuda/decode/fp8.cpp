@@ -10,8 +10,6 @@
 namespace heedful::cuda {
 namespace {
 
-using decoding::CopyPlan;
-
 // A copy moves five times the bytes, and pays once the decode kernel would read each key for several tiles.
 // With lists it would also hold keys that none names.
 int32_t most_direct_queries(const Problem& problem) {
@@ -97,7 +95,7 @@ CopyPlan plan_copy(Launcher& launcher, const Problem& problem, int32_t most_dire
 Problem widen_keys(Launcher& launcher, const CopyPlan& plan) {
   Call& call = launcher.call();
   const Problem& problem = plan.problem;
-  decoding::WidenParams params{.plan = plan, .k = {}, .v = {}, .page_table = {}};
+  WidenParams params{.plan = plan, .k = {}, .v = {}, .page_table = {}};
   Problem wide = problem;
   wide.q_scale = wide.k_scale = wide.v_scale = {};
   if (problem.page_table.given()) {
@@ -105,9 +103,9 @@ Problem widen_keys(Launcher& launcher, const CopyPlan& plan) {
     wide.page_table = params.page_table = integers(call, problem, problem.keys.rows / problem.page_size);
   }
   const auto copy_of = [&](const View& view, int columns) {
-    return decoding::WidenedTensor{compact_view(call, problem.dtype(), key_extents(wide, columns)),
-                                   Divisor(ceil_div(columns, kPiece)),
-                                   rows_are_aligned(view, key_extents(problem, columns))};
+    return WidenedTensor{compact_view(call, problem.dtype(), key_extents(wide, columns)),
+                         Divisor(ceil_div(columns, kPiece)),
+                         rows_are_aligned(view, key_extents(problem, columns))};
   };
   params.k = copy_of(problem.k, problem.head_dim);
   const bool latent = problem.v.given() && one_copy_serves_both(problem);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/fp8.h"
-#include "cuda/kernels/decode/widen_params.h"
+#include "cuda/kernels/support/widen_params.h"
 #include "cuda/launcher.h"
 
 namespace heedful::cuda {
@@ -14,7 +14,7 @@ struct ForwardPass {
   bool decodes = false;  // it would run the decode kernel too, so a copy cannot pay
   // If this is not 0, run_in_fp8 takes q, k and v as they are, and makes its own copy in such tiles.
   int fp8_key_tile = 0;
-  void (*run_in_fp8)(Launcher&, const Problem&, const decoding::CopyPlan&, const Results&) = nullptr;
+  void (*run_in_fp8)(Launcher&, const Problem&, const CopyPlan&, const Results&) = nullptr;
 };
 
 // A problem without fp8 goes straight to `pass`.

@@ -57,8 +57,7 @@ Problem with_fp8_in_pairs(Problem problem) {
   return problem;
 }
 
-TransposedValues transpose_values(Launcher& launcher, const decoding::CopyPlan& plan,
-                                  const ForwardChoices& choices) {
+TransposedValues transpose_values(Launcher& launcher, const CopyPlan& plan, const ForwardChoices& choices) {
   const Problem& problem = plan.problem;
   const int64_t entries = 1 + plan.room / plan.key_tile;
   const int64_t count = entries * problem.kv_heads;
@@ -168,8 +167,7 @@ void forward(Launcher& launcher, const Problem& problem, const Results& results)
   }
 }
 
-void forward_in_fp8(Launcher& launcher, const Problem& given, const decoding::CopyPlan& plan,
-                    const Results& results) {
+void forward_in_fp8(Launcher& launcher, const Problem& given, const CopyPlan& plan, const Results& results) {
   const Problem problem = with_fp8_in_pairs(given);
   const ForwardChoices choices = choose_forward(problem, results, launcher.device(), plan.key_tile);
   run_forward(launcher, problem, results, choices, transpose_values(launcher, plan, choices));

@@ -9,8 +9,7 @@ namespace heedful::cuda::hopper {
 int fp8_key_tile(const Problem& problem);
 
 void forward(Launcher& launcher, const Problem& problem, const Results& results);
-void forward_in_fp8(Launcher& launcher, const Problem& problem, const decoding::CopyPlan& plan,
-                    const Results& results);
+void forward_in_fp8(Launcher& launcher, const Problem& problem, const CopyPlan& plan, const Results& results);
 void backward(Launcher& launcher, const Problem& problem, const Results& results, const Gradients& gradients,
               bool unrounds_lone_values);
 

@@ -6,7 +6,7 @@
 #include "cuda/hopper/sweep.h"
 #include "cuda/hopper/variants.h"
 #include "cuda/kernels/hopper/wide_params.h"
-#include "cuda/kernels/portable/params.h"
+#include "cuda/kernels/schedule/tiling.h"
 #include "cuda/support/destination.h"
 
 namespace heedful::cuda::hopper {
@@ -27,7 +27,7 @@ void for_each_choice(WideChoices& choices, Visit visit) {
 
 int32_t slots_of(const Problem& problem, const Side& side) {
   const int64_t lines = side.offsets.given() ? problem.outer_batch : problem.sequences();
-  return static_cast<int32_t>(lines * portable::tiles_of_line(problem, side, kWideTile));
+  return static_cast<int32_t>(lines * tiles_of_line(problem, side, kWideTile));
 }
 
 // The most tiles of `side` that one tile of the other meets.

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/sequence.h"
-#include "cuda/kernels/decode/widen_params.h"
 #include "cuda/kernels/support/fp8_elements.cuh"
+#include "cuda/kernels/support/widen_params.h"
 
 namespace heedful::cuda::decoding {
 

@@ -1,12 +1,12 @@
 // What the host passes to each Hopper kernel.
 #pragma once
 
-#include "cuda/kernels/decode/widen_params.h"
 #include "cuda/kernels/schedule/bins.h"
 #include "cuda/kernels/schedule/split_kv.h"
 #include "cuda/kernels/scores/diagonal_sums.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/kernels/sparse/tile_lists.h"
+#include "cuda/kernels/support/widen_params.h"
 #include "cuda/kernels/tensor_map.h"
 
 namespace heedful::cuda::hopper {
@@ -28,7 +28,7 @@ HEEDFUL_INLINE constexpr int transposed_value_rows(int value_dim, bool with_ones
 }
 
 struct TransposeParams {
-  decoding::CopyPlan plan;
+  CopyPlan plan;
   uint8_t* tiles;
 };
 

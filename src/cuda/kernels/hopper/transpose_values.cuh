@@ -65,7 +65,7 @@ struct TransposeValues {
   static HEEDFUL_DEVICE void run(const Params& p) {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    const decoding::CopyPlan& plan = p.plan;
+    const CopyPlan& plan = p.plan;
     const int64_t heads = plan.problem.kv_heads;
     HEEDFUL_NO_UNROLL
     for (int64_t n = block_index(); n < (1 + plan.total() / Config::kKeyTile) * heads; n += block_count()) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/hopper/wide_params.h"
-#include "cuda/kernels/portable/params.h"
+#include "cuda/kernels/schedule/tiling.h"
 #include "cuda/kernels/scores/functions.cuh"
 
 namespace heedful::cuda::hopper {
@@ -26,12 +26,12 @@ struct PlanWideTiles {
 
   static HEEDFUL_DEVICE int32_t first_slot(const Problem& problem, const Side& side, BatchIndex batch) {
     const int64_t line = side.offsets.given() ? batch.outer : batch.outer * problem.inner_batch + batch.inner;
-    return static_cast<int32_t>(line * portable::tiles_of_line(problem, side, kWideTile) +
-                                portable::first_tile(side, batch, slot_of(side, batch).begin, kWideTile));
+    return static_cast<int32_t>(line * tiles_of_line(problem, side, kWideTile) +
+                                first_tile(side, batch, slot_of(side, batch).begin, kWideTile));
   }
 
   static HEEDFUL_DEVICE BatchIndex owner_of(const Problem& problem, const Side& side, int32_t slot) {
-    const int32_t line = slot / static_cast<int32_t>(portable::tiles_of_line(problem, side, kWideTile));
+    const int32_t line = slot / static_cast<int32_t>(tiles_of_line(problem, side, kWideTile));
     if (!side.offsets.given()) return problem.batch_index(line);
     return {line, last_that({0, static_cast<int32_t>(problem.inner_batch)},
                             [&](int32_t inner) { return first_slot(problem, side, {line, inner}) <= slot; })};

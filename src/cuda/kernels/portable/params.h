@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/sequence.h"
+#include "cuda/kernels/schedule/tiling.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/kernels/sparse/tile_lists.h"
 #include "cuda/kernels/support/params.h"
@@ -18,16 +19,6 @@ struct TileOrder {
   int64_t tiles = 0;        // of a line
   bool last_first = false;
 };
-
-// Where a sequence's tiles begin in its line. One spare tile for each packed sequence spares a prefix sum.
-HEEDFUL_INLINE int64_t first_tile(const Side& side, BatchIndex batch, int32_t first_row, int tile_rows) {
-  return side.offsets.given() ? first_row / tile_rows + batch.inner : 0;
-}
-
-HEEDFUL_INLINE int64_t tiles_of_line(const Problem& problem, const Side& side, int tile_rows) {
-  if (!side.offsets.given()) return ceil_div(side.rows, tile_rows);
-  return problem.inner_batch == 0 ? 0 : side.rows / tile_rows + problem.inner_batch;
-}
 
 // d_q in fp32, while blocks add to it: for each line and tile, fragments of 16 rows in register order.
 struct QuerySums {

@@ -38,8 +38,8 @@ struct SplitSizes {
     const uint64_t wanted = static_cast<uint64_t>(average_steps) * cut * policy.blocks;
     if (wanted < 2 * all_steps || tiles == 0) return 1;
     // A division of 64 bits would take much of the planner's time.
-    auto splits = static_cast<int32_t>(static_cast<float>(wanted) / static_cast<float>(all_steps) + 0.5F);
-    if (splits * all_steps > wanted) --splits;
+    auto splits = static_cast<int32_t>(static_cast<float>(wanted) / static_cast<float>(all_steps)) + 1;
+    while (splits * all_steps > wanted) --splits;
     return greater(lesser(splits, average_steps / kFewestSteps), 1);
   }
 };

@@ -9,6 +9,17 @@ namespace heedful::cuda {
 
 constexpr int kWarpRows = 16;
 
+// A line is one head of one sequence, or of one whole packed tensor. This is where a sequence's tiles begin
+// in it. One spare tile for each packed sequence spares a prefix sum.
+HEEDFUL_INLINE int64_t first_tile(const Side& side, BatchIndex batch, int32_t first_row, int tile_rows) {
+  return side.offsets.given() ? first_row / tile_rows + batch.inner : 0;
+}
+
+HEEDFUL_INLINE int64_t tiles_of_line(const Problem& problem, const Side& side, int tile_rows) {
+  if (!side.offsets.given()) return ceil_div(side.rows, tile_rows);
+  return problem.inner_batch == 0 ? 0 : side.rows / tile_rows + problem.inner_batch;
+}
+
 // Steps for each head, in the longest and in the average work tile of a sequence.
 struct WorkCost {
   float longest = 0;

@@ -4,7 +4,7 @@
 #include "core/sequence.h"
 #include "cuda/kernels/support/params.h"
 
-namespace heedful::cuda::decoding {
+namespace heedful::cuda {
 
 // Which sequences get a copy, and where. Places in it count keys.
 struct CopyPlan {
@@ -50,4 +50,4 @@ struct WidenParams {
   View page_table;
 };
 
-}  // namespace heedful::cuda::decoding
+}  // namespace heedful::cuda
