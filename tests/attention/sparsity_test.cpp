@@ -34,7 +34,7 @@ TEST_F(Sparsity, FewKeysMayHaveLongLists) {
   for (const char* words :
        {"B=2 H=4 Hk=2 T=1700 mask=B,1,T,S pattern=blocks", "H=3 T=3300 mask=1,1,T,S pattern=random",
         "H=4 Hk=2 T=3300 mask=1,H,T,S pattern=global"}) {
-    expect_right(text("S=330 D=32 ", words));
+    expect_right(text("S=330 D=72 Dv=8 ", words));
   }
 }
 

@@ -99,7 +99,16 @@ PieceTables balance_key_tiles(Launcher& launcher, const BackwardParams& params, 
   if (takes_two_kernels(problem) || (problem.deterministic && unit_heads < policy.group)) return {};
   PieceTables tables = choose_piece_tables(problem, params.lists, policy.tiling, unit_heads, policy.blocks);
   if (tables.pieces > 0) policy.fixed_heads_per_unit = unit_heads;
-  if (tables.tail_cut > 0) policy.tail_waves /= 2;
+  if (tables.tail_cut > 0) {
+    // A tail that is cut needs about one wave: if all lists may be as long, what whole waves leave.
+    const Sequence sequence = typical_sequence(problem);
+    const int64_t work_tiles =
+        problem.sequences() * problem.heads / unit_heads * policy.tiling.key_tiles(sequence);
+    const int64_t left = (work_tiles + policy.blocks / 2) % policy.blocks + policy.blocks / 2;
+    policy.tail_waves = policy.tiling.cost(sequence).is_even()
+                            ? static_cast<float>(left) / static_cast<float>(policy.blocks)
+                            : 1;
+  }
   balance_lists(launcher, problem, params.lists, policy.tiling, unit_heads, tables, nullptr);
   return tables;
 }

@@ -31,7 +31,7 @@ class TransposedStep {
     stage_ = use.stage();
     step_ = control_.steps[stage_];
     if constexpr (Config::kModifiesLogits) inputs_ = control_.modifiers[stage_];
-    masking_.load_bits(params_.lists.bits, step_, first_row_);
+    if constexpr (kLoadsBitsEarly) load_bits();
   }
 
   // After a work tile's first begin().
@@ -68,9 +68,9 @@ class TransposedStep {
     return {params_.problem, work.sequence, step_.head(), step_.first(), first_key + first_row_};
   }
 
-  // For the few partial steps that have no TileBits.
+  // Before take_scores(). It takes many registers in the few partial steps that have no TileBits.
   HEEDFUL_DEVICE void read_tables(const WorkTile& work) {
-    if (masking_.has_bits(flags())) tables_query_ = -1;
+    if constexpr (!kLoadsBitsEarly) load_bits();
     if (masking_.has_bits(flags()) | !masking_.needs_tables(flags(), half())) return;
     // A work tile's heads come one after the other, and share their tables.
     if (step_.first() != tables_query_) masking_.read_tables(flags(), half(), place(work));
@@ -80,11 +80,7 @@ class TransposedStep {
   // From k.q to scores that only need exponentiate().
   HEEDFUL_DEVICE void take_scores(float (&scores)[kCount], const WorkTile& work,
                                   const typename Stream::Tiles& tiles, Cursor<1>& bias_use) {
-    if constexpr (kHasOnlyAlibi<Config>) {
-      alibi_ = inputs_.of_head.alibi(place(work), params_.constants);
-    } else {
-      modify(scores, derivatives_, place(work), inputs_.of_head, params_.constants);
-    }
+    modify(scores, derivatives_, place(work), inputs_.of_head, params_.constants);
     if constexpr (Stream::kTiledBias) {
       if (Stream::loads_bias(flags())) {
         control_.bias.wait(bias_use);
@@ -98,8 +94,6 @@ class TransposedStep {
     masking_.mask(scores, step_, flags(), half(), first_row_);
     factor_ = params_.constants.unit * kLog2E;
     if ((flags() & kHugeLse) != 0) {
-      if constexpr (kHasOnlyAlibi<Config>) alibi_.add(scores);
-      alibi_ = {};
       subtract_huge_lse(scores, params_.constants.unit, place(work), params_.results);
       factor_ = kLog2E;
     }
@@ -162,10 +156,17 @@ class TransposedStep {
   }
 
  private:
+  // The first products of narrow heads are too short to cover that load.
+  static constexpr bool kLoadsBitsEarly = Config::kHeadDim <= 64;
+
+  HEEDFUL_DEVICE void load_bits() {
+    masking_.load_bits(params_.lists.bits, step_, first_row_);
+    if (masking_.has_bits(flags())) tables_query_ = -1;
+  }
+
   HEEDFUL_DEVICE int half() const { return first_row_ / 64; }
 
-  HEEDFUL_DEVICE float weight(float (&scores)[kCount], int i) const {
-    if constexpr (kHasOnlyAlibi<Config>) alibi_.add(scores, i, i + 1);
+  HEEDFUL_DEVICE float weight(const float (&scores)[kCount], int i) const {
     if constexpr (kInitializesScores) {
       return fast_exp2(scores[i] * factor_);
     } else {
@@ -221,7 +222,6 @@ class TransposedStep {
   uint32_t stage_ = 0;
   Step step_{};
   typename Stream::ModifierInputs inputs_;
-  Alibi<true> alibi_;
   float factor_ = 0;
   Masking<Config, true, kCount> masking_;
   Derivatives<Config, kCount> derivatives_;

@@ -78,7 +78,10 @@ struct BalanceLists {
     for_each_tile(first_slot, tables.slots, [&](int32_t, int32_t parts, int32_t) { count += parts; });
     const Sums pieces = sum_over_block(count, 2);
 
-    if (tables.wanted != nullptr && thread_index() == 0 && pieces.all > params.tiles) *tables.wanted = 1;
+    // Short lists cannot lag behind each other as ordered sums need.
+    constexpr int64_t kFewestOrderedSteps = 24;
+    const bool irregular = pieces.all > params.tiles || steps < kFewestOrderedSteps * params.tiles;
+    if (irregular && tables.wanted != nullptr && thread_index() == 0) *tables.wanted = 1;
 
     Piece* table = tables.data + int64_t{block_index()} * tables.pieces;
     Piece* next = table + pieces.before;

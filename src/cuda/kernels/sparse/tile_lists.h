@@ -115,8 +115,9 @@ struct ListsOfSides {
   TileLists of_queries;
   TileLists of_keys;  // only if the work tiles are key tiles
   TileBits bits;
-  // With of_keys. It stays 0 if the lists are like a window's: no query tile's has a gap, and none is cut
-  // into pieces. The backward pass then orders its sums as a dense one does, which spares it waiting.
+  // With of_keys. It stays 0 if the lists are like a window's: no query tile's has a gap, and BalanceLists
+  // finds them neither short nor in need of cutting. The backward pass then orders its sums as a dense one
+  // does, which spares it waiting.
   uint32_t* irregular = nullptr;
 };
 
