@@ -54,8 +54,9 @@ endif()
 if(HEEDFUL_EMULATOR_ENVIRONMENT)
   add_dependencies(attention_tests heedful_emulator)
   foreach(backend hopper portable)
+    # Without the kernel for short sequences, which has a variant for each 16 keys and its own test below.
     add_attention_test(emulated.${backend} ${backend} Options/Pairs.*:Workspace.*
-      LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
+      LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_HOPPER_TUNE=backward.short.cost_factor=1e9)
     add_attention_test(emulated.${backend}.more ${backend}
       Shapes*:*Values.*:Conventions.*:Splitting.*:Sparsity.*:Draws/*
       LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_TEST_DRAWS=20)

@@ -27,6 +27,12 @@ TEST_F(ShortSequences, BlocksShareTheQueriesOfFewKeys) {
 
 TEST_F(ShortSequences, ABiasMayTrain) { expect_right("B=9 T=49 H=2 D=40 bias=1,H,T,S dropout=0.25"); }
 
+TEST_F(ShortSequences, OptionsCombine) {
+  expect_right(
+      "dtype=fp16 B=5 T=70 H=2 Hk=1 D=128 softcap=5 alibi=H mask=B,1,T,S segments=2 q_lengths=random "
+      "kv_lengths=random fp32=out,d_q,d_k,d_v");
+}
+
 // As in a ring: out and lse are those of all keys, and the backward pass gets the first few.
 TEST_F(ShortSequences, TheBackwardPassMayHaveAPartOfTheKeys) {
   if (backend() == "cudnn") GTEST_SKIP() << "this is for heedful's own kernels";

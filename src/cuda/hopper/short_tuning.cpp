@@ -76,6 +76,7 @@ std::optional<ShortTiles> arrange(const Problem& problem, int key_tile, const Sh
   for (const auto& [score_groups, sum_groups] : {std::pair{3, 1}, {2, 1}, {2, 2}, {1, 2}, {1, 1}}) {
     if (choices.score_groups > 0 && score_groups != choices.score_groups) continue;
     ShortTiles tiles{.key_tile = key_tile, .score_groups = score_groups, .sum_groups = sum_groups};
+    if (score_groups > 2) tiles.stages = score_groups + 1;  // or the last would only wait
     if (!share_registers(problem, tiles) || !fits_shared_memory(problem, tiles)) continue;
     const auto grow = [&](int& stages) {
       ++stages;
@@ -84,7 +85,7 @@ std::optional<ShortTiles> arrange(const Problem& problem, int key_tile, const Sh
     const bool has_one_step = problem.group() * ceil_div(problem.queries.typical, kRunRows) <= kStepRuns;
     for (int stages = 2; stages <= 5; ++stages) {
       if (has_one_step || stages <= 3) grow(tiles.key_stages);
-      grow(tiles.stages);
+      if (tiles.stages <= stages) grow(tiles.stages);
     }
     return tiles;
   }
@@ -100,23 +101,24 @@ std::vector<Sequence> sample_sequences(const Problem& problem) {
                  side.offsets.given() || side.lengths.given() ? ceil_div(side.typical, divisor) : side.rows};
   };
   std::vector<Sequence> samples;
-  for (int divisor = 1; divisor <= (problem.ragged() ? 4 : 1); ++divisor)
+  for (int divisor = 1; divisor <= (problem.ragged() ? 4 : 1); divisor *= 2)
     samples.push_back(sequence_in(alike, {}, slot(problem.queries, divisor), slot(problem.keys, divisor)));
   return samples;
 }
 
-// Both models give microseconds on an H200, for one key head of a sequence.
+// Both models give microseconds on an H200, for one key head of a sequence. They are good to about a fifth.
 
 double time_in_short_kernel(const Problem& problem, const ShortTiles& tiles, const Sequence& s) {
   const double columns = (problem.head_dim + problem.value_dim) / 2.0;
-  const double chain = 0.5 + 0.012 * tiles.key_tile + 0.006 * columns;
-  const double step = chain * (0.5 + 0.8 / tiles.score_groups) * (s.kv_length > tiles.key_tile ? 1.5 : 1);
+  double step = (0.32 + 0.0042 * tiles.key_tile + 0.0043 * columns) * (1 + 1.0 / tiles.score_groups);
+  if (s.kv_length > tiles.key_tile) step *= 2;  // for out, and the sums of dQ
+  if (problem.bias.row != 0) step *= 1.4;       // a guess, for loads that nothing hides
   double time = 0;
   for (int32_t key = 0; key < s.kv_length; key += tiles.key_tile) {
     const int32_t queries = key == 0 ? s.q_length : s.queries_seeing({key, key + tiles.key_tile}).size();
     const int64_t steps =
         ceil_div<int64_t>(problem.group() * ceil_div(queries, kRunRows), kStepRuns * tiles.parts);
-    time += static_cast<double>(steps) * step + 0.00015 * columns * tiles.key_tile;
+    time += static_cast<double>(steps) * step + 0.00016 * columns * tiles.key_tile;
   }
   return time;
 }
@@ -126,9 +128,8 @@ double time_in_other_kernels(const Problem& problem, const Tiling& tiling, const
   const auto group = static_cast<double>(problem.group());
   const double steps = group * tiling.key_tiles(s) * tiling.cost(s).average;
   if (takes_two_kernels(problem))
-    return columns * (0.015 * steps + 0.027 * group * ceil_div(s.q_length, 128));
-  return steps * (tiling.query_tile == 128 ? 3.7 : 1.3 + 0.02 * columns) +
-         tiling.key_tiles(s) * 0.01 * columns;
+    return columns * (0.025 * steps + 0.013 * group * ceil_div(s.q_length, 128));
+  return 3.1 * steps + 0.014 * columns * tiling.key_tiles(s);
 }
 
 }  // namespace
@@ -146,8 +147,8 @@ std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Gradi
   };
   const int64_t units = problem.sequences() * problem.kv_heads;
   const Tiling tiling = choose_backward_tiles(problem).tiling();
-  double least = 8 + mean([&](const Sequence& s) { return time_in_other_kernels(problem, tiling, s); }) *
-                         static_cast<double>(units) / device.multiprocessors;
+  double least = 15 + mean([&](const Sequence& s) { return time_in_other_kernels(problem, tiling, s); }) *
+                          static_cast<double>(units) / device.multiprocessors;
 
   std::optional<ShortTiles> best;
   for (int key_tile = round_up(keys, 16); key_tile > 0 && 3 * key_tile >= keys; key_tile -= 16) {
@@ -160,10 +161,10 @@ std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Gradi
     for (int& parts = tiles->parts; parts <= lesser<int64_t>(most_parts, 32); ++parts) {
       if (choices.parts > 0 && parts != choices.parts) continue;
       const auto waves = static_cast<double>(ceil_div<int64_t>(units * parts, device.multiprocessors));
+      const double of_unit =
+          mean([&](const Sequence& s) { return time_in_short_kernel(problem, *tiles, s); });
       const double time =
-          choices.cost_factor * ((parts > 1 ? 16 : 4) + waves * mean([&](const Sequence& s) {
-                                                          return time_in_short_kernel(problem, *tiles, s);
-                                                        }));
+          choices.cost_factor * (waves * of_unit + (parts > 1 ? 23 : 7));  // parts must be added
       if (time < least) best = tiles;
       least = lesser(least, time);
     }
