@@ -108,7 +108,10 @@ TEST_F(Sparsity, EachQueryMayListItsOwnBlocks) {
         "B=3 H=12 Hk=2 T=150 S=400 D=136 Dv=72 index_keys=256 q_packed=150,1,70 kv_packed=400,100,0 margin=3 "
         "sinks=B,H deterministic=1 repeats=1",
         "B=2 H=2 Hk=1 T=70 S=500 indices=B,H index_rows=3 page=16 kv_lengths=500,300 causal=1 left=150 "
-        "unseen=nan max_logits=1"}) {
+        "unseen=nan max_logits=1",
+        "B=2 H=8 Hk=1 T=90 S=300 causal=1 mask=B,1,1,S",
+        "B=2 H=4 Hk=1 T=70 S=300 index_keys=64 q_packed=70,20 kv_packed=300,150 mask=B,1,1,S "
+        "block_keys=64"}) {
     const Arrays results = expect_right(text("indices=B,Hk index_keys=128 K=3 ", words));
     EXPECT_FALSE(results.empty()) << "declined: " << words;
   }
