@@ -41,13 +41,13 @@ def keys_per_block(layer: Any) -> int:
     return size
 
 
-_backends: dict[tuple[Any, ...], str] = {}
+_backends: dict[tuple[Any, ...], str | None] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _backend_of(
     device: torch.device, dtype: torch.dtype, sizes: tuple[int, int, int], block: int | None, mask_rows: int
-) -> str:
+) -> str | None:
     """In training, with lists of `block` keys or with none. `sizes` are the heads of a group, D and Dv."""
     if (key := (device, dtype, sizes, block, mask_rows)) not in _backends:
         group, size, value_size = sizes
