@@ -426,7 +426,9 @@ def a_result_is_detached_in_place(rank, device):
 
 @program(0)
 def an_empty_result_is_written(device):
-    q, k, v = inputs("cpu", (0, 4, 9, 16))  # on a GPU, PyTorch's own refuses the write
+    if device.type == "cuda" or torch.__version__ < "2.13":
+        pytest.skip("PyTorch's own refuses the write in 2.11, and on a GPU no later one has been tried")
+    q, k, v = inputs(device, (0, 4, 9, 16))
     return trained(causal(q, k, v).mul_(2), q)
 
 

@@ -87,9 +87,10 @@ TileBits take_bits(Launcher& launcher, const ListParams& params, const Tiling& t
   if (!bits.possible || sharers < 2 || steps < 4 * launcher.device().multiprocessors) return bits;
   // All tiles of a neighbourhood are partial, and few of other patterns.
   const double of_q = 2 * element_count(query_extents(problem, problem.head_dim));
-  const double room = greater(static_cast<double>(launcher.device().l2_bytes) / 2,
-                              problem.mask_mod != nullptr ? of_q : of_q / 4);
   const int64_t slot_bytes = int64_t{32} * TileBits::fragments(tiling) * TileBits::thread_bytes(tiling);
+  constexpr int64_t kFewestSlots = 16;  // of a list, however small q is
+  const auto fewest = lesser<int64_t>(kFewestSlots * lists * slot_bytes, launcher.device().l2_bytes / 2);
+  const double room = greater(static_cast<double>(fewest), problem.mask_mod != nullptr ? of_q : of_q / 4);
   const auto slots = static_cast<int64_t>(lesser<double>(room / static_cast<double>(slot_bytes), INT32_MAX));
   bits.slots_per_list =
       static_cast<int32_t>(lesser<int64_t>(slots / lists, lesser(others, Meeting::kMostSlots)));
