@@ -9,15 +9,21 @@ from test_transformers import (
     assert_same_text,
     batch,
     generated,
+    has_no_dense_mask,
     kernel_calls,
     logits_and_gradients,
     transformers,
 )
 from tiny_models import tiny_model
 
-from heedful.transformers import _selection
+from heedful.transformers import _latents, _selection
 
 MODELS = {"deepseek_v32": "DeepseekV32ForCausalLM", "minimax_m3_vl_text": "MiniMaxM3VLForCausalLM"}
+LATENT_MODELS = {"deepseek_v32": "DeepseekV32ForCausalLM", "glm_moe_dsa": "GlmMoeDsaForCausalLM"}
+needs_latents = pytest.mark.skipif(
+    not hasattr(transformers.masking_utils, _latents.MASK_BUILDER),
+    reason="this transformers builds the mask within the layer",
+)
 
 
 def sparse(kind, implementation, device="cpu"):
@@ -52,6 +58,58 @@ def test_logits_and_gradients(kind, padding, way):
         got = logits_and_gradients(sparse(kind, "heedful"), inputs)
     assert_agree(got, logits_and_gradients(sparse(kind, reference(kind)), inputs))
     assert len(calls) == 2 and ("kv_indices" in calls[-1]) == (way == "lists")
+
+
+@pytest.fixture
+def absorbed():
+    """A tiny model's contexts are too short for that to pay."""
+    with mock.patch.object(_latents, "_is_cheaper_absorbed", lambda *_: True):
+        yield
+
+
+def latent_model(kind, implementation):
+    return tiny_model(kind, implementation, class_name=LATENT_MODELS[kind])
+
+
+@needs_latents
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("kind", LATENT_MODELS)
+def test_lists_of_tokens_read_the_latent(absorbed, kind, padding):
+    with kernel_calls() as calls:
+        got = logits_and_gradients(latent_model(kind, "heedful"), batch(padding))
+    assert_agree(got, logits_and_gradients(latent_model(kind, "eager"), batch(padding)))
+    assert has_no_dense_mask(calls) and all(call["k"].shape[2] == 1 for call in calls)
+
+
+@needs_latents
+def test_decoding_reads_the_latent_where_a_short_prefill_expands_it():
+    inputs = batch("holes") | {"eos_token_id": -1}
+    with kernel_calls() as calls:
+        got = generated(sparse("deepseek_v32", "heedful"), inputs)
+    assert_same_text(got, generated(sparse("deepseek_v32", "eager"), inputs))
+    assert [call["k"].shape[2] for call in calls] == [2, 2] + [1] * 10
+
+
+@needs_latents
+def test_a_projection_with_a_hook_is_called(absorbed):
+    models = [sparse("deepseek_v32", implementation) for implementation in ("heedful", "eager")]
+    for model in models:
+        model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda _, x, out: out.tanh())
+    inputs = batch("none")
+    with kernel_calls() as calls:
+        assert_agree(*(logits_and_gradients(model, inputs) for model in models))
+    assert [call["k"].shape[2] for call in calls] == [2, 1]
+
+
+@needs_latents
+def test_the_latent_under_autocast_and_with_weights(absorbed):
+    ours, eager = (sparse("deepseek_v32", implementation) for implementation in ("heedful", "eager"))
+    inputs = batch("none")
+    got, expected = (model(**inputs, output_attentions=True) for model in (ours, eager))
+    torch.testing.assert_close(got.attentions, expected.attentions)
+    with torch.autocast("cpu"), kernel_calls() as calls:
+        ours(**inputs).logits.sum().backward()
+    assert {(call["q"].dtype, call["k"].shape[2]) for call in calls} == {(torch.bfloat16, 1)}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from heedful.torch import attention, scores
-from heedful.transformers import _documents, _models, _quirks, _selection, _weights
+from heedful.transformers import _documents, _latents, _models, _quirks, _selection, _weights
 from heedful.transformers._mask import Visibility, dense_values
 
 
@@ -83,9 +83,9 @@ def in_score_dtype(term: Tensor | None, q: Tensor) -> Tensor | None:
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | _latents.Latent,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | _latents.ChosenKeys | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -106,6 +106,12 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B, H, T, D), with keys and values unrepeated. Gives (B, T, H, Dv), and the weights if asked."""
     refuse_unknown_keywords(module, others)
+    if isinstance(attention_mask, _latents.ChosenKeys):
+        indices = attention_mask.indices
+    to_values = None
+    if isinstance(key, _latents.Latent):
+        scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+        query, key, value, to_values = _latents.operands(module, query, key, indices)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if q.shape[0] != k.shape[0]:  # such as learned queries, shared by the batch
         batch = max(q.shape[0], k.shape[0])
@@ -113,7 +119,9 @@ def attention_forward(
     if not q.dtype == k.dtype == v.dtype:  # such as after a rotary embedding in fp32
         q, k = q.to(v.dtype), k.to(v.dtype)
 
-    if attention_mask is not None:
+    if isinstance(attention_mask, _latents.ChosenKeys):
+        options: dict[str, Any] = {}  # the indexer has left out all that is hidden
+    elif attention_mask is not None:
         options = _mask_options(attention_mask, q, k)
     elif "token_counts" in others:
         options = _selection.options_from_counts(others["token_counts"], q.shape[1], k.shape[1])
@@ -148,6 +156,8 @@ def attention_forward(
     options.update(scale=scaling, softcap=softcap, dropout=dropout, deterministic=deterministic or None)
     options.update(bias=in_score_dtype(options.get("bias"), q), sinks=in_score_dtype(s_aux, q))
     out, weights = _attend(q, k, v, options, sinks, with_weights, sinks_after)
+    if to_values is not None:
+        out = torch.einsum("...hr,hvr->...hv", out, to_values)
     return out if out.ndim == 4 else out.unflatten(0, rows), weights
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from heedful.transformers._latents import MASK_BUILDER, keep_latents
 from heedful.transformers._selection import pass_token_counts
 from heedful.transformers._weights import Request, records_by_hooks
 
@@ -74,6 +75,10 @@ def _add_hooks(module: Any, model: Any) -> None:
         takes_blocks = hasattr(getattr(module, "indexer", None), "block_size")
         if takes_blocks and pass_token_counts not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(pass_token_counts, with_kwargs=True)
+        kind = type(module)
+        is_stock = kind.__module__.startswith("transformers.")
+        if is_stock and "expand_kv" in vars(kind) and MASK_BUILDER in _names_used(kind):
+            keep_latents(kind, NAME)
         if not records_by_hooks(type(model).forward):
             if not hasattr(model, "heedful_request"):
                 model.heedful_request = Request(model.forward)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from heedful.torch import explain
 
-_TILE_ROWS = 64
+TILE_ROWS = 64
 
 
 def pass_token_counts(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -76,10 +76,10 @@ def _prefers_lists(
         "bias" in options or "q_segments" in options or ("mask" in options and options["mask"].shape[-2] > 1)
     )
     backend = _backend_of(*layer, block, 2 if by_query else 1)
-    cost = max(1, min(q.shape[1], _TILE_ROWS // group))  # only a group's heads share a list's tile
+    cost = max(1, min(q.shape[1], TILE_ROWS // group))  # only a group's heads share a list's tile
     if backend != _backend_of(*layer, None, 2):
         cost *= 2
-    elif backend == "hopper" and block >= _TILE_ROWS:  # it gathers the queries that name each block
+    elif backend == "hopper" and block >= TILE_ROWS:  # it gathers the queries that name each block
         cost = min(cost, 4)
     return bool(entries * block * cost <= k.shape[1])
 
