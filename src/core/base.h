@@ -19,11 +19,14 @@ using uint64_t = unsigned long;
 #define HEEDFUL_DEVICE __device__ __forceinline__
 #define HEEDFUL_UNROLL _Pragma("unroll")
 #define HEEDFUL_NO_UNROLL _Pragma("unroll 1")
+#define HEEDFUL_PRAGMA(text) _Pragma(#text)
+#define HEEDFUL_UNROLL_BY(count) HEEDFUL_PRAGMA(unroll(count))
 #else
 #define HEEDFUL_INLINE inline
 #define HEEDFUL_DEVICE inline
 #define HEEDFUL_UNROLL
 #define HEEDFUL_NO_UNROLL
+#define HEEDFUL_UNROLL_BY(count)
 #endif
 
 namespace heedful {

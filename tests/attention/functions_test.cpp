@@ -24,6 +24,7 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=hiding mask_mod=blocks q_packed=random kv_packed=random",
                     "score_mod=guarded mask_mod=guarded kv_starts=random precise=1",
                     "score_mod=gates mask_mod=dilated causal=1 layout=random dtype=fp32",
+                    "score_mod=dot mask_mod=causal",
                     "score_mod=dense segments=3 N=2 B=1 op=scores dtype=fp32"));
 
 INSTANTIATE_TEST_SUITE_P(

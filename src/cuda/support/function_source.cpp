@@ -336,7 +336,7 @@ FunctionSource score_source(const Function& function) {
       const auto [tensor, element, factor] = partials[n];
       if (!only_adds || !by_distance(element) || !by_distance(factor)) source.off_diagonals |= 1U << tensor;
       has_wide_elements |= !function.nodes[element].is_narrow();
-      shares += concat("      if constexpr (kPartial == ", n, ") {\n", kFinds,
+      shares += concat(n + 1 < partials.size() ? concat("      case ", n) : "      default", ": {\n", kFinds,
                        values.statements(std::array{element, factor}), "      return {",
                        Values::name(element), ", ", Values::name(factor), "};\n      }\n");
     }
@@ -346,15 +346,16 @@ FunctionSource score_source(const Function& function) {
       return (element.depends & kOnKey) != 0 ? "Sharing::kAlongQueries" : "Sharing::kAlongKeys";
     };
     const auto tensor = [&](size_t n) { return std::to_string(partials[n].tensor); };
-    source.text += concat(
-        "    static constexpr int kPartials = ", partials.size(),
-        ";\n    using Element = ", has_wide_elements ? "int64_t;\n" : "int32_t;\n",
-        member("static HEEDFUL_DEVICE constexpr int tensor_of(int n)",
-               concat("      return ", one_of(partials.size(), "n", tensor), ";\n")),
-        member("static HEEDFUL_DEVICE constexpr Sharing sharing_of(int n)",
-               concat("      return ", one_of(partials.size(), "n", sharing), ";\n")),
-        member(concat("template <int kPartial> static HEEDFUL_DEVICE ScoreShare<Element> share", kArguments),
-               shares));
+    source.text += concat("    static constexpr int kPartials = ", partials.size(),
+                          ";\n    using Element = ", has_wide_elements ? "int64_t;\n" : "int32_t;\n",
+                          member("static HEEDFUL_DEVICE constexpr int tensor_of(int n)",
+                                 concat("      return ", one_of(partials.size(), "n", tensor), ";\n")),
+                          member("static HEEDFUL_DEVICE constexpr Sharing sharing_of(int n)",
+                                 concat("      return ", one_of(partials.size(), "n", sharing), ";\n")),
+                          member("static HEEDFUL_DEVICE ScoreShare<Element> share(int partial, const "
+                                 "Captured* captured, float score, "
+                                 "Indices<int32_t> at)",
+                                 concat("      switch (partial) {\n", shares, "      }\n")));
   }
   source.text = concat("  struct ScoreMod {\n", source.text, "  };\n");
   return source;

@@ -95,6 +95,17 @@ class Writer {
       const Term lifted = score * tanh_of(gates[q]);
       return lifted - gates[k];
     }
+    if (name == "dot") {
+      constexpr int kSize = 4;
+      const Term of_query = reals({test_.heads, length_, kSize})[h][q];
+      const Term of_key = reals({length_, kSize})[k];
+      Term sum = score;
+      for (int n = 0; n < kSize; ++n) {
+        const Term left = of_query[n];
+        sum = sum + left * of_key[n];
+      }
+      return sum;
+    }
     if (name == "dense") {
       const Term scaled = score * reals({}, 0.1, 1);
       return scaled + reals({test_.heads, length_, length_})[h][q][k];

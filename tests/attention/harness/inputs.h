@@ -9,7 +9,7 @@
 
 namespace harness {
 
-constexpr int kMostRealLoads = 3;  // of one function
+constexpr int kMostRealLoads = 8;  // of one function
 
 // A test may change the values before it runs them.
 struct Inputs {

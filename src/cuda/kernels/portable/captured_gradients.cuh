@@ -47,16 +47,16 @@ struct CapturedGradients {
     }
   };
 
-  template <Sharing kSharing>
-  static HEEDFUL_DEVICE void follow_lines(const Params& p, const Shares& shares, int tensor, Run& run) {
+  static HEEDFUL_DEVICE void follow_lines(const Params& p, const Shares& shares, Sharing sharing, int tensor,
+                                          Run& run) {
     // Lanes come to the end of a run at different times, and wait with it, so that they add together.
     Run ended;
     HEEDFUL_UNROLL
     for (int n = 0; n < kCount; ++n) {
       const uint32_t place = lane() * kCount + n;
-      const uint32_t row = kSharing == Sharing::kAlongKeys ? place / Shape::kStep : place % 16;
-      uint32_t column = kSharing == Sharing::kAlongKeys ? place : place / 16;
-      column = (column + (kSharing == Sharing::kAlongDiagonals ? row : 0)) % Shape::kStep;
+      const uint32_t row = sharing == Sharing::kAlongKeys ? place / Shape::kStep : place % 16;
+      uint32_t column = sharing == Sharing::kAlongKeys ? place : place / 16;
+      column = (column + (sharing == Sharing::kAlongDiagonals ? row : 0)) % Shape::kStep;
       const Element element = shares.elements[row][column];
       const bool changes = element != run.element;
       if (changes && ended.sum != 0) ended.end(p, tensor);
@@ -66,28 +66,26 @@ struct CapturedGradients {
     ended.end(p, tensor);
   }
 
-  // For the partial derivatives from kPartial on. `gradients` are those of the function's values.
-  template <int kPartial = 0>
+  // `gradients` are those of the function's values.
   static HEEDFUL_DEVICE void add_shares(const Params& p, Shares& shares, const Place<false>& place,
                                         const float (&scores)[kCount], const float (&gradients)[kCount],
                                         Run* runs) {
-    if constexpr (kPartial < ScoreMod::kPartials) {
-      constexpr int kTensor = ScoreMod::tensor_of(kPartial);
-      if constexpr ((Config::kWantedTensors >> kTensor & 1) != 0) {
-        sync_warp();
-        HEEDFUL_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-          const ScoreShare<Element> share =
-              ScoreMod::template share<kPartial>(p.problem.captured, scores[i], indices_of(place, i));
-          const int row = lane_row(half_of(i));
-          const int column = lane_column() + column_of(i);
-          shares.elements[row][column] = share.element;
-          shares.terms[row][column] = gradients[i] == 0 ? 0 : gradients[i] * share.factor;
-        }
-        sync_warp();
-        follow_lines<ScoreMod::sharing_of(kPartial)>(p, shares, kTensor, runs[kPartial]);
+    HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod>)
+    for (int partial = 0; partial < ScoreMod::kPartials; ++partial) {
+      const int tensor = ScoreMod::tensor_of(partial);
+      if ((Config::kWantedTensors >> tensor & 1) == 0) continue;
+      sync_warp();
+      HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod> == ScoreMod::kPartials ? kCount : 1)
+      for (int i = 0; i < kCount; ++i) {
+        const ScoreShare<Element> share =
+            ScoreMod::share(partial, p.problem.captured, scores[i], indices_of(place, i));
+        const int row = lane_row(half_of(i));
+        const int column = lane_column() + column_of(i);
+        shares.elements[row][column] = share.element;
+        shares.terms[row][column] = gradients[i] == 0 ? 0 : gradients[i] * share.factor;
       }
-      add_shares<kPartial + 1>(p, shares, place, scores, gradients, runs);
+      sync_warp();
+      follow_lines(p, shares, ScoreMod::sharing_of(partial), tensor, runs[partial]);
     }
   }
 
@@ -124,7 +122,7 @@ struct CapturedGradients {
         add_shares(p, shares, warp.place(m), scores[m], gradients[m], runs);
       }
     });
-    HEEDFUL_UNROLL
+    HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod>)
     for (int n = 0; n < ScoreMod::kPartials; ++n) runs[n].end(p, ScoreMod::tensor_of(n));
   }
 

@@ -86,6 +86,11 @@ HEEDFUL_DEVICE void for_each_pair(const Where& place, Use use) {
   }
 }
 
+// A dot product of captured rows has a partial derivative for each element. Unrolled, it compiles for
+// minutes.
+template <class ScoreMod>
+constexpr int kUnrolledPartials = ScoreMod::kPartials <= 6 ? ScoreMod::kPartials : 1;
+
 namespace math {
 
 template <DType kType>

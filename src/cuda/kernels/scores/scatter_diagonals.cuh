@@ -12,11 +12,11 @@ struct ScatterDiagonals : CellScan {
   using Params = ScatterDiagonalsParams;
   using ScoreMod = typename Config::ScoreMod;
 
-  template <int kPartial = 0>
   static HEEDFUL_DEVICE void add_shares(const Params& params, const Indices<int32_t>& at, float sum) {
-    if constexpr (kPartial < ScoreMod::kPartials) {
-      if (float* const gradient = params.gradients[ScoreMod::tensor_of(kPartial)]) {
-        const auto [element, factor] = ScoreMod::template share<kPartial>(params.captured, 0, at);
+    HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod>)
+    for (int partial = 0; partial < ScoreMod::kPartials; ++partial) {
+      if (float* const gradient = params.gradients[ScoreMod::tensor_of(partial)]) {
+        const auto [element, factor] = ScoreMod::share(partial, params.captured, 0, at);
         // The factor of a hidden diagonal may be anything.
         float term = sum == 0 ? 0 : sum * factor;
         // A clamp or a bucket gives many diagonals one element.
@@ -27,7 +27,6 @@ struct ScatterDiagonals : CellScan {
         }
         if (term != 0) atomic_add(gradient + element, term);
       }
-      add_shares<kPartial + 1>(params, at, sum);
     }
   }
 
