@@ -75,7 +75,7 @@ def _add_hooks(module: Any, model: Any) -> None:
         takes_blocks = hasattr(getattr(module, "indexer", None), "block_size")
         if takes_blocks and pass_token_counts not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(pass_token_counts, with_kwargs=True)
-        kind = type(module)
+        kind: Any = type(module)
         is_stock = kind.__module__.startswith("transformers.")
         if is_stock and "expand_kv" in vars(kind) and MASK_BUILDER in _names_used(kind):
             keep_latents(kind, NAME)
