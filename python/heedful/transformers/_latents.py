@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from heedful.transformers._selection import TILE_ROWS
+from heedful.transformers._selection import cost_of_a_listed_key
 
 MASK_BUILDER = "build_attention_mask_from_topk"
 
@@ -68,7 +68,7 @@ def _is_cheaper_absorbed(layer: Any, query: Tensor, latent: Latent, entries: int
     _, heads, queries, size = query.shape
     keys, rank = latent.shape[2:]
     projection = rank * (layer.qk_nope_head_dim + layer.v_head_dim)
-    listed = entries * max(1, min(queries, TILE_ROWS // heads))
+    listed = entries * cost_of_a_listed_key(queries, heads)
     absorbed = queries * (projection + listed * (2 * rank + latent.rotary.shape[3]))
     return bool(absorbed <= keys * projection + queries * (keys - queries // 2) * (size + layer.v_head_dim))
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from heedful.torch import explain
 
-TILE_ROWS = 64
+_TILE_ROWS = 64
 
 
 def pass_token_counts(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -64,10 +64,14 @@ def _backend_of(
     return _backends[key]
 
 
+def cost_of_a_listed_key(queries: int, group: int) -> int:
+    """Over that of one under a mask, whose tile many queries share. A list's has only one group's heads."""
+    return max(1, min(queries, _TILE_ROWS // group))
+
+
 def _prefers_lists(
     q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], entries: int, block: int
 ) -> bool:
-    """On a GPU a listed key costs more than one under a mask, which all the queries of a tile share."""
     if q.device.type == "cpu":
         return True
     group = q.shape[2] // k.shape[2]
@@ -76,10 +80,10 @@ def _prefers_lists(
         "bias" in options or "q_segments" in options or ("mask" in options and options["mask"].shape[-2] > 1)
     )
     backend = _backend_of(*layer, block, 2 if by_query else 1)
-    cost = max(1, min(q.shape[1], TILE_ROWS // group))  # only a group's heads share a list's tile
+    cost = cost_of_a_listed_key(q.shape[1], group)
     if backend != _backend_of(*layer, None, 2):
         cost *= 2
-    elif backend == "hopper" and block >= TILE_ROWS:  # it gathers the queries that name each block
+    elif backend == "hopper" and block >= _TILE_ROWS:  # it gathers the queries that name each block
         cost = min(cost, 4)
     return bool(entries * block * cost <= k.shape[1])
 

@@ -67,7 +67,7 @@ class Hopper final : public Backend {
     if (size_of(problem.dtype()) != 2) return "it serves bfloat16 and float16 only";
     for (const int size : {problem.head_dim, problem.value_dim}) {
       if (size % 8 != 0) return concat("head size ", size, " is not a multiple of 8");
-      if (size > 256 && !serves_in_slices(problem)) {
+      if (size > 256 && !serves_wide_heads(problem)) {
         return concat("head size ", size,
                       " is above 256: that needs D a multiple of 32, Dv one of 128 up to 512, "
                       "and no dense bias, lists of blocks or batch_invariant");

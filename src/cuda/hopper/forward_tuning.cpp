@@ -133,15 +133,6 @@ bool may_take_heads_as_rows(const Problem& problem, const View& out) {
          problem.queries.longest * problem.group() < int64_t{1} << 33;
 }
 
-// Where no data is given, a narrower v with k's strides is taken for a view.
-bool values_are_in_keys(const Problem& problem) {
-  const auto layout = [](const View& x) {
-    return std::tuple(x.data, x.outer, x.inner, x.head, x.row, x.column);
-  };
-  return layout(problem.k) == layout(problem.v) &&
-         problem.value_dim < problem.head_dim + (problem.k.data != nullptr ? 1 : 0);
-}
-
 // ---- The choices
 
 // Few queries against many keys: a server's step, or a long context's last tokens.
@@ -294,7 +285,15 @@ void choose_speculation(const Problem& problem, ForwardChoices& c) {
 
 }  // namespace
 
-bool serves_in_slices(const Problem& problem) {
+bool values_are_in_keys(const Problem& problem) {
+  const auto layout = [](const View& x) {
+    return std::tuple(x.data, x.outer, x.inner, x.head, x.row, x.column);
+  };
+  return layout(problem.k) == layout(problem.v) &&
+         problem.value_dim < problem.head_dim + (problem.k.data != nullptr ? 1 : 0);
+}
+
+bool serves_wide_heads(const Problem& problem) {
   return problem.head_dim % 32 == 0 && problem.value_dim % 128 == 0 && problem.value_dim <= 512 &&
          !bias_is_tiled(problem) && !problem.batch_invariant &&
          (!problem.kv_indices.given() || gathers_keys(problem));

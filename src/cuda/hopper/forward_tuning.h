@@ -22,8 +22,11 @@ struct ForwardChoices : KeyStreamTiles {
   float tail_waves = 2.5F;
 };
 
+// Where no data is given, a narrower v with k's strides is taken for a view.
+bool values_are_in_keys(const Problem& problem);
+
 // Whether the kernel for heads above 256 serves them.
-bool serves_in_slices(const Problem& problem);
+bool serves_wide_heads(const Problem& problem);
 
 // Whether it also gathers them, as a list of tokens names them.
 bool serves_token_lists(const Problem& problem, const View& out);

@@ -55,7 +55,7 @@ void token_backward(Launcher& launcher, const BackwardParams& common, DType type
   const int key_columns = gradients.d_k.given() ? problem.head_dim : 0;
   const int value_columns = gradients.d_v.given() ? problem.value_dim : 0;
   if (key_columns + value_columns == 0 && !gradients.d_q.given()) return;
-  const bool values_in_keys = choose_forward(problem, {}, launcher.device()).values_in_keys;
+  const bool values_in_keys = values_are_in_keys(problem);
   const TokenChoices choices = choose_pace(problem, launcher.device(), key_columns + value_columns);
   const int blocks = launcher.device().multiprocessors;
 
