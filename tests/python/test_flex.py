@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from unittest import mock
 
 import formula
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_bloc
 
 import heedful
 import heedful.torch
+from heedful.torch import _block_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -81,6 +83,40 @@ def test_the_tables_rule_and_full_blocks_skip_the_function():
     scores = (q @ k[:1].repeat_interleave(2, 1).mT / 8).where(mask, -torch.inf)
     assert_same((out, aux.max_scores), (scores.softmax(-1) @ v[:1].repeat_interleave(2, 1), scores.amax(-1)))
     assert aux.lse is None and out.is_contiguous()
+
+
+@pytest.mark.parametrize("made_in_inference", [False, True])
+def test_tables_are_read_again_when_they_change(device, made_in_inference):
+    q, k, v, _ = problem_on(device, 256).values()
+
+    def blocks_for(rule):
+        return create_block_mask(rule, None, None, 256, 256, device)
+
+    def attend(blocks):
+        return heedful.torch.flex_attention(q, k, v, None, blocks, enable_gqa=True)
+
+    def halves(b, h, i, j):
+        return i // 128 == j // 128
+
+    with torch.inference_mode(made_in_inference):
+        blocks = blocks_for(halves)
+        first = attend(blocks)
+        blocks.full_kv_indices.copy_(blocks.full_kv_indices.flip(2))
+        assert_same(attend(blocks), attend(blocks_for(lambda b, h, i, j: i // 128 != j // 128)))
+        blocks.full_kv_indices = blocks_for(halves).full_kv_indices
+        assert_same(attend(blocks), first)
+
+
+def test_a_block_mask_is_read_once_and_trains_after_inference():
+    q, k, v, _ = problem_on().values()
+    blocks = documents()
+    with torch.inference_mode():
+        heedful.torch.flex_attention(q, k, v, None, blocks, enable_gqa=True)
+    with mock.patch.object(_block_mask, "from_tables", wraps=_block_mask.from_tables) as read:
+        for _ in range(3):
+            out = heedful.torch.flex_attention(q.requires_grad_(), k, v, None, blocks, enable_gqa=True)
+            out.sum().backward()
+    assert read.call_count == 1
 
 
 def test_faulty_calls():

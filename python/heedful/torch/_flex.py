@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from operator import index
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn.attention import flex_attention as _pytorch
 from heedful._options import read_options
 from heedful.torch import _dispatcher, _subgraphs
 from heedful.torch._attention import attend
+from heedful.torch._block_mask import NO_TABLES, blocks_of, from_tables, masking
 from heedful.torch._dispatcher import Kernel
 from heedful.torch._dtensor import is_dtensor
 from heedful.torch._eager import usual_attention
@@ -22,53 +22,6 @@ from heedful.torch._tracing import Extras
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
-
-_NO_TABLES = 1 << 30  # the size of a block where PyTorch has made the BlockMask up
-_Function = Callable[..., Any]
-
-
-def _dense(counts: Tensor, indices: Tensor, shape: Sequence[int]) -> Tensor:
-    """A bool for each block of `shape`, whose batch and heads it may broadcast over."""
-    indices = indices[(None,) * (4 - indices.ndim)][:, :, : shape[2]]
-    counts = counts[(None,) * (3 - counts.ndim)][:, :, : shape[2], None]
-    is_unused = torch.arange(indices.shape[3], device=indices.device) >= counts
-    columns = indices.clamp(0, shape[3]).masked_fill(is_unused, shape[3]).long()
-    table = columns.new_zeros((*columns.shape[:3], shape[3] + 1), dtype=torch.bool)
-    table = table.scatter_(3, columns, True)[..., : shape[3]]
-    for axis in (0, 1):
-        if table.shape[axis] not in (1, shape[axis]):  # FlexAttention goes round such an axis
-            table = table.index_select(
-                axis, torch.arange(shape[axis], device=table.device) % table.shape[axis]
-            )
-    return table
-
-
-def _masking(
-    query: Tensor, key: Tensor, tables: Sequence[Any], block: Sequence[int], mask_mod: _Function | None
-) -> tuple[dict[str, Any], _Function | None]:
-    """The options and the mask_mod for the counts and indices of a BlockMask's partial and full blocks."""
-    rows, keys = index(block[0]), index(block[1])  # static, so that the kernel divides by constants
-    if rows == keys == _NO_TABLES:
-        return {}, mask_mod
-    shape = *query.shape[:2], (query.shape[2] + rows - 1) // rows, (key.shape[2] + keys - 1) // keys
-    if tables[1].shape[-2] < shape[2]:  # a slice of a BlockMask keeps the lengths of the whole
-        raise ValueError(
-            f"block_mask has tables for {tables[1].shape[-2] * rows} queries, but there are {query.shape[2]}"
-        )
-    kept = _dense(tables[0], tables[1], shape)
-    if tables[2] is None:
-        return {"mask": kept, "mask_block": (rows, keys)}, mask_mod
-    full = _dense(tables[2], tables[3], shape)
-    options = {"mask": kept | full, "mask_block": (rows, keys)}
-    if mask_mod is None:
-        return options, None
-    by_batch, by_head = full.shape[0] != 1, full.shape[1] != 1
-
-    def unless_full(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Any:
-        is_full = full[b if by_batch else 0, h if by_head else 0, q_idx // rows, kv_idx // keys]
-        return is_full | mask_mod(b, h, q_idx, kv_idx)
-
-    return options, unless_full
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], with_lse: bool, extras: Extras) -> Any:
@@ -90,7 +43,7 @@ def _check(query: Any, key: Any, value: Any, block_mask: Any, enable_gqa: bool) 
     if not isinstance(block_mask, _pytorch.BlockMask):
         raise ValueError(f"block_mask is of type {type(block_mask).__name__}, but must be a BlockMask")
     lengths = query.shape[2], key.shape[2]
-    if block_mask.BLOCK_SIZE[0] != _NO_TABLES and tuple(block_mask.seq_lengths) != lengths:
+    if block_mask.BLOCK_SIZE[0] != NO_TABLES and tuple(block_mask.seq_lengths) != lengths:
         raise ValueError(
             f"block_mask was made for the lengths {tuple(block_mask.seq_lengths)}, but they are {lengths}"
         )
@@ -119,10 +72,9 @@ def flex_attention(
         raise ValueError("return_lse and return_aux are both given; use return_aux=AuxRequest(lse=True)")
     options: dict[str, Any] = {}
     mask_mod = None
-    if (m := block_mask) is not None:
-        tables = m.kv_num_blocks, m.kv_indices, m.full_kv_num_blocks, m.full_kv_indices
-        given = None if m.mask_mod is _pytorch.noop_mask else m.mask_mod
-        options, mask_mod = _masking(query, key, tables, m.BLOCK_SIZE, given)
+    if block_mask is not None:
+        given = None if block_mask.mask_mod is _pytorch.noop_mask else block_mask.mask_mod
+        options, mask_mod = masking(blocks_of(block_mask, query, key), given)
     with_lse, with_max = (
         (return_lse, False) if return_aux is None else (return_aux.lse, return_aux.max_scores)
     )
@@ -160,7 +112,7 @@ def routed(pytorch: Kernel, notices: _dispatcher.Notices) -> Kernel:
         options: dict[str, Any] = {}
         mask_mod: Any = _subgraphs.function_of(block_mask[-1], mask_mod_other_buffers, wraps=True)
         if _dispatcher.is_traced(query):  # uncompiled, PyTorch's reads only the function
-            options, mask_mod = _masking(query, key, block_mask[2:6], block_mask[-3:-1], mask_mod)
+            options, mask_mod = masking(from_tables(query, key, block_mask[2:6], block_mask[-3:-1]), mask_mod)
         with_lse, with_max = (bool(kernel_options.get(x, True)) for x in ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX"))
         score_mod = _subgraphs.function_of(score_mod, score_mod_other_buffers, wraps=True)
         extras = Extras(score_mod, mask_mod, with_max)

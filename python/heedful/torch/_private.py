@@ -48,6 +48,7 @@ _is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 _has_saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", _maybe)
 _will_execute = _find("torch._C:_will_engine_execute_node", _maybe)
 autograd_nodes = _find("torch._C:_autograd._get_sequence_nr", lambda: 0)
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", torch.cuda.current_stream)  # none without CUDA
 _knows_dual_level = _find("torch.autograd.forward_ad:_current_level", None) is not None
 _compiler_config = _find("torch._functorch.config", None)
 _FrameStrategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy", None)
@@ -96,6 +97,22 @@ def is_observed() -> bool:
         or forward_ad._current_level >= 0
         or _has_saved_tensor_hooks(False)
     )
+
+
+def eager_state(tensors: Sequence[Any]) -> list[Any] | None:
+    """While it stays equal, a result computed from these tensors can be used again. None if that is unknown.
+
+    The first is a tensor, and the others may be None.
+    """
+    state: list[Any] = [torch.is_inference_mode_enabled()]
+    if tensors[0].is_cuda:
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        state.append(_raw_stream(tensors[0].get_device()))
+    try:
+        return state + [(id(x), x._version) for x in tensors if x is not None]
+    except (RuntimeError, AttributeError):  # one that was made in inference mode counts no writes
+        return None
 
 
 def compiler_may_recompute_anything() -> bool:
