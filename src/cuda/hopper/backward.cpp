@@ -250,11 +250,12 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   } else {
     run_fused(launcher, params, type);
   }
+  const bool overlaps = !wide && (gradients.d_q.given() || !takes_two_kernels(problem));
+  fill_query_padding(launcher, given, gradients.d_q, problem.head_dim, {}, {}, overlaps);
+  fill_key_padding(launcher, given, gradients.d_k, gradients.d_v, overlaps);
   if (params.diagonals.length > 0) scatter_diagonal_sums(launcher, given, params.diagonals, gradients);
   if (gradients.d_bias.given()) bias_gradient(launcher, params, given);
   sinks_gradient_from_deltas(launcher, given, results, params.deltas, gradients.d_sinks);
-  fill_query_padding(launcher, given, gradients.d_q, problem.head_dim, {}, {});
-  fill_key_padding(launcher, given, gradients.d_k, gradients.d_v);
   for (const Destination* destination : {&d_q, &d_k, &d_v}) destination->finish(launcher);
 }
 

@@ -1,5 +1,6 @@
 #include "cuda/hopper/backward_tuning.h"
 
+#include <bit>
 #include <utility>
 
 #include "cuda/hopper/planner.h"
@@ -88,6 +89,9 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
          (!tiles.fit(problem, columns) || problem.head_dim / 2 + tiles.key_tile > fragment_registers)) {
     tiles.key_tile -= 16;
   }
+  // A tile that straddles the blocks of a list or a mask is partial, which costs several times as much.
+  const bool has_blocks = problem.kv_indices.given() || (problem.mask.given() && problem.mask_block_keys > 1);
+  if (has_blocks) tiles.key_tile = static_cast<int>(std::bit_floor(static_cast<unsigned>(tiles.key_tile)));
   tiles = swept("backward.queries", tiles);
   while (tiles.stages <= 4 && tiles.fit(problem, columns)) ++tiles.stages;
   --tiles.stages;

@@ -94,8 +94,6 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
   const Extents extents = query_extents(problem, problem.value_dim);
   const auto out = Destination::of_rows(launcher.call(), results.out, results.out.dtype, extents);
   const View out_rows = with_row_stride(out.view(), extents);
-  if (!choices.split_schedule)
-    fill_query_padding(launcher, given, out.view(), problem.value_dim, results.lse, results.lse_residual);
   const Padding padding =
       query_padding(given, out.view(), problem.value_dim, results.lse, results.lse_residual);
   choices.writes_tiles = choices.writes_tiles && takes_tiles(out_rows);
@@ -139,6 +137,10 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
       .set("kSkipsIdleRows", choices.skips_idle_rows)
       .set("kWritesTiles", choices.writes_tiles);
   launcher.launch(spec, persistent_grid(blocks, widest(problem) > 256 ? 3 : choices.query_tile / 64), params);
+  if (!choices.split_schedule) {
+    fill_query_padding(launcher, given, out.view(), problem.value_dim, results.lse, results.lse_residual,
+                       blocks > 0);
+  }
   if (params.partials.most_tiles > 0) {
     merge_splits(launcher, problem, choices.tiling(),
                  {params.partials, params.results, problem.sinks, params.constants.keep_scale});

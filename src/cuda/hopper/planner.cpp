@@ -2,9 +2,20 @@
 
 #include <cmath>
 
+#include "cuda/hopper/sweep.h"
 #include "cuda/support/tile_lists.h"
 
 namespace heedful::cuda::hopper {
+
+struct PlannerChoices {
+  double unsorted_waves = 4;  // of tile indices, up to which sorting the sequences does not pay
+};
+
+template <class Visit>
+void for_each_choice(PlannerChoices& choices, Visit visit) {
+  visit("unsorted_waves", choices.unsorted_waves);
+}
+
 namespace {
 
 void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& policy, Planned& planned) {
@@ -27,6 +38,9 @@ void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& po
   planned.schedule.planned = params.planned;
   planned.schedule.sorted = params.sorted;
   planned.schedule.slot_owners = params.slot_owners;
+  const int64_t slots = policy.tiling.by_keys ? planned.key_slots : planned.query_slots;
+  planned.blocks = lesser<int64_t>(slots * policy.heads, policy.blocks);
+  planned.on_device = true;
 }
 
 // Work tiles that are all as long fill whole waves of blocks uncut. Only the rest is cut, into the parts that
@@ -96,6 +110,44 @@ void plan_on_host(const Problem& problem, const Policy& policy, Schedule& schedu
   if (schedule.tables.pieces > 0) take_pieces(policy, load, schedule);
 }
 
+Sequence sequence_of_lengths(const Problem& problem, int32_t queries, int32_t keys) {
+  Problem alike = problem;
+  alike.queries.lengths = alike.keys.lengths = alike.kv_starts = alike.diagonals = {};
+  return sequence_in(alike, {}, {0, queries}, {0, keys});
+}
+
+// Planning on the device takes about 7 us. A small call instead gives every sequence the tile indices of the
+// longest that there can be, and its schedulers skip those that a sequence lacks. False if there are too many.
+bool plan_unsorted(const Problem& problem, const Policy& policy, Planned& planned) {
+  // With `deterministic`, a sequence's cuts must not depend on how many others there are.
+  if (policy.ring_entries > 0 || (policy.tiling.by_keys && problem.deterministic)) return false;
+  const Tiling& tiling = policy.tiling;
+  const Sequence longest = sequence_of_lengths(problem, problem.queries.rows, problem.keys.rows);
+  const double units = static_cast<double>(problem.sequences()) * policy.heads;
+  const double most = swept("planner", PlannerChoices{}).unsorted_waves * policy.blocks;
+  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > 2 * most) return false;
+
+  Schedule& schedule = planned.schedule;
+  schedule.reads_lengths = true;
+  schedule.inner_batch = static_cast<uint32_t>(problem.inner_batch);
+  schedule.query_tiles = units > 0 ? tiling.query_tiles(longest) : 0;
+  schedule.key_tiles = tiling.key_tiles(longest);
+  planned.query_slots = static_cast<int32_t>(problem.sequences()) * schedule.query_tiles;
+  planned.key_slots = tiling.by_keys ? static_cast<int32_t>(problem.sequences()) * schedule.key_tiles : 0;
+  const Sequence typical = typical_sequence(problem);
+  BinLoad load{.sequences = static_cast<uint32_t>(problem.sequences()),
+               .tiles = tiling.work_tiles(longest),
+               .query_tiles = schedule.query_tiles,
+               .cost = tiling.cost(typical)};
+  if (units == 0 || load.tiles == 0) return true;
+  load.cost = {greater(load.cost.longest, 1.0F), greater(load.cost.average, 1.0F)};
+  load.all_steps = load.cost.average * static_cast<float>(units * tiling.work_tiles(typical));
+  const Band cut = cut_work(policy, load, policy.tail_share);
+  schedule.bin = {0, load.tiles, {}, fill_band(policy, load, cut, 0, static_cast<uint32_t>(units), true)};
+  schedule.bin.tail.group = schedule.bin.tail.units;
+  return true;
+}
+
 // Of pieces of `size` rows.
 int64_t most_pieces(const Problem& problem, const Side& side, int32_t size) {
   const int64_t pieces = problem.sequences() * ceil_div(side.longest, size);
@@ -122,12 +174,8 @@ int32_t most_key_tiles(const Problem& problem, const Tiling& tiling) {
 }
 
 Sequence typical_sequence(const Problem& problem) {
-  Problem alike = problem;
-  alike.queries.lengths = alike.keys.lengths = alike.kv_starts = alike.diagonals = {};
-  const auto slot = [](const Side& side) {
-    return Range{0, side.offsets.given() ? side.typical : side.rows};
-  };
-  return sequence_in(alike, {}, slot(problem.queries), slot(problem.keys));
+  const auto length = [](const Side& side) { return side.offsets.given() ? side.typical : side.rows; };
+  return sequence_of_lengths(problem, length(problem.queries), length(problem.keys));
 }
 
 Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy, const PieceTables& tables) {
@@ -141,15 +189,12 @@ Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy, c
   schedule.group = policy.group;
   schedule.lookahead = policy.lookahead;
 
-  int64_t work_tiles =
-      int64_t{policy.heads} * (policy.tiling.by_keys ? planned.key_slots : planned.query_slots);
-  if (problem.ragged()) {
+  if (problem.ragged() && !plan_unsorted(problem, policy, planned)) {
     plan_on_device(launcher, problem, policy, planned);
-  } else {
-    plan_on_host(problem, policy, schedule);
-    work_tiles = schedule.bin.work_tiles();
+    return planned;
   }
-  planned.blocks = lesser<int64_t>(work_tiles, policy.blocks);
+  if (!problem.ragged()) plan_on_host(problem, policy, schedule);
+  planned.blocks = lesser<int64_t>(schedule.bin.work_tiles(), policy.blocks);
   return planned;
 }
 
@@ -165,7 +210,7 @@ Policy query_work_policy(const Problem& problem, const DeviceInfo& device, const
 Planned plan_query_work(Launcher& launcher, const Problem& problem, const Policy& policy,
                         const PieceTables& tables) {
   Planned planned = plan(launcher, problem, policy, tables);
-  if (problem.ragged()) return planned;
+  if (planned.on_device) return planned;
   if (planned.schedule.bin.work_tiles() == planned.blocks) {
     planned.schedule.next_tile_index = nullptr;
   } else if (const std::optional<int> place = launcher.stream_place()) {

@@ -1,4 +1,4 @@
-// Builds a kernel's schedule: here if all sequences are alike, and else by launching a kernel that does.
+// Builds a kernel's schedule: here if all sequences are alike or the call is small, and else by launching a kernel that does.
 #pragma once
 
 #include "cuda/kernels/hopper/params.h"
@@ -11,6 +11,7 @@ struct Planned {
   int32_t query_slots = 0;  // at most
   int32_t key_slots = 0;
   int64_t blocks = 0;
+  bool on_device = false;
 };
 
 // The sequence that every one equals if the problem is not ragged; otherwise a guess at the longest.
@@ -20,7 +21,7 @@ Sequence typical_sequence(const Problem& problem);
 int32_t most_query_tiles(const Problem& problem, const Tiling& tiling);
 int32_t most_key_tiles(const Problem& problem, const Tiling& tiling);
 
-// The tile index counter is cleared only if the problem is ragged.
+// The tile index counter is cleared only by a plan on the device.
 Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy,
              const PieceTables& tables = {});
 

@@ -39,11 +39,12 @@ bool has_unused_rows(const Side& side) {
   return side.lengths.given() || side.offsets.given() || side.longest < side.rows;
 }
 
-void fill_padding(Launcher& launcher, const Problem& problem, const Padding& padding) {
+void fill_padding(Launcher& launcher, const Problem& problem, const Padding& padding, bool overlaps) {
   if (padding.lines == 0) return;
   const int32_t rows = padding.of_keys ? problem.keys.rows : problem.queries.rows;
-  launcher.launch(KernelSpec("cuda/kernels/support/padding.cuh", "support::FillPadding"),
-                  grid_for(padding.lines * ceil_div(rows, Padding::kBlockRows)),
+  Grid grid = grid_for(padding.lines * ceil_div(rows, Padding::kBlockRows));
+  grid.dependent_launch = overlaps;
+  launcher.launch(KernelSpec("cuda/kernels/support/padding.cuh", "support::FillPadding"), grid,
                   PaddingParams{problem, padding});
 }
 
@@ -203,11 +204,11 @@ Padding query_padding(const Problem& problem, const View& rows, int64_t columns,
 }
 
 void fill_query_padding(Launcher& launcher, const Problem& problem, const View& rows, int64_t columns,
-                        const View& lse, const View& lse_residual) {
-  fill_padding(launcher, problem, query_padding(problem, rows, columns, lse, lse_residual));
+                        const View& lse, const View& lse_residual, bool overlaps) {
+  fill_padding(launcher, problem, query_padding(problem, rows, columns, lse, lse_residual), overlaps);
 }
 
-void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v) {
+void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v, bool overlaps) {
   const Side& side = problem.keys;
   if (!has_unused_rows(side) && !problem.kv_starts.given()) return;
   if (!d_k.given() && !d_v.given()) return;
@@ -219,7 +220,7 @@ void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_
                 .lse_residual = {},
                 .lines = extents.outer * extents.inner,
                 .heads = extents.heads,
-                .of_keys = true});
+                .of_keys = true}, overlaps);
 }
 
 ScatteredSums clear_sums(Launcher& launcher, const View& result, const Extents& extents, bool fixed_point) {

@@ -44,9 +44,12 @@ void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t pa
                const Extents& extents);
 
 // These write zeros, and -inf to lse, in all rows that no sequence uses. Any of the tensors may be absent.
+// With `overlaps` they run beside the end of the kernel before, which must leave those rows alone, and must
+// have waited for its own predecessor before it lets them start.
 void fill_query_padding(Launcher& launcher, const Problem& problem, const View& rows, int64_t columns,
-                        const View& lse, const View& lse_residual);
-void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v);
+                        const View& lse, const View& lse_residual, bool overlaps = false);
+void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v,
+                      bool overlaps = false);
 
 // For a kernel that fills it itself; no lines if there is none.
 Padding query_padding(const Problem& problem, const View& rows, int64_t columns, const View& lse,

@@ -160,7 +160,7 @@ struct BackwardKeys {
           if (warp == 0) Stream::produce(params, shared.tiles, shared.statistics, shared.control, rounds);
           if (warp == 1)
             shared.control.queue.run_scheduler(
-                BinScheduler<Drawing::kInOrder>(params.schedule, Stream::tiling()));
+                BinScheduler<Drawing::kInOrder>(params.problem, params.schedule, Stream::tiling()));
         },
         [&](int warp) {
           if (warp < 4) {

@@ -153,10 +153,10 @@ struct BackwardPrologue {
     const auto head = static_cast<int32_t>(block % schedule.heads);
     if (planned ? slot >= schedule.planned->query_slots : schedule.query_tiles == 0) return;
     PlacedSequence placed;
-    schedule.place(placed, planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
+    schedule.place(placed, params.problem, planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
     const Sequence& sequence = placed.sequence;
     const int32_t tile = slot - placed.query_slot;
-    if (sequence.q_length == 0) return;
+    if (tile >= tiling().query_tiles(sequence)) return;
     const Range queries = tiling().queries(sequence, tile);
 
     const int32_t entry =

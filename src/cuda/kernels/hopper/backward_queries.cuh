@@ -111,7 +111,7 @@ struct BackwardQueries {
         [&](int warp) {
           if (warp == Stream::kSchedulerWarp) {
             shared.control.queue.run_scheduler(
-                BinScheduler<Drawing::kOwnFirst>(params.schedule, Stream::tiling()));
+                BinScheduler<Drawing::kOwnFirst>(params.problem, params.schedule, Stream::tiling()));
           } else {
             produce(warp, params, shared);
           }

@@ -104,6 +104,8 @@ HEEDFUL_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+// In its place, for a kernel that shares no memory with the one before but what both only read.
+HEEDFUL_DEVICE void run_beside_previous_kernel() {}
 HEEDFUL_DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -1,5 +1,5 @@
-// The order in which persistent blocks take their work. The host builds it when all sequences are alike, and
-// the PlanBins kernel when their lengths are on the device. docs/kernels.md gives the reasons.
+// The order in which persistent blocks take their work. The host builds it when all sequences are alike or the
+// call is small, and else the PlanBins kernel, from their lengths. docs/kernels.md gives the reasons.
 //
 // A work tile serves a unit: one or more heads, or a part of their queries. Sequences of about equal length
 // form a bin. A bin's units are cut into groups, and a group's tile indices go tile by tile, longest first.
@@ -160,7 +160,7 @@ struct Schedule {
   int32_t group = 1;
   int32_t lookahead = 0;  // the next work tile is drawn when this many steps are left to load
 
-  // With lengths on the device:
+  // From PlanBins:
   const PlannedBins* planned = nullptr;
   const PlacedSequence* sorted = nullptr;
   const int32_t* slot_owners = nullptr;  // the place in `sorted` of each query slot
@@ -172,14 +172,20 @@ struct Schedule {
   uint32_t inner_batch = 1;
   int32_t query_tiles = 0;
   int32_t key_tiles = 0;
+  bool reads_lengths = false;  // in place of `sequence`; the two above are then the most that one can have
 
-  HEEDFUL_INLINE void place(PlacedSequence& placed, uint32_t index) const {
+  HEEDFUL_INLINE void place(PlacedSequence& placed, const Problem& problem, uint32_t index) const {
     if (planned != nullptr) {
       placed = sorted[index];
       return;
     }
-    placed.sequence = sequence;
-    placed.sequence.batch = {index / inner_batch, index % inner_batch};
+    const BatchIndex batch{index / inner_batch, index % inner_batch};
+    if (reads_lengths) {
+      placed.sequence = sequence_of(problem, batch);
+    } else {
+      placed.sequence = sequence;
+      placed.sequence.batch = batch;
+    }
     placed.query_slot = static_cast<int32_t>(index) * query_tiles;
     placed.key_slot = static_cast<int32_t>(index) * key_tiles;
   }

@@ -23,8 +23,8 @@ enum class Drawing : uint8_t {
 template <Drawing kDrawing, bool kTakesPieces = false>
 class BinScheduler {
  public:
-  HEEDFUL_DEVICE BinScheduler(const Schedule& schedule, Tiling tiling)
-      : schedule_(schedule), tiling_(tiling) {}
+  HEEDFUL_DEVICE BinScheduler(const Problem& problem, const Schedule& schedule, Tiling tiling)
+      : problem_(problem), schedule_(schedule), tiling_(tiling) {}
 
   HEEDFUL_DEVICE void next(WorkTile& work, uint32_t n) const {
     if constexpr (kDrawing == Drawing::kDealt) {
@@ -87,7 +87,7 @@ class BinScheduler {
     work.head = in_sequence * tiling_.packed_heads;
     work.heads = band.heads_per_unit;
     work.kv_head = in_sequence / schedule_.group;
-    schedule_.place(work, bin.first_sequence + head / schedule_.heads);
+    schedule_.place(work, problem_, bin.first_sequence + head / schedule_.heads);
     if (takes_pieces) {
       if (!take_piece(work, head, rank, in_tail && tiling_.by_keys)) return false;
     } else {
@@ -122,6 +122,7 @@ class BinScheduler {
     return true;
   }
 
+  const Problem& problem_;
   const Schedule& schedule_;
   const Tiling tiling_;
 };

@@ -48,7 +48,7 @@ class WorkQueue {
       const bool done = slots_[use.stage() + kBatch - 1].heads == 0;
       HEEDFUL_NO_UNROLL
       for (int i = 0; i < kBatch; ++i, use.advance()) mbarrier_arrive(pipe_.filled[use.stage()]);
-      if (done) return;
+      if (done) return let_next_kernel_start();
       if constexpr (kBatch == 1) mbarrier_wait(wanted_, n % 2);
     }
   }

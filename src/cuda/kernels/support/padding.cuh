@@ -77,7 +77,11 @@ struct FillPadding {
   static constexpr int kBlocksPerMultiprocessor = 4;
 
   static HEEDFUL_DEVICE void run(const Params& p) {
+    run_beside_previous_kernel();
+    let_next_kernel_start();
     PaddingFiller<kThreads>::fill(p.problem, p.padding, block_index());
+    // If it has started early, it must not end before that kernel: the next waits only for this one.
+    if (block_index() == block_count() - 1) wait_for_previous_kernel();
   }
 };
 

@@ -36,6 +36,7 @@ void atomic_add(float* sum, float value);
 void add_release(uint32_t* counter, uint32_t value);
 void wait_until_at_least(const uint32_t* counter, uint32_t value);
 void wait_for_previous_kernel();
+inline void run_beside_previous_kernel() { wait_for_previous_kernel(); }
 
 [[gnu::const]] float maximum(float a, float b);
 [[gnu::const]] float multiply_add(float a, float b, float c);
