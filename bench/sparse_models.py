@@ -35,7 +35,9 @@ def report(title: str, model: Any, inputs: Tensor, **arguments: Any) -> None:
     times: dict[bool, float] = collections.defaultdict(float)
     for event in profiler.key_averages():
         times[event.key.startswith("heedful")] += event.device_time_total / 1e3
-    print(f"{title:50} heedful's kernels {times[True]:7.2f} ms, all {sum(times.values()):7.2f} ms", flush=True)
+    print(
+        f"{title:50} heedful's kernels {times[True]:7.2f} ms, all {sum(times.values()):7.2f} ms", flush=True
+    )
 
 
 def main() -> None:

@@ -47,8 +47,7 @@ HEEDFUL_INLINE DropoutStream dropout_stream(const Dropout& dropout, BatchIndex b
   const auto axis = [&](uint64_t bits, int which) {
     return DropoutAxis{static_cast<uint32_t>(bits + origin(which)), static_cast<uint32_t>(bits >> 32)};
   };
-  const int64_t seed =
-      dropout.seeds.given() ? dropout.seeds.integer(dropout.seeds.offset(batch)) : dropout.seed;
+  const int64_t seed = dropout.seeds.given() ? dropout.seeds.at(batch) : dropout.seed;
   uint64_t state = mix64(static_cast<uint64_t>(seed) + kGolden);
   state = mix64(state + origin(0) + step(0, batch.outer) + step(1, batch.inner));
   state = mix64(state + origin(1) + step(2, head));

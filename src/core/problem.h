@@ -24,7 +24,7 @@ struct Dropout {
   uint32_t threshold = 0;  // the rate in units of 2^-16; 0 is off and 65536 drops all
   double keep_scale = 1;   // 1 / (1 - threshold / 65536), or 0 if all is dropped
   int64_t seed = 0;
-  View seeds;              // instead of seed
+  SequenceIntegers seeds;  // instead of seed
   int64_t origin[4] = {};  // sequence, head, query, key
   View origins;            // added to origin
   int64_t steps[3] = {};   // outer, inner, head
@@ -68,7 +68,7 @@ struct Problem {
   int64_t window_right = kUnbounded;  // causal is 0
   bool bottom_right = true;           // neither diagonal nor diagonals was given
   int64_t diagonal = 0;
-  View diagonals;
+  SequenceIntegers diagonals;
   View mask;
   int32_t mask_block_rows = 1;
   int32_t mask_block_keys = 1;

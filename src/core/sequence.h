@@ -79,9 +79,7 @@ HEEDFUL_INLINE Sequence sequence_in(const Problem& problem, BatchIndex batch, Ra
   s.kv_start = clamped_entry(problem.kv_starts, batch, s.kv_length, 0);
 
   s.diagonal = problem.bottom_right ? s.kv_length - s.q_length : problem.diagonal;
-  if (problem.diagonals.given()) {
-    s.diagonal = clamped(problem.diagonals.integer(problem.diagonals.offset(batch)), -kFarthest, kFarthest);
-  }
+  if (problem.diagonals.given()) s.diagonal = clamped(problem.diagonals.at(batch), -kFarthest, kFarthest);
   s.lowest =
       static_cast<int32_t>(clamped<int64_t>(s.diagonal - problem.window_left, -s.q_length, s.kv_length));
   s.highest =
@@ -91,6 +89,13 @@ HEEDFUL_INLINE Sequence sequence_in(const Problem& problem, BatchIndex batch, Ra
 
 HEEDFUL_INLINE Sequence sequence_of(const Problem& problem, BatchIndex batch) {
   return sequence_in(problem, batch, slot_of(problem.queries, batch), slot_of(problem.keys, batch));
+}
+
+// For the host's estimates, which cannot read the device's tensors.
+HEEDFUL_INLINE Sequence sequence_of_lengths(Problem problem, int32_t queries, int32_t keys) {
+  problem.queries.lengths = problem.keys.lengths = problem.kv_starts = {};
+  problem.diagonals = {};
+  return sequence_in(problem, {}, {0, queries}, {0, keys});
 }
 
 // The page of the pool that holds a sequence's `page`th page, clamped into the pool.

@@ -372,7 +372,8 @@ void CheckedProblem::read_window() {
   if (source_.causal != 0) problem_.window_right = 0;
 
   const auto shape = [&] { return batch_or_none(source_.diagonals, 0); };
-  problem_.diagonals = tensors_.optional("diagonals", source_.diagonals, shape, kIntegers);
+  problem_.diagonals =
+      SequenceIntegers::of(tensors_.optional("diagonals", source_.diagonals, shape, kIntegers));
   if (source_.diagonal.given != 0) {
     check_absent("diagonals", source_.diagonals, "when diagonal is given");
     problem_.diagonal = source_.diagonal.value;
@@ -403,7 +404,7 @@ void CheckedProblem::read_dropout() {
   Dropout& dropout = problem_.dropout;
   const auto seeds = [&] { return batch_or_none(source_.seeds, 0); };
   const auto origins = [] { return Shape() + Axis{"indices", &View::column, 4}; };
-  dropout.seeds = tensors_.optional("seeds", source_.seeds, seeds, kIntegers);
+  dropout.seeds = SequenceIntegers::of(tensors_.optional("seeds", source_.seeds, seeds, kIntegers));
   dropout.origins = tensors_.optional("dropout_origins", source_.dropout_origins, origins, kIntegers);
   if (source_.seed.given != 0) {
     check_absent("seeds", source_.seeds, "when seed is given");

@@ -40,7 +40,7 @@ struct BatchIndex {
 //   lse                                  yes     yes    query
 //   segments                             yes            position
 //   alibi, sinks                         yes     yes
-//   lengths, offsets, diagonals, seeds   yes
+//   lengths, offsets                     yes
 //   page_table                           yes                       page
 //   dropout origins                                                which
 //
@@ -75,6 +75,22 @@ struct View {
   HEEDFUL_INLINE int64_t integer(int64_t element) const {
     return dtype == DType::kInt32 ? static_cast<const int32_t*>(data)[element]
                                   : static_cast<const int64_t*>(data)[element];
+  }
+};
+
+// An integer for each sequence. Smaller than its View, as kernels' parameters are nearly full.
+struct SequenceIntegers {
+  void* data = nullptr;
+  DType dtype = DType::kAbsent;
+  int64_t outer = 0;
+  int64_t inner = 0;
+
+  HEEDFUL_INLINE static SequenceIntegers of(const View& view) {
+    return {view.data, view.dtype, view.outer, view.inner};
+  }
+  HEEDFUL_INLINE bool given() const { return dtype != DType::kAbsent; }
+  HEEDFUL_INLINE int64_t at(BatchIndex b) const {
+    return View{data, dtype}.integer(b.outer * outer + b.inner * inner);
   }
 };
 

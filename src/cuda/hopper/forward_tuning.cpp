@@ -71,15 +71,13 @@ template <class Visit>
 void for_each_sample(const Problem& problem, Visit visit) {
   const auto sequences = static_cast<double>(problem.sequences());
   if (!problem.ragged()) return visit(typical_sequence(problem), sequences);
-  Problem alike = problem;
-  alike.queries.lengths = alike.keys.lengths = alike.kv_starts = alike.diagonals = {};
   for (const double spread : {-0.8, -0.4, 0.0, 0.4, 0.8}) {
-    const auto slot = [&](const Side& side) {
+    const auto length = [&](const Side& side) {
       const bool padded = side.lengths.given() && !side.offsets.given();
       const double mean = mean_length(problem, side) * (padded ? 0.6 : 1);
-      return Range{0, static_cast<int32_t>(std::ceil(mean + spread * lesser(mean, side.typical - mean)))};
+      return static_cast<int32_t>(std::ceil(mean + spread * lesser(mean, side.typical - mean)));
     };
-    visit(sequence_in(alike, {}, slot(problem.queries), slot(problem.keys)), sequences / 5);
+    visit(sequence_of_lengths(problem, length(problem.queries), length(problem.keys)), sequences / 5);
   }
 }
 

@@ -110,14 +110,9 @@ void plan_on_host(const Problem& problem, const Policy& policy, Schedule& schedu
   if (schedule.tables.pieces > 0) take_pieces(policy, load, schedule);
 }
 
-Sequence sequence_of_lengths(const Problem& problem, int32_t queries, int32_t keys) {
-  Problem alike = problem;
-  alike.queries.lengths = alike.keys.lengths = alike.kv_starts = alike.diagonals = {};
-  return sequence_in(alike, {}, {0, queries}, {0, keys});
-}
-
 // Planning on the device takes about 7 us. A small call instead gives every sequence the tile indices of the
-// longest that there can be, and its schedulers skip those that a sequence lacks. False if there are too many.
+// longest that there can be, and its schedulers skip those that a sequence lacks. False if there are too
+// many.
 bool plan_unsorted(const Problem& problem, const Policy& policy, Planned& planned) {
   // With `deterministic`, a sequence's cuts must not depend on how many others there are.
   if (policy.ring_entries > 0 || (policy.tiling.by_keys && problem.deterministic)) return false;
@@ -125,7 +120,8 @@ bool plan_unsorted(const Problem& problem, const Policy& policy, Planned& planne
   const Sequence longest = sequence_of_lengths(problem, problem.queries.rows, problem.keys.rows);
   const double units = static_cast<double>(problem.sequences()) * policy.heads;
   const double most = swept("planner", PlannerChoices{}).unsorted_waves * policy.blocks;
-  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > 2 * most) return false;
+  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > 2 * most)
+    return false;
 
   Schedule& schedule = planned.schedule;
   schedule.reads_lengths = true;

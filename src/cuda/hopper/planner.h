@@ -1,4 +1,5 @@
-// Builds a kernel's schedule: here if all sequences are alike or the call is small, and else by launching a kernel that does.
+// Builds a kernel's schedule: here if all sequences are alike or the call is small, and else by launching a
+// kernel that does.
 #pragma once
 
 #include "cuda/kernels/hopper/params.h"

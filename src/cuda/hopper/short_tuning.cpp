@@ -94,15 +94,13 @@ std::optional<ShortTiles> arrange(const Problem& problem, int key_tile, const Sh
 
 // The sequences that a call's time is modelled on. Lengths on the device are taken to be spread.
 std::vector<Sequence> sample_sequences(const Problem& problem) {
-  Problem alike = problem;
-  alike.queries.lengths = alike.keys.lengths = alike.kv_starts = alike.diagonals = {};
-  const auto slot = [](const Side& side, int divisor) {
-    return Range{0,
-                 side.offsets.given() || side.lengths.given() ? ceil_div(side.typical, divisor) : side.rows};
+  const auto length = [](const Side& side, int divisor) {
+    return side.offsets.given() || side.lengths.given() ? ceil_div(side.typical, divisor) : side.rows;
   };
   std::vector<Sequence> samples;
   for (int divisor = 1; divisor <= (problem.ragged() ? 4 : 1); divisor *= 2)
-    samples.push_back(sequence_in(alike, {}, slot(problem.queries, divisor), slot(problem.keys, divisor)));
+    samples.push_back(
+        sequence_of_lengths(problem, length(problem.queries, divisor), length(problem.keys, divisor)));
   return samples;
 }
 

@@ -208,7 +208,8 @@ void fill_query_padding(Launcher& launcher, const Problem& problem, const View& 
   fill_padding(launcher, problem, query_padding(problem, rows, columns, lse, lse_residual), overlaps);
 }
 
-void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v, bool overlaps) {
+void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_k, const View& d_v,
+                      bool overlaps) {
   const Side& side = problem.keys;
   if (!has_unused_rows(side) && !problem.kv_starts.given()) return;
   if (!d_k.given() && !d_v.given()) return;
@@ -220,7 +221,8 @@ void fill_key_padding(Launcher& launcher, const Problem& problem, const View& d_
                 .lse_residual = {},
                 .lines = extents.outer * extents.inner,
                 .heads = extents.heads,
-                .of_keys = true}, overlaps);
+                .of_keys = true},
+               overlaps);
 }
 
 ScatteredSums clear_sums(Launcher& launcher, const View& result, const Extents& extents, bool fixed_point) {

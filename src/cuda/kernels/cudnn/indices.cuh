@@ -43,7 +43,7 @@ struct Indices {
       }
     }
     if (p.seed != nullptr && index == 0) {
-      *p.seed = problem.dropout.seeds.given() ? problem.dropout.seeds.integer(0) : problem.dropout.seed;
+      *p.seed = problem.dropout.seeds.given() ? problem.dropout.seeds.at({}) : problem.dropout.seed;
       *p.seed_offset = 0;
     }
   }

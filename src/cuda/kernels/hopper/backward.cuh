@@ -392,8 +392,8 @@ struct Backward {
             Stream::produce(params, shared.tiles, shared.statistics, shared.control, rounds);
             rounds.stop();
           } else if (warp == 1) {
-            shared.control.queue.run_scheduler(
-                BinScheduler<Drawing::kInOrder, kIsListed<Config>>(params.problem, params.schedule, Stream::tiling()));
+            shared.control.queue.run_scheduler(BinScheduler<Drawing::kInOrder, kIsListed<Config>>(
+                params.problem, params.schedule, Stream::tiling()));
           } else {
             Stage& stage = shared.stages[warp - 2];
             shared.reduction.run_store_warp(warp - 2, shared_address(&stage),

@@ -153,7 +153,8 @@ struct BackwardPrologue {
     const auto head = static_cast<int32_t>(block % schedule.heads);
     if (planned ? slot >= schedule.planned->query_slots : schedule.query_tiles == 0) return;
     PlacedSequence placed;
-    schedule.place(placed, params.problem, planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
+    schedule.place(placed, params.problem,
+                   planned ? schedule.slot_owners[slot] : slot / schedule.query_tiles);
     const Sequence& sequence = placed.sequence;
     const int32_t tile = slot - placed.query_slot;
     if (tile >= tiling().query_tiles(sequence)) return;

@@ -73,7 +73,8 @@ struct ForwardBlock {
     } else {
       using Scheduler =
           BinScheduler<Config::kWorkBatch == 1 ? Drawing::kOwnFirst : Drawing::kDealt, Config::kSplitsKeys>;
-      shared.control.queue.run_scheduler(Scheduler(params.problem, params.schedule, Stream::tiling()), complete);
+      shared.control.queue.run_scheduler(Scheduler(params.problem, params.schedule, Stream::tiling()),
+                                         complete);
     }
   }
 };

@@ -1,5 +1,5 @@
-// The order in which persistent blocks take their work. The host builds it when all sequences are alike or the
-// call is small, and else the PlanBins kernel, from their lengths. docs/kernels.md gives the reasons.
+// The order in which persistent blocks take their work. The host builds it when all sequences are alike or
+// the call is small, and else the PlanBins kernel, from their lengths. docs/kernels.md gives the reasons.
 //
 // A work tile serves a unit: one or more heads, or a part of their queries. Sequences of about equal length
 // form a bin. A bin's units are cut into groups, and a group's tile indices go tile by tile, longest first.
