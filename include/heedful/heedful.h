@@ -158,6 +158,8 @@ typedef struct heedful_problem {
   heedful_tensor q_scale;
   heedful_tensor k_scale;
   heedful_tensor v_scale;
+
+  heedful_tensor lookback; /* () or (B), integers: as window_left, and beside it; negative is unbounded */
 } heedful_problem;
 
 /* What the forward pass writes, and the backward pass reads again. */

@@ -57,7 +57,8 @@
   PAIR(index_block, rows, keys, Block)                               \
   TENSOR(q_scale, "q_scale", "B? Hk", 0)                             \
   TENSOR(k_scale, "k_scale", "B? Hk", 0)                             \
-  TENSOR(v_scale, "v_scale", "B? Hk", 0)
+  TENSOR(v_scale, "v_scale", "B? Hk", 0)                             \
+  TENSOR(lookback, "lookback", "B?", 0)
 /* clang-format on */
 
 #ifdef __cplusplus

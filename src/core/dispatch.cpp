@@ -167,17 +167,17 @@ void log_choice(const Request& request, heedful_backend id) {
   p.modifiers.for_each([&](const Modifier& modifier) {
     if (modifier.on) modifiers += concat(", ", modifier.name);
   });
-  const std::string line =
-      concat(backend_name(id), " serves ", request.gradients.d_out.given() ? "backward" : pass, ": ",
-             name_of(request.device), ", ", name_of(p.dtype()), ", D = ", p.head_dim, ", Dv = ", p.value_dim,
-             option(is_fp8(p.k.dtype), ", fp8"), option(p.window_right == 0, ", causal"),
-             option(p.window_left != kUnbounded, ", window"), option(p.ragged(), ", lengths"),
-             option(p.page_table.given(), ", pages"), option(p.queries.segments.given(), ", segments"),
-             option(p.mask.given(), ", mask"), option(p.mask_mod != nullptr, ", mask_mod"),
-             option(p.bias.given(), ", bias"), modifiers, option(p.sinks.given(), ", sinks"),
-             option(p.dropout.threshold != 0, ", dropout"), option(p.deterministic, ", deterministic"),
-             option(p.kv_indices.given(), ", kv_indices"), option(p.batch_invariant, ", batch_invariant"),
-             option(p.precise_gradients, ", precise_gradients"));
+  const std::string line = concat(
+      backend_name(id), " serves ", request.gradients.d_out.given() ? "backward" : pass, ": ",
+      name_of(request.device), ", ", name_of(p.dtype()), ", D = ", p.head_dim, ", Dv = ", p.value_dim,
+      option(is_fp8(p.k.dtype), ", fp8"), option(p.window_right == 0, ", causal"),
+      option(p.window_left != kUnbounded || p.lookback.given(), ", window"), option(p.ragged(), ", lengths"),
+      option(p.page_table.given(), ", pages"), option(p.queries.segments.given(), ", segments"),
+      option(p.mask.given(), ", mask"), option(p.mask_mod != nullptr, ", mask_mod"),
+      option(p.bias.given(), ", bias"), modifiers, option(p.sinks.given(), ", sinks"),
+      option(p.dropout.threshold != 0, ", dropout"), option(p.deterministic, ", deterministic"),
+      option(p.kv_indices.given(), ", kv_indices"), option(p.batch_invariant, ", batch_invariant"),
+      option(p.precise_gradients, ", precise_gradients"));
   constexpr size_t kMostRemembered = 1024;
   thread_local std::set<std::string> logged;
   if (logged.size() == kMostRemembered) logged.clear();

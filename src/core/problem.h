@@ -66,6 +66,7 @@ struct Problem {
 
   int64_t window_left = kUnbounded;
   int64_t window_right = kUnbounded;  // causal is 0
+  SequenceIntegers lookback;          // narrows window_left, where it is not negative
   bool bottom_right = true;           // neither diagonal nor diagonals was given
   int64_t diagonal = 0;
   SequenceIntegers diagonals;
@@ -101,10 +102,10 @@ struct Problem {
   HEEDFUL_INLINE BatchIndex batch_index(int64_t sequence) const {
     return {sequence / inner_batch, sequence % inner_batch};
   }
-  // Whether sequences can differ in their lengths or diagonals.
+  // Whether sequences can differ in their lengths, diagonals or windows.
   HEEDFUL_INLINE bool ragged() const {
     return queries.lengths.given() || queries.offsets.given() || keys.lengths.given() ||
-           keys.offsets.given() || kv_starts.given() || diagonals.given();
+           keys.offsets.given() || kv_starts.given() || diagonals.given() || lookback.given();
   }
 };
 

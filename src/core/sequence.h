@@ -80,8 +80,9 @@ HEEDFUL_INLINE Sequence sequence_in(const Problem& problem, BatchIndex batch, Ra
 
   s.diagonal = problem.bottom_right ? s.kv_length - s.q_length : problem.diagonal;
   if (problem.diagonals.given()) s.diagonal = clamped(problem.diagonals.at(batch), -kFarthest, kFarthest);
-  s.lowest =
-      static_cast<int32_t>(clamped<int64_t>(s.diagonal - problem.window_left, -s.q_length, s.kv_length));
+  const int64_t lookback = problem.lookback.given() ? problem.lookback.at(batch) : -1;
+  const int64_t left = lookback < 0 ? problem.window_left : lesser(lookback, problem.window_left);
+  s.lowest = static_cast<int32_t>(clamped<int64_t>(s.diagonal - left, -s.q_length, s.kv_length));
   s.highest =
       static_cast<int32_t>(clamped<int64_t>(s.diagonal + problem.window_right, -s.q_length, s.kv_length));
   return s;
@@ -94,7 +95,7 @@ HEEDFUL_INLINE Sequence sequence_of(const Problem& problem, BatchIndex batch) {
 // For the host's estimates, which cannot read the device's tensors.
 HEEDFUL_INLINE Sequence sequence_of_lengths(Problem problem, int32_t queries, int32_t keys) {
   problem.queries.lengths = problem.keys.lengths = problem.kv_starts = {};
-  problem.diagonals = {};
+  problem.diagonals = problem.lookback = {};
   return sequence_in(problem, {}, {0, queries}, {0, keys});
 }
 

@@ -370,6 +370,9 @@ void CheckedProblem::read_window() {
   problem_.window_left = window_side("window_left", source_.window_left);
   problem_.window_right = window_side("window_right", source_.window_right);
   if (source_.causal != 0) problem_.window_right = 0;
+  const auto lookback = [&] { return batch_or_none(source_.lookback, 0); };
+  problem_.lookback =
+      SequenceIntegers::of(tensors_.optional("lookback", source_.lookback, lookback, kIntegers));
 
   const auto shape = [&] { return batch_or_none(source_.diagonals, 0); };
   problem_.diagonals =
@@ -386,7 +389,7 @@ void CheckedProblem::read_window() {
   const Side& queries = problem_.queries;
   const Side& keys = problem_.keys;
   const bool matters = problem_.window_left != kUnbounded || problem_.window_right != kUnbounded ||
-                       problem_.modifiers.use_distance();
+                       problem_.lookback.given() || problem_.modifiers.use_distance();
   const bool square = !queries.offsets.given() && !keys.offsets.given() && queries.rows == keys.rows;
   if (problem_.bottom_right && matters && square && queries.rows > 1 && keys.lengths.given() &&
       !queries.lengths.given()) {

@@ -87,7 +87,8 @@ void CheckedProblem::read_functions() {
   score_mod_ = checked_function(source_.score_mod, signature);
   signature.is_mask = true;
   signature.takes_band = problem_.window_left == kUnbounded && problem_.window_right == kUnbounded &&
-                         !problem_.diagonals.given() && !problem_.modifiers.use_distance();
+                         !problem_.diagonals.given() && !problem_.lookback.given() &&
+                         !problem_.modifiers.use_distance();
   mask_mod_ = checked_function(source_.mask_mod, signature);
   problem_.mask_mod = mask_mod_.get();
   problem_.modifiers.score_mod = score_mod_.get();

@@ -35,6 +35,7 @@ const char* option_limit(const Problem& p) {
       {p.modifiers.any(), "cuDNN takes no score modifier, such as softcap or ALiBi"},
       {p.queries.segments.given(), "cuDNN takes no segments"},
       {p.kv_starts.given(), "cuDNN takes no kv_starts"},
+      {p.lookback.given(), "cuDNN takes no lookback"},
       {!band_of(p), "cuDNN needs a window that holds the top-left or the bottom-right diagonal"},
       {p.scale < 0 || !std::isnormal(static_cast<float>(p.scale)), "cuDNN needs a positive scale"},
       {p.bias.given() && p.bias.column == 0, "cuDNN takes no bias that broadcasts over the keys"},

@@ -216,6 +216,10 @@ class Draw {
     if (option(0.6)) test_.right = side();
     if (option()) test_.diagonal = random_.chance(0.5) ? 0 : random_.between(-test_.rows, test_.key_count());
     if (!test_.diagonal && option(0.5)) test_.diagonals = random_.one_of({"B", "B", "1"});
+    if (test_.left && *test_.left % 3 == 0) {
+      test_.lookback = *test_.left % 2 == 0 ? "B" : "1";
+      if (*test_.left < 100) test_.left.reset();
+    }
     // The default diagonal may be refused.
     if (!test_.kv_lengths.empty() && test_.q_lengths.empty() && !test_.diagonal && test_.diagonals.empty() &&
         test_.rows > 1 && test_.rows >= test_.key_count() &&

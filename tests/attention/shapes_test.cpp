@@ -29,6 +29,17 @@ TEST_F(Shapes, PackedSequencesMayBeEmpty) {
     expect_right(text("B=3 T=8 H=4 Hk=1 q_packed=0,8,0 kv_packed=8,8,8 D=", size));
 }
 
+// Few enough work tiles that Hopper does not sort the sequences, on the emulator too.
+TEST_F(Shapes, ASmallRaggedCall) {
+  for (const char* words :
+       {"q_packed=200,0 kv_packed=150,50", "q_lengths=3,250 kv_lengths=0,130 kv_starts=0,70"})
+    expect_right(text("B=2 T=250 S=250 H=2 Hk=1 causal=1 ", words));
+}
+
+TEST_F(Shapes, SequencesThatShareAMaskMayDifferInLookback) {
+  expect_right("B=4 T=400 S=400 H=2 causal=1 lookback=B mask=1,1,T,S");
+}
+
 TEST_F(Shapes, AWrongHintChangesNoResult) {
   for (const int hint : {-1, 0, 1, 64, 1 << 30}) {
     for (const char* lengths :

@@ -40,8 +40,8 @@ TEST(Layout, OfTheProblem) {
                  AT(index_block_keys)),
             list(2152, 2168, 2184, 2288, 2304));
   EXPECT_EQ(list(AT(score_mod), AT(mask_mod), AT(captured), AT(captured_count), AT(q_scale), AT(k_scale),
-                 AT(v_scale)),
-            list(2320, 2336, 2352, 2360, 2368, 2472, 2576));
+                 AT(v_scale), AT(lookback)),
+            list(2320, 2336, 2352, 2360, 2368, 2472, 2576, 2680));
 }
 
 TEST(Layout, OfFunctions) {

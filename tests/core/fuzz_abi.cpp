@@ -293,6 +293,7 @@ class Fuzzer {
       *each = maybe_number(20);
     }
     if (p.diagonal.given == 0 && sometimes()) p.diagonals = integers(batch_, keys_);
+    if (sometimes()) p.lookback = integers(batch_, keys_);
     if (sometimes()) p.scale = {1, real()};
     if (sometimes()) p.softcap = {1, real()};
     if (!sometimes()) return;

@@ -129,6 +129,7 @@ TEST_F(Cudnn, SaysWhyItDeclines) {
                                                        {"alibi=H", "ALiBi"},
                                                        {"segments=2", "segments"},
                                                        {"kv_starts=3", "kv_starts"},
+                                                       {"lookback=B", "lookback"},
                                                        {"causal=1 diagonals=B", "diagonal"},
                                                        {"causal=1 diagonal=-1", "diagonal"},
                                                        {"scale=-1", "positive scale"},

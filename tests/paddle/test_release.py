@@ -41,3 +41,10 @@ def test_a_later_tensor_reaches_both_passes():
         out.sum().backward()
         assert_close([out, *(x.grad for x in inputs)], [expected, *vjp(np.ones_like(expected))])
         assert_close([weights], [heedful.numpy.scores(q, k, kv_indices=lists, **options)])
+
+
+def test_lookback_is_a_window():
+    q, k, v, _, _ = SAVER["inputs"]()
+    inputs = [paddle.to_tensor(array) for array in (q, k, v)]
+    out = heedful.paddle.attention(*inputs, causal=True, lookback=paddle.to_tensor([1] * len(q)))
+    assert_close([out], [heedful.numpy.attention(q, k, v, window=(1, 0))])

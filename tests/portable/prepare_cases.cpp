@@ -19,17 +19,13 @@ void prepare(harness::Case test) {
   heedful_problem& p = run.problem;
   heedful_results& r = run.results;
   heedful_gradients& g = run.gradients;
-  for (heedful_tensor* tensor : {&p.q,           &p.k,          &p.v,
-                                 &p.bias,        &p.alibi,      &p.sinks,
-                                 &p.diagonals,   &p.mask,       &p.q_lengths,
-                                 &p.kv_lengths,  &p.kv_starts,  &p.q_segments,
-                                 &p.kv_segments, &p.q_offsets,  &p.kv_offsets,
-                                 &p.page_table,  &p.seeds,      &p.dropout_origins,
-                                 &r.out,         &r.lse,        &r.lse_residual,
-                                 &g.d_out,       &g.d_lse,      &g.d_q,
-                                 &g.d_k,         &g.d_v,        &g.d_bias,
-                                 &g.d_sinks,     &p.kv_indices, &p.q_scale,
-                                 &p.k_scale,     &p.v_scale,    &r.max_logits}) {
+  for (heedful_tensor* tensor :
+       {&p.q,           &p.k,         &p.v,          &p.bias,         &p.alibi,     &p.sinks,
+        &p.diagonals,   &p.mask,      &p.q_lengths,  &p.kv_lengths,   &p.kv_starts, &p.q_segments,
+        &p.kv_segments, &p.q_offsets, &p.kv_offsets, &p.page_table,   &p.seeds,     &p.dropout_origins,
+        &p.lookback,    &r.out,       &r.lse,        &r.lse_residual, &g.d_out,     &g.d_lse,
+        &g.d_q,         &g.d_k,       &g.d_v,        &g.d_bias,       &g.d_sinks,   &p.kv_indices,
+        &p.q_scale,     &p.k_scale,   &p.v_scale,    &r.max_logits}) {
     tensor->device_type = HEEDFUL_DEVICE_CUDA;
   }
   for (std::vector<heedful_tensor>* tensors : {&run.captured, &run.d_captured}) {

@@ -1,4 +1,4 @@
-"""Options that the front ends know only from the table: lists of keys, and slices for key heads."""
+"""Options that the front ends know only from the table: lists of keys, slices for key heads, lookback."""
 
 import functools
 import inspect
@@ -127,3 +127,45 @@ def test_jax_shards_and_maps_slices_with_their_key_heads(heads, key_heads, k_axe
     ]
     got = jax_gradients(functools.partial(function, kv_indices=indices, index_block=BLOCK))(*sharded)
     CPU.assert_close(got, expected)
+
+
+def by_windows(q, k, v, lookback):
+    rows = zip(q, k, v, lookback.tolist(), strict=True)
+    return torch.stack([attention(*x, causal=True, window=(n if n >= 0 else None, 0)) for *x, n in rows])
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "vmap", "numpy"])
+def test_lookback_is_a_window_for_each_sequence(way):
+    problem = qkv(batch=(3,), queries=8, dim=8) | {"lookback": ints([2, -1, 0])}
+    expected = with_gradients(by_windows, problem)
+    if way == "numpy":
+        out = heedful.numpy.attention(**{name: x.numpy() for name, x in problem.items()}, causal=True)
+        return assert_same(torch.from_numpy(out), expected["result 0"])
+
+    def ours(q, k, v, lookback):
+        return attention(q, k, v, causal=True, lookback=lookback)
+
+    function = {
+        "eager": ours,
+        "compiled": torch.compile(ours, fullgraph=True, backend="aot_eager"),
+        "vmap": lambda **given: torch.vmap(ours)(*given.values()),
+    }[way]
+    assert_same(with_gradients(function, problem), expected)
+
+
+def test_jax_scans_over_layers_of_different_lookback():
+    from jax_support import CPU, jax
+    from jax_support import with_gradients as jax_gradients
+
+    import heedful.jax
+
+    attend = functools.partial(heedful.jax.attention, causal=True)
+
+    def scanned(q, k, v):
+        return jax.lax.scan(lambda x, n: (attend(x, k, v, lookback=n), None), q, np.int32([3, -1]))[0]
+
+    def unrolled(q, k, v):
+        return attend(attend(q, k, v, window=(3, 0)), k, v)
+
+    arrays = CPU.qkv((2,), 8, 8, 4, 2, 8)
+    CPU.assert_close(jax_gradients(scanned)(*arrays), jax_gradients(unrolled)(*arrays))

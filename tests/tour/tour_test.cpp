@@ -19,13 +19,14 @@ INSTANTIATE_TEST_SUITE_P(Sizes, Tour,
 
 INSTANTIATE_TEST_SUITE_P(
     Options, Tour,
-    testing::Values("scale=-0.1 softcap=5 left=100 right=40", "alibi=H sinks=H diagonal=0 causal=1",
-                    "bias=1,H,T,S", "bias=B,1,1,S fp32=bias,d_bias", "bias=B,Hk,T,S mask=1,Hk,T,S H=4 Hk=2",
-                    "bias=1,H,T,1 d_lse=1", "dropout=0.25 seeds=B origin=5,3,70,1000",
-                    "q_lengths=random kv_lengths=random kv_starts=random diagonals=B causal=1 int64=all",
-                    "q_packed=random kv_packed=random margin=3 max_q_len=200 max_kv_len=330 causal=1",
-                    "deterministic=1 repeats=1 causal=1 Hk=1", "fp32=out,d_out,d_q,d_k,d_v d_lse=1",
-                    "precise=1 causal=1", "invariant=1 causal=1"));
+    testing::Values(
+        "scale=-0.1 softcap=5 left=100 right=40", "alibi=H sinks=H diagonal=0 causal=1", "bias=1,H,T,S",
+        "bias=B,1,1,S fp32=bias,d_bias", "bias=B,Hk,T,S mask=1,Hk,T,S H=4 Hk=2", "bias=1,H,T,1 d_lse=1",
+        "dropout=0.25 seeds=B origin=5,3,70,1000",
+        "q_lengths=random kv_lengths=random kv_starts=random diagonals=B lookback=B causal=1 int64=all",
+        "q_packed=random kv_packed=random margin=3 max_q_len=200 max_kv_len=330 causal=1",
+        "deterministic=1 repeats=1 causal=1 Hk=1", "fp32=out,d_out,d_q,d_k,d_v d_lse=1", "precise=1 causal=1",
+        "invariant=1 causal=1"));
 
 INSTANTIATE_TEST_SUITE_P(Short, Tour,
                          testing::Values("B=150 T=90 S=90 D=256 causal=1 q_packed=random kv_packed=random "

@@ -41,6 +41,7 @@ constexpr Field kFields[] = {
     {"right", &Case::right, "of the window"},
     {"diagonal", &Case::diagonal, ""},
     {"diagonals", &Case::diagonals, "random ones on the device: B (each sequence) or 1 (a scalar)"},
+    {"lookback", &Case::lookback, "the same for the left side of the window"},
     {"bias", &Case::bias, "its shape, such as 1,H,T,S or N,1,H,T,S: each axis 1 or a letter; Hk for H"},
     {"holes", &Case::holes, "the share of the bias that is -inf"},
     {"additive", &Case::additive,

@@ -30,7 +30,7 @@ struct Case {
   std::optional<double> scale, softcap;
   int64_t causal = 0;
   std::optional<int64_t> left, right, diagonal;
-  std::string diagonals, bias, mask, alibi, sinks;
+  std::string diagonals, lookback, bias, mask, alibi, sinks;
   double holes = 0;
   std::string additive;
   std::string pattern = "tiles";

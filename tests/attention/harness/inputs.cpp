@@ -360,6 +360,7 @@ class Maker {
       });
     };
     each_sequence("diagonals", test_.diagonals, -test_.rows / 2 - 1, test_.key_count());
+    each_sequence("lookback", test_.lookback, -test_.key_count() / 8 - 1, test_.key_count() / 2);
     const int64_t largest_seed = lists(test_.int64, "seeds") ? int64_t{1} << 52 : INT32_MAX;
     each_sequence("seeds", test_.seeds, -largest_seed, largest_seed);
     if (!test_.origins.empty()) {
@@ -418,6 +419,7 @@ Sequence::Sequence(const Inputs& inputs, int64_t outer_index, int64_t inner_inde
   kv_length = entry("kv_lengths", 0, entry("kv_offsets", 1, inputs.test.key_count()) - kv_first_);
   kv_start = std::min(entry("kv_starts", 0, 0), kv_length);
   diagonal = entry("diagonals", 0, test_->diagonal.value_or(kv_length - q_length));
+  lookback_ = entry("lookback", 0, -1);
 }
 
 Index Sequence::key(int64_t head, int64_t j) const {
@@ -429,6 +431,7 @@ Index Sequence::key(int64_t head, int64_t j) const {
 bool Sequence::in_window(int64_t i, int64_t j) const {
   const int64_t distance = i + diagonal - j;
   if (test_->causal != 0 && distance < 0) return false;
+  if (lookback_ >= 0 && distance > lookback_) return false;
   return (!test_->left || distance <= *test_->left) && (!test_->right || -distance <= *test_->right);
 }
 

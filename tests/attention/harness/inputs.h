@@ -47,7 +47,7 @@ class Sequence {
  private:
   const Case* test_;
   const Array* page_table_;
-  int64_t q_first_, kv_first_;
+  int64_t q_first_, kv_first_, lookback_;
 };
 
 std::vector<Sequence> sequences_of(const Inputs& inputs);

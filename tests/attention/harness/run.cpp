@@ -52,6 +52,7 @@ void Run::bind_tensors() {
   BIND(problem, alibi);
   BIND(problem, sinks);
   BIND(problem, diagonals);
+  BIND(problem, lookback);
   BIND(problem, mask);
   BIND(problem, kv_indices);
   BIND(problem, q_lengths);
