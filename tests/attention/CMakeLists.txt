@@ -1,11 +1,16 @@
 add_library(attention_harness STATIC
   harness/buffer.cpp harness/case.cpp harness/check.cpp harness/evaluate.cpp harness/functions.cpp
-  harness/inputs.cpp harness/memory.cpp harness/number.cpp harness/patterns.cpp harness/reference.cpp harness/run.cpp)
+  harness/inputs.cpp harness/matrix.cpp harness/memory.cpp harness/number.cpp harness/patterns.cpp harness/random.cpp
+  harness/reference.cpp harness/run.cpp)
 target_include_directories(attention_harness PUBLIC .)
 target_link_libraries(attention_harness PUBLIC heedful ${CMAKE_DL_LIBS})
-# Only the reference is worth the time that -O3 takes.
-target_compile_options(attention_harness PUBLIC -O1)
-set_source_files_properties(harness/evaluate.cpp harness/reference.cpp PROPERTIES COMPILE_OPTIONS -O3)
+# The harness takes most of the tests' time; the tests themselves are not worth optimising.
+target_compile_options(attention_harness INTERFACE -O1 PRIVATE -O2 -fno-math-errno -fno-trapping-math -Wno-psabi
+  $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+# The reference is the same whichever vectors the processor has.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(attention_harness PRIVATE -ffp-contract=off)
+endif()
 # Sanitizers are for the product; with them, the reference would take most of the time.
 target_compile_options(attention_harness PRIVATE -fno-sanitize=all)
 

@@ -33,41 +33,45 @@ std::vector<AxisIndex> memory_order(const Array& array, const std::string& layou
 }  // namespace
 
 template <class Function>
-void Buffer::each_element(Function function) const {
+void Buffer::each_row(Function function) const {
   const int bytes = bytes_of(array_.dtype);
-  const int64_t columns = array_.sizes[kColumn];
-  for (size_t place = 0; place < array_.values.size(); place += columns) {
-    const Index index = array_.index_of(place);
+  Index index{};
+  for (size_t place = 0; place < count_; place += array_.sizes[kColumn]) {
     int64_t element = first_;
     for (size_t axis = 0; axis < kColumn; ++axis) element += index[axis] * strides_[axis];
-    for (int64_t column = 0; column < columns; ++column) {
-      function(place + column, (element + column * strides_[kColumn]) * bytes);
-    }
+    function(place, element * bytes);
+    for (size_t axis = kColumn; axis-- > 0 && ++index[axis] == array_.sizes[axis];) index[axis] = 0;
   }
 }
 
-Buffer::Buffer(const Case& test, std::string name, Array array, bool is_result)
-    : name_(std::move(name)), array_(std::move(array)) {
+Buffer::Buffer(const Case& test, std::string name, const Array& array, bool is_result)
+    : name_(std::move(name)), count_(array.values.size()) {
+  array_.dtype = array.dtype;
+  array_.axes = array.axes;
+  array_.sizes = array.sizes;
+  array_.shown = array.shown;
   lay_out(test, is_result);
   const int64_t bytes = bytes_of(array_.dtype);
   image_.assign(pieces_ * piece_size_ * bytes, kPoison);
   if (!is_result) {
-    each_element(
-        [&](size_t place, int64_t byte) { encode(array_.values[place], array_.dtype, &image_[byte]); });
+    each_row([&](size_t place, int64_t byte) {
+      encode_all(std::span(array.values).subspan(place, array.sizes[kColumn]), array.dtype, &image_[byte],
+                 strides_[kColumn] * bytes);
+    });
   }
   memory_ = std::make_unique<Memory>(test.on_gpu(), ((pieces_ - 1) * piece_stride_ + piece_size_) * bytes);
   for (int64_t piece = 0; piece < pieces_; ++piece) {
     memory_->write(piece * piece_stride_ * bytes, image_.data() + piece * piece_size_ * bytes,
                    piece_size_ * bytes);
   }
-  tensor_.data = array_.values.empty() ? nullptr : memory_->data() + first_ * bytes;
+  tensor_.data = count_ == 0 ? nullptr : memory_->data() + first_ * bytes;
   tensor_.dtype = array_.dtype;
   tensor_.device_type = test.on_gpu() ? HEEDFUL_DEVICE_CUDA : HEEDFUL_DEVICE_CPU;
 }
 
 void Buffer::lay_out(const Case& test, bool is_result) {
   const std::string layout = layout_of(test, name_);
-  const bool is_far = lists(test.far, name_) && !array_.values.empty();
+  const bool is_far = lists(test.far, name_) && count_ != 0;
   const int far_axis = is_far ? array_.axes.at(test.far_axis) : -1;
   const int64_t guard = is_result ? kGuardBytes / bytes_of(array_.dtype) : 0;
   first_ = guard + (layout == "odd" ? 1 : 0) + (layout == "padded" ? 16 : 0);
@@ -84,7 +88,7 @@ void Buffer::lay_out(const Case& test, bool is_result) {
     if (layout == "odd") stride |= 1;
     if (layout == "padded") stride = (stride / 16 + 1) * 16;
   }
-  piece_size_ = array_.values.empty() ? 0 : end + guard;
+  piece_size_ = count_ == 0 ? 0 : end + guard;
   if (is_far) {
     pieces_ = array_.sizes[far_axis];
     piece_stride_ = test.far_stride;
@@ -111,9 +115,13 @@ Array Buffer::read_result() const {
   const int bytes = bytes_of(array_.dtype);
   std::vector<unsigned char> image = download();
   Array result = array_;
-  each_element([&](size_t place, int64_t byte) {
-    result.values[place] = decode(&image[byte], array_.dtype);
-    std::fill_n(&image[byte], bytes, kPoison);
+  result.values.resize(count_);
+  const int64_t columns = array_.sizes[kColumn];
+  const int64_t step = strides_[kColumn] * bytes;
+  each_row([&](size_t place, int64_t byte) {
+    decode_all(std::span(result.values).subspan(place, columns), array_.dtype, &image[byte], step);
+    const int64_t run = step == bytes ? columns : 1;
+    for (int64_t j = 0; j < columns; j += run) std::fill_n(&image[byte + j * step], run * bytes, kPoison);
   });
   if (image != image_) {
     const int64_t element = (std::ranges::mismatch(image, image_).in1 - image.begin()) / bytes - first_;

@@ -19,7 +19,7 @@ class Buffer {
  public:
   // A result is all poison, and has guard bytes around it. An input has none, so that the sanitizers and the
   // emulator see a read past its end.
-  Buffer(const Case& test, std::string name, Array array, bool is_result);
+  Buffer(const Case& test, std::string name, const Array& array, bool is_result);
 
   const heedful_tensor& tensor() const { return tensor_; }
 
@@ -29,12 +29,14 @@ class Buffer {
 
  private:
   void lay_out(const Case& test, bool is_result);
+  // Calls function(place of its first value, that value's byte in the image).
   template <class Function>
-  void each_element(Function function) const;
+  void each_row(Function function) const;
   std::vector<unsigned char> download() const;
 
   std::string name_;
-  Array array_;
+  Array array_;  // without its values
+  size_t count_;
   heedful_tensor tensor_{};
   // The image on the host is one piece for each index of a far axis, else one. In elements:
   Index strides_{};

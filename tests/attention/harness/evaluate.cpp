@@ -1,5 +1,6 @@
 #include "harness/evaluate.h"
 
+#include <new>
 #include <numbers>
 #include <stdexcept>
 
@@ -159,7 +160,8 @@ Evaluation::Evaluation(const Inputs& inputs, const Steps& steps, heedful_dtype p
 const Value& Evaluation::operator()(const Index& at, double score) {
   loads_.clear();
   for (size_t n = 0; n < steps_.size(); ++n) {
-    Value& value = values_[n] = evaluate(steps_[n], at, score);
+    Value& value =
+        *new (&values_[n]) Value(evaluate(steps_[n], at, score));  // a copy took as long as the step
     if (value.type == Type::kReal) value.real = rounded(value.real, precision_);
   }
   return values_.back();

@@ -11,7 +11,7 @@ void add_functions(Inputs& inputs);
 // Adds one more such array, of zeros, and returns its number.
 int64_t capture(Inputs& inputs, heedful_dtype dtype, const std::vector<int64_t>& sizes);
 
-inline std::string captured_name(int64_t number) { return text("captured", number); }
+inline std::string captured_name(int64_t number) { return "captured" + std::to_string(number); }
 int64_t captured_count(const Inputs& inputs);
 
 }  // namespace harness

@@ -101,8 +101,9 @@ class Maker {
   }
 
   Array& add_normal(const std::string& name, Array array, double gain = 1, double shift = 0) {
-    Random random(test_.seed, name);
-    for (double& value : array.values) value = rounded(random.normal() * gain + shift, array.dtype);
+    draw_normals(test_.seed, name, array.values);
+    for (double& value : array.values) value = value * gain + shift;
+    round_all(array.values, array.dtype);
     return inputs_.arrays[name] = std::move(array);
   }
 
@@ -391,9 +392,10 @@ class Maker {
           for (int64_t row = of_keys ? s.kv_start : 0; row < (of_keys ? s.kv_length : s.q_length); ++row) {
             Index at = of_keys ? s.key(head, row) : s.query(head, row);
             if (of_pairs) at[kRow] = row;
-            for (at[kColumn] = of_pairs ? s.kv_start : 0; at[kColumn] < columns; ++at[kColumn]) {
-              kept[array.place(at)] = array[at];
-            }
+            const size_t first = array.place(at);
+            const int64_t step = array.sizes[kColumn] == 1 ? 0 : 1;
+            for (int64_t j = of_pairs ? s.kv_start : 0; j < columns; ++j)
+              kept[first + j * step] = array.values[first + j * step];
           }
         }
       }
@@ -426,13 +428,6 @@ Index Sequence::key(int64_t head, int64_t j) const {
   if (test_->page == 0) return {outer, inner, head, kv_first_ + j, 0};
   const int64_t page = page_table_->integer({outer, inner, 0, 0, j / test_->page});
   return {0, std::max<int64_t>(page, 0), head, j % test_->page, 0};
-}
-
-bool Sequence::in_window(int64_t i, int64_t j) const {
-  const int64_t distance = i + diagonal - j;
-  if (test_->causal != 0 && distance < 0) return false;
-  if (lookback_ >= 0 && distance > lookback_) return false;
-  return (!test_->left || distance <= *test_->left) && (!test_->right || -distance <= *test_->right);
 }
 
 std::vector<Sequence> sequences_of(const Inputs& inputs) {

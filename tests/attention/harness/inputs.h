@@ -38,7 +38,12 @@ class Sequence {
   // Where a key lies in kv_segments.
   Index key_entry(int64_t j) const { return {outer, inner, 0, kv_first_ + j, 0}; }
   // Whether `causal` and the window let query i see key j.
-  bool in_window(int64_t i, int64_t j) const;
+  bool in_window(int64_t i, int64_t j) const {
+    const int64_t distance = i + diagonal - j;
+    if (test_->causal != 0 && distance < 0) return false;
+    if (lookback_ >= 0 && distance > lookback_) return false;
+    return (!test_->left || distance <= *test_->left) && (!test_->right || -distance <= *test_->right);
+  }
 
   int64_t outer, inner;
   int64_t q_length, kv_start, kv_length;

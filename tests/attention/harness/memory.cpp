@@ -1,6 +1,7 @@
 #include "harness/memory.h"
 
 #include <dlfcn.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -15,6 +16,11 @@ namespace {
 
 constexpr std::align_val_t kAlignment{256};
 constexpr size_t kSparseBytes = size_t{1} << 28;
+
+// Each case frees megabytes that the next one needs. Handed back to the system, they took 38% of the time.
+// NOLINTNEXTLINE(concurrency-mt-unsafe)
+[[maybe_unused]] const bool heap_is_kept =
+    mallopt(M_MMAP_MAX, 0) != 0 && mallopt(M_TRIM_THRESHOLD, 1 << 29) != 0;
 
 // The driver that the library loads.
 class Driver {

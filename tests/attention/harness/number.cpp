@@ -18,20 +18,24 @@ T get(const unsigned char* place) {
   return value;
 }
 
-// A half times this has the half's exponent and fraction in the top bits of a double, subnormals included.
-constexpr double kHalfToDouble = 0x1p-1008;
+// The exponents' biases differ by this. Subnormal doubles are avoided, as processors are slow with them.
+constexpr uint64_t kHalfToDouble = uint64_t{1008} << 10;
+constexpr double kLeastHalf = 0x1p-24;
 
 uint16_t half_bits(double x) {
   if (std::isnan(x)) return 0x7e00;
-  const uint64_t size = std::isinf(x) ? 0x7c00 : std::bit_cast<uint64_t>(std::abs(x) * kHalfToDouble) >> 42;
-  return static_cast<uint16_t>(size | (std::signbit(x) ? 0x8000 : 0));
+  const double size = std::abs(x);
+  const auto sign = static_cast<uint16_t>(std::bit_cast<uint64_t>(x) >> 48 & 0x8000);
+  if (size < 0x400 * kLeastHalf) return sign | static_cast<uint16_t>(size / kLeastHalf);
+  return sign | (std::isinf(x) ? 0x7c00 : (std::bit_cast<uint64_t>(size) >> 42) - kHalfToDouble);
 }
 
 double half_value(uint16_t bits) {
   const uint64_t size = bits & 0x7fff;
   if (size > 0x7c00) return kNan;
-  const double x = size == 0x7c00 ? kInfinity : std::bit_cast<double>(size << 42) / kHalfToDouble;
-  return bits == size ? x : -x;
+  const double normal = size == 0x7c00 ? kInfinity : std::bit_cast<double>((size + kHalfToDouble) << 42);
+  return std::copysign(size < 0x400 ? static_cast<double>(size) * kLeastHalf : normal,
+                       static_cast<int16_t>(bits));
 }
 
 // e5m2 is the upper byte of a half. An e4m3 number's bits lie one place lower in a half 2^-8 times its size.
@@ -46,7 +50,26 @@ double fp8_value(uint8_t bits, heedful_dtype dtype) {
   return (bits & 0x7f) == 0x7f ? kNan : 256 * half_value((bits & 0x80) << 8 | (bits & 0x7f) << 7);
 }
 
+// Calls `loop` with the dtype, which for the common ones the compiler then knows.
+template <class Loop>
+[[gnu::always_inline]] inline void specialised(heedful_dtype dtype, Loop loop) {
+  if (dtype == HEEDFUL_BFLOAT16) return loop(HEEDFUL_BFLOAT16);
+  if (dtype == HEEDFUL_FLOAT16) return loop(HEEDFUL_FLOAT16);
+  if (dtype == HEEDFUL_FLOAT32) return loop(HEEDFUL_FLOAT32);
+  loop(dtype);
+}
+
+HARNESS_VECTORISED [[gnu::flatten]] void round_in_vectors(std::span<double> values, heedful_dtype dtype) {
+  specialised(dtype, [&](heedful_dtype known) {
+    for (double& value : values) value = rounded(value, known);
+  });
+}
+
 }  // namespace
+
+void round_all(std::span<double> values, heedful_dtype dtype) {
+  if (dtype != HEEDFUL_FLOAT64) round_in_vectors(values, dtype);
+}
 
 heedful_dtype dtype_named(const std::string& name) {
   if (name == "bf16") return HEEDFUL_BFLOAT16;
@@ -104,6 +127,20 @@ double decode(const unsigned char* place, heedful_dtype dtype) {
   if (dtype == HEEDFUL_FLOAT16) return half_value(get<uint16_t>(place));
   if (dtype == HEEDFUL_BFLOAT16) return std::bit_cast<float>(uint32_t{get<uint16_t>(place)} << 16);
   return dtype == HEEDFUL_FLOAT32 ? get<float>(place) : get<double>(place);
+}
+
+[[gnu::flatten]] void encode_all(std::span<const double> values, heedful_dtype dtype, unsigned char* first,
+                                 int64_t step) {
+  specialised(dtype, [=](heedful_dtype known) {
+    for (int64_t i = 0; i < std::ssize(values); ++i) encode(values[i], known, first + i * step);
+  });
+}
+
+[[gnu::flatten]] void decode_all(std::span<double> values, heedful_dtype dtype, const unsigned char* first,
+                                 int64_t step) {
+  specialised(dtype, [=](heedful_dtype known) {
+    for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = decode(first + i * step, known);
+  });
 }
 
 }  // namespace harness

@@ -6,9 +6,16 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <span>
 #include <string>
 
 #include "heedful/heedful.h"
+
+#ifdef __x86_64__
+#define HARNESS_VECTORISED [[gnu::target_clones("arch=x86-64-v4", "avx2", "default")]]
+#else
+#define HARNESS_VECTORISED
+#endif
 
 namespace harness {
 
@@ -23,13 +30,13 @@ double epsilon_of(heedful_dtype dtype);
 double lowest_of(heedful_dtype dtype);
 
 // To the nearest number with `digits` bits after the point and exponents within +-`range`, ties to even.
-inline double rounded_to_bits(double x, int digits, int range) {
-  const auto exponent = static_cast<int>(std::bit_cast<uint64_t>(x) >> 52 & 0x7ff) - 1023;
-  if (exponent > range) return x * kInfinity;
-  const auto place = static_cast<uint64_t>(std::max(exponent, 1 - range) + 52 - digits + 1023);
+inline double rounded_to_bits(double x, int64_t digits, int64_t range) {
+  const auto exponent = static_cast<int64_t>(std::bit_cast<uint64_t>(x) >> 52 & 0x7ff) - 1023;
+  const auto place =
+      static_cast<uint64_t>(std::min(std::max(exponent, 1 - range), range) + 52 - digits + 1023);
   const double carrier = 1.5 * std::bit_cast<double>(place << 52);  // its last bit is worth the result's
   const double y = (x + carrier) - carrier;
-  return std::abs(y) < std::bit_cast<double>(static_cast<uint64_t>(range + 1024) << 52) ? y : y * kInfinity;
+  return std::abs(y) < std::bit_cast<double>(static_cast<uint64_t>(range + 1024) << 52) ? y : x * kInfinity;
 }
 
 inline bool is_fp8(heedful_dtype dtype) {
@@ -45,9 +52,14 @@ inline double rounded(double x, heedful_dtype dtype) {
   if (dtype == HEEDFUL_FLOAT16) return rounded_to_bits(x, 10, 15);
   return dtype == HEEDFUL_FLOAT32 ? static_cast<float>(x) : x;
 }
+void round_all(std::span<double> values, heedful_dtype dtype);
 
 void encode(double x, heedful_dtype dtype, unsigned char* place);
 // For the floating dtypes.
 double decode(const unsigned char* place, heedful_dtype dtype);
+
+// The same for elements that lie `step` bytes apart.
+void encode_all(std::span<const double> values, heedful_dtype dtype, unsigned char* first, int64_t step);
+void decode_all(std::span<double> values, heedful_dtype dtype, const unsigned char* first, int64_t step);
 
 }  // namespace harness

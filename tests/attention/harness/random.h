@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <random>
+#include <span>
 #include <string>
 
 namespace harness {
@@ -19,6 +20,7 @@ class Random {
   }
   double uniform() { return std::uniform_real_distribution<double>()(engine_); }
   double normal() { return normal_(engine_); }
+  uint64_t bits() { return engine_(); }
   bool chance(double probability) { return uniform() < probability; }
 
   template <class T>
@@ -30,5 +32,8 @@ class Random {
   std::mt19937_64 engine_;
   std::normal_distribution<double> normal_;
 };
+
+// The first values of that stream's normal(), several times as fast.
+void draw_normals(int64_t seed, const std::string& purpose, std::span<double> values);
 
 }  // namespace harness

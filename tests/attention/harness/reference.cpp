@@ -2,33 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "harness/evaluate.h"
 #include "harness/functions.h"
+#include "harness/matrix.h"
 #include "harness/number.h"
 
 namespace harness {
 namespace {
 
 using Results = std::map<std::string, Expected>;
-
-struct Matrix {
-  Matrix(int64_t row_count, int64_t column_count, double value = 0)
-      : rows(row_count), columns(column_count), values(rows * columns, value) {}
-  double& operator()(int64_t row, int64_t column) { return values[row * columns + column]; }
-  double operator()(int64_t row, int64_t column) const { return values[row * columns + column]; }
-
-  int64_t rows, columns;
-  std::vector<double> values;
-};
-
-Matrix transposed(const Matrix& a) {
-  Matrix t(a.columns, a.rows);
-  for (int64_t i = 0; i < a.rows; ++i) {
-    for (int64_t j = 0; j < a.columns; ++j) t(j, i) = a(i, j);
-  }
-  return t;
-}
 
 std::vector<double> squared_norms(const Matrix& a) {
   std::vector<double> norms(a.rows);
@@ -38,34 +22,10 @@ std::vector<double> squared_norms(const Matrix& a) {
   return norms;
 }
 
-// Zeros of `a` are skipped, so that a hidden key's NaN stays hidden.
-template <class Real>
-Matrix product_in(const Matrix& a, const Matrix& b, heedful_dtype precision) {
-  Matrix c(a.rows, b.columns);
-  const std::vector<Real> b_values(b.values.begin(), b.values.end());
-  std::vector<Real> sums;
-  for (int64_t i = 0; i < a.rows; ++i) {
-    sums.assign(b.columns, 0);
-    for (int64_t k = 0; k < a.columns; ++k) {
-      const auto factor = static_cast<Real>(a(i, k));
-      const Real* terms = b_values.data() + k * b.columns;
-      for (int64_t j = 0, end = factor == 0 ? 0 : b.columns; j < end; ++j) sums[j] += factor * terms[j];
-    }
-    for (int64_t j = 0; j < b.columns; ++j) c(i, j) = rounded(sums[j], precision);
-  }
-  return c;
-}
-
-// As in any BLAS, the shorter dtypes are summed in fp32.
 double in_e4m3_digits(double x) {
   int power = 0;
   const double digits = std::frexp(x, &power);
   return std::ldexp(rounded(digits, HEEDFUL_FLOAT8_E4M3FN), power);
-}
-
-Matrix product(const Matrix& a, const Matrix& b, heedful_dtype precision) {
-  return precision == HEEDFUL_FLOAT64 ? product_in<double>(a, b, precision)
-                                      : product_in<float>(a, b, precision);
 }
 
 // The dropout mask of one head, from its description in docs/contract.md.
@@ -134,8 +94,11 @@ class Sum {
     sum_->array.values[place] = sum_->computed[place] ? sum_->array.values[place] + value : value;
     sum_->computed[place] = true;
   }
-  void add_row(Index at, const Matrix& matrix, int64_t row) const {
-    for (at[kColumn] = 0; at[kColumn] < matrix.columns; ++at[kColumn]) add(at, matrix(row, at[kColumn]));
+  void add_row(const Index& at, const Matrix& matrix, int64_t row) const {
+    if (sum_ == nullptr) return;
+    const auto first = static_cast<int64_t>(sum_->array.place(at));
+    for (int64_t j = 0; j < matrix.columns; ++j) sum_->array.values[first + j] += matrix(row, j);
+    std::fill_n(sum_->computed.begin() + first, matrix.columns, true);
   }
   void add_energy(double energy) const {
     if (sum_ != nullptr) sum_->energy += energy;
@@ -170,8 +133,8 @@ class Head {
         q_(scaled(query_rows(inputs["q"]), "q_scale")),
         k_(scaled(key_rows(inputs["k"]), "k_scale")),
         logits_(product(q_, transposed(k_), precision)),
-        cap_slopes_(q_.rows, k_.rows, 1),
-        function_slopes_(q_.rows, k_.rows, 1),
+        cap_slopes_(test_.softcap ? q_.rows : 0, k_.rows),
+        function_slopes_(inputs.score_mod.empty() ? 0 : q_.rows, k_.rows),
         weights_(q_.rows, k_.rows),
         kept_(q_.rows, k_.rows),
         sink_weights_(q_.rows),
@@ -192,13 +155,15 @@ class Head {
   }
 
   void backward() {
-    const Matrix d_weights = weight_gradients();
+    Matrix d_weights = weight_gradients();
+    apply_dropout(d_weights);
     Matrix d_scores = softmax_backward(d_weights);
-    each_visible([&](int64_t i, int64_t n) { d_scores(i, n) = round(d_scores(i, n) * cap_slopes_(i, n)); });
-    add_captured_gradients(d_weights, d_scores);
-    each_visible([&](int64_t i, int64_t n) {
-      d_scores(i, n) = round(round(d_scores(i, n) * function_slopes_(i, n)) * scale_);
-    });
+    if (test_.softcap) multiply(d_scores, [&](int64_t i, int64_t n) { return cap_slopes_(i, n); });
+    if (!inputs_.score_mod.empty()) {
+      add_captured_gradients(d_weights, d_scores);
+      multiply(d_scores, [&](int64_t i, int64_t n) { return function_slopes_(i, n); });
+    }
+    multiply(d_scores, [&](int64_t, int64_t) { return scale_; });
     add_query_rows(Sum(results_, "d_q"), product(d_scores, k_, precision_));
     add_key_rows(Sum(results_, "d_k"), product(transposed(d_scores), q_, precision_));
   }
@@ -222,9 +187,10 @@ class Head {
   template <class Place>
   static Matrix gather(const Array& array, int64_t rows, Place place) {
     Matrix matrix(rows, array.shown[kColumn]);
+    const int64_t step = array.sizes[kColumn] == 1 ? 0 : 1;
     for (int64_t row = 0; row < rows; ++row) {
-      for (Index at = place(row); at[kColumn] < matrix.columns; ++at[kColumn])
-        matrix(row, at[kColumn]) = array[at];
+      const size_t first = array.place(place(row));
+      for (int64_t j = 0; j < matrix.columns; ++j) matrix(row, j) = array.values[first + j * step];
     }
     return matrix;
   }
@@ -238,36 +204,49 @@ class Head {
   Matrix scaled(Matrix stored, const char* name) const {
     const Array& scale = inputs_[name];
     if (!scale.given()) return stored;
-    for (double& value : stored.values) value = round(value * scale[{s_.outer, s_.inner, kv_head_}]);
+    const double factor = scale[{s_.outer, s_.inner, kv_head_}];
+    for (double& value : stored.values) value *= factor;
+    round_all(stored.values, precision_);
     return stored;
   }
   void add_query_rows(const Sum& sum, const Matrix& matrix) const {
     for (int64_t i = 0; i < matrix.rows; ++i) {
-      if (query_meets_[i]) sum.add_row(s_.query(head_, i), matrix, i);
+      if (query_meets_[i] != 0) sum.add_row(s_.query(head_, i), matrix, i);
     }
   }
   void add_key_rows(const Sum& sum, const Matrix& matrix) const {
     for (int64_t n = 0; n < matrix.rows; ++n) {
-      if (key_meets_[n]) sum.add_row(s_.key(kv_head_, s_.kv_start + n), matrix, n);
+      if (key_meets_[n] != 0) sum.add_row(s_.key(kv_head_, s_.kv_start + n), matrix, n);
     }
   }
 
   template <class Function>
-  void each_visible(Function function) const {
-    for (int64_t i = 0; i < logits_.rows; ++i) {
-      for (int64_t n = 0; n < logits_.columns; ++n) {
-        if (logits_(i, n) != -kInfinity) function(i, n);
-      }
+  void each_visible(int64_t i, Function function) const {
+    for (int64_t n = 0; n < logits_.columns; ++n) {
+      if (logits_(i, n) != -kInfinity) function(n);
     }
+  }
+  template <class Function>
+  void each_visible(Function function) const {
+    for (int64_t i = 0; i < logits_.rows; ++i) each_visible(i, [&](int64_t n) { function(i, n); });
+  }
+  template <class Function>
+  void multiply(Matrix& matrix, Function factor_at) const {
+    each_visible([&](int64_t i, int64_t n) { matrix(i, n) *= factor_at(i, n); });
+    round_all(matrix.values, precision_);
+  }
+  void apply_dropout(Matrix& matrix) const {
+    if (test_.dropout != 0)
+      multiply(matrix, [&](int64_t i, int64_t n) { return keep_.factor(i, s_.kv_start + n); });
   }
 
   // For each block of keys, whether query i's list names it.
   std::vector<bool> listed_blocks(int64_t i) const {
     const Array& lists = inputs_["kv_indices"];
-    std::vector<bool> listed(s_.kv_length / test_.index_keys.value_or(1) + 1, !lists.given());
+    std::vector<bool> listed(s_.kv_length / test_.index_keys.value_or(1) + 1);
     const int64_t rows = test_.index_rows.value_or(1);
     Index at = {s_.outer, s_.inner, slice_of(lists), rows == 1 ? s_.query(0, i)[kRow] : i / rows};
-    for (; lists.given() && at[kColumn] < lists.sizes[kColumn]; ++at[kColumn]) {
+    for (; at[kColumn] < lists.sizes[kColumn]; ++at[kColumn]) {
       const int64_t block = lists.integer(at);
       if (block >= 0 && block < std::ssize(listed)) listed[block] = true;
     }
@@ -313,16 +292,19 @@ class Head {
       return !mask.given() || mask[{s_.outer, s_.inner, mask_slice, i / test_.block_rows.value_or(1),
                                     j / test_.block_keys.value_or(1)}] != 0;
     };
+    const bool has_lists = inputs_["kv_indices"].given();
+    for (double& logit : logits_.values) logit *= scale_;
+    round_all(logits_.values, precision_);
     for (int64_t i = 0; i < logits_.rows; ++i) {
-      const std::vector<bool> listed = listed_blocks(i);
+      const std::vector<bool> listed = has_lists ? listed_blocks(i) : std::vector<bool>();
       for (int64_t n = 0; n < logits_.columns; ++n) {
         const int64_t j = s_.kv_start + n;
-        if (!listed[j / test_.index_keys.value_or(1)] || !visible(i, j) ||
+        if ((has_lists && !listed[j / test_.index_keys.value_or(1)]) || !visible(i, j) ||
             (!inputs_.mask_mod.empty() && mask_mod(pair(i, n)).integer == 0)) {
           logits_(i, n) = -kInfinity;
           continue;
         }
-        double x = round(logits_(i, n) * scale_);
+        double x = logits_(i, n);
         if (!inputs_.score_mod.empty()) x = apply_score_mod(score_mod, i, n, x);
         if (test_.softcap) {
           const double tanh = round(std::tanh(round(x / *test_.softcap)));
@@ -340,53 +322,49 @@ class Head {
   void softmax() {
     const Array& sinks = inputs_["sinks"];
     const double sink = sinks.given() ? sinks[pair(0, 0)] : -kInfinity;
-    std::vector<double> maxima(q_.rows, -kInfinity);
-    std::vector<double> sums(q_.rows);
-    each_visible([&](int64_t i, int64_t n) {
-      query_meets_[i] = key_meets_[n] = true;
-      maxima[i] = std::max(logits_(i, n), maxima[i]);
-    });
     const Sum max_logits(results_, "max_logits");
-    for (int64_t i = 0; i < q_.rows; ++i) {
-      if (query_meets_[i]) max_logits.add(s_.query(head_, i), maxima[i]);
-      maxima[i] = std::max(maxima[i], sink);
-    }
-    each_visible(
-        [&](int64_t i, int64_t n) { sums[i] += weights_(i, n) = std::exp(logits_(i, n) - maxima[i]); });
     const Sum lse(results_, "lse");
     for (int64_t i = 0; i < q_.rows; ++i) {
-      if (!query_meets_[i] && sink == -kInfinity) continue;
-      sums[i] += std::exp(sink - maxima[i]);
-      sink_weights_[i] = round(std::exp(sink - maxima[i]) / sums[i]);
-      lse.add(s_.query(head_, i), maxima[i] + std::log(sums[i]));
+      bool meets = false;
+      double maximum = -kInfinity;
+      each_visible(i, [&](int64_t n) {
+        meets = true;
+        key_meets_[n] = 1;
+        maximum = std::max(logits_(i, n), maximum);
+      });
+      query_meets_[i] = meets ? 1 : 0;
+      if (meets) max_logits.add(s_.query(head_, i), maximum);
+      if (!meets && sink == -kInfinity) continue;
+      maximum = std::max(maximum, sink);
+      double sum = 0;
+      each_visible(i, [&](int64_t n) { sum += weights_(i, n) = std::exp(logits_(i, n) - maximum); });
+      sum += std::exp(sink - maximum);
+      each_visible(i, [&](int64_t n) { weights_(i, n) /= sum; });
+      sink_weights_[i] = round(std::exp(sink - maximum) / sum);
+      lse.add(s_.query(head_, i), maximum + std::log(sum));
     }
-    each_visible([&](int64_t i, int64_t n) {
-      weights_(i, n) = round(weights_(i, n) / sums[i]);
-      kept_(i, n) = round(weights_(i, n) * keep_.factor(i, s_.kv_start + n));
-      if (precision_ != HEEDFUL_FLOAT64 && test_.may_weigh_in_fp8())
-        kept_(i, n) = in_e4m3_digits(kept_(i, n));
-      kept_energy_ += kept_(i, n) * kept_(i, n);
-    });
+    round_all(weights_.values, precision_);
+    kept_.values = weights_.values;
+    apply_dropout(kept_);
+    if (precision_ != HEEDFUL_FLOAT64 && test_.may_weigh_in_fp8())
+      each_visible([&](int64_t i, int64_t n) { kept_(i, n) = in_e4m3_digits(kept_(i, n)); });
+    kept_energy_ = std::transform_reduce(kept_.values.begin(), kept_.values.end(), kept_.values.begin(), 0.0);
   }
 
-  // The gradient of the weights before dropout.
+  // The gradient of the weights that dropout kept.
   Matrix weight_gradients() const {
     const Array& d_out = inputs_["d_out"];
-    Matrix d_weights(q_.rows, k_.rows);
     if (test_.op == "scores") {
+      Matrix d_weights(q_.rows, k_.rows);
       each_visible([&](int64_t i, int64_t n) { d_weights(i, n) = round(d_out[pair(i, n)]); });
-    } else {
-      Matrix d_rows = query_rows(d_out);
-      for (double& value : d_rows.values) value = round(value);
-      d_weights = product(d_rows, transposed(key_rows(inputs_["v"])), precision_);
-      const Sum d_v(results_, "d_v");
-      add_key_rows(d_v, product(transposed(kept_), d_rows, precision_));
-      d_v.add_energy(kept_energy_ * static_cast<double>(test_.value_size()));
+      return d_weights;
     }
-    each_visible([&](int64_t i, int64_t n) {
-      d_weights(i, n) = round(d_weights(i, n) * keep_.factor(i, s_.kv_start + n));
-    });
-    return d_weights;
+    Matrix d_rows = query_rows(d_out);
+    round_all(d_rows.values, precision_);
+    const Sum d_v(results_, "d_v");
+    add_key_rows(d_v, product(transposed(kept_), d_rows, precision_));
+    d_v.add_energy(kept_energy_ * static_cast<double>(test_.value_size()));
+    return product(d_rows, transposed(key_rows(inputs_["v"])), precision_);
   }
 
   // The gradient of the logits. lse's own gradient adds d_lse * weight to each.
@@ -395,16 +373,22 @@ class Head {
     std::vector<double> common(q_.rows);
     const std::vector<double> q_squares = squared_norms(q_);
     const std::vector<double> k_squares = squared_norms(k_);
-    const Sum d_q(results_, "d_q");
-    const Sum d_k(results_, "d_k");
     double energy = 0;
-    each_visible([&](int64_t i, int64_t n) {
-      const double term = weights_(i, n) * d_weights(i, n);
-      common[i] -= term;
-      energy += term * term;
-      d_q.add_energy(term * term * scale_ * scale_ * k_squares[n]);
-      d_k.add_energy(term * term * scale_ * scale_ * q_squares[i]);
-    });
+    double q_energy = 0;
+    double k_energy = 0;
+    for (int64_t i = 0; i < q_.rows; ++i) {
+      double sum = 0;
+      each_visible(i, [&](int64_t n) {
+        const double term = weights_(i, n) * d_weights(i, n);
+        sum -= term;
+        energy += term * term;
+        q_energy += term * term * scale_ * scale_ * k_squares[n];
+        k_energy += term * term * scale_ * scale_ * q_squares[i];
+      });
+      common[i] = sum;
+    }
+    Sum(results_, "d_q").add_energy(q_energy);
+    Sum(results_, "d_k").add_energy(k_energy);
     const Sum d_sinks(results_, "d_sinks");
     for (int64_t i = 0; i < q_.rows; ++i) {
       if (d_lse.given()) common[i] += d_lse[s_.query(head_, i)];
@@ -414,10 +398,11 @@ class Head {
     }
     const Sum d_bias(results_, "d_bias");
     Matrix d_logits(q_.rows, k_.rows);
-    each_visible([&](int64_t i, int64_t n) {
-      d_logits(i, n) = round(weights_(i, n) * (d_weights(i, n) + common[i]));
-      d_bias.add(bias_entry(i, n), d_logits(i, n));
-    });
+    each_visible(
+        [&](int64_t i, int64_t n) { d_logits(i, n) = weights_(i, n) * (d_weights(i, n) + common[i]); });
+    round_all(d_logits.values, precision_);
+    if (results_.contains("d_bias"))
+      each_visible([&](int64_t i, int64_t n) { d_bias.add(bias_entry(i, n), d_logits(i, n)); });
     d_bias.add_energy(energy);
     return d_logits;
   }
@@ -432,7 +417,7 @@ class Head {
   Matrix q_, k_, logits_, cap_slopes_, function_slopes_, weights_, kept_;
   std::vector<Share> shares_;
   std::vector<double> sink_weights_;
-  std::vector<bool> query_meets_, key_meets_;
+  std::vector<int> query_meets_, key_meets_;
   KeepMask keep_;
   double kept_energy_ = 0;
 };
@@ -482,7 +467,8 @@ Results reference(const Inputs& inputs, heedful_dtype precision) {
   Results results;
   for (auto& [name, array] : blank_results(inputs)) {
     if (lists("lse,max_logits", name)) std::ranges::fill(array.values, -kInfinity);
-    if (name != "lse_residual") results[name] = {array, std::vector<bool>(array.values.size())};
+    std::vector<bool> computed(array.values.size());
+    if (name != "lse_residual") results[name] = {std::move(array), std::move(computed)};
   }
   for (const Sequence& sequence : sequences_of(inputs)) {
     for (int64_t head = 0; head < test.heads; ++head) {
@@ -497,7 +483,7 @@ Results reference(const Inputs& inputs, heedful_dtype precision) {
   }
   for (auto& [name, result] : results) {
     if (precision == HEEDFUL_FLOAT64) break;
-    for (double& value : result.array.values) value = rounded(value, result.array.dtype);
+    round_all(result.array.values, result.array.dtype);
   }
   return results;
 }
