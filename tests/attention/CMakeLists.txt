@@ -5,8 +5,8 @@ add_library(attention_harness STATIC
 target_include_directories(attention_harness PUBLIC .)
 target_link_libraries(attention_harness PUBLIC heedful ${CMAKE_DL_LIBS})
 # The harness takes most of the tests' time; the tests themselves are not worth optimising.
-target_compile_options(attention_harness INTERFACE -O1 PRIVATE -O2 -fno-math-errno -fno-trapping-math -Wno-psabi
-  $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+target_compile_options(attention_harness INTERFACE -O1
+  PRIVATE -O2 -ftree-vectorize -fno-math-errno -fno-trapping-math -Wno-psabi)
 # The reference is the same whichever vectors the processor has.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(attention_harness PRIVATE -ffp-contract=off)

@@ -10,12 +10,21 @@ if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" OR NOT CMAKE_CXX_COMPILER_ID STR
   return()
 endif()
 
+include_directories(include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+add_compile_options(-O2 -fno-omit-frame-pointer -ffp-contract=off)
+
+# These work on the emulator's own state. Sanitizers check the rest, which follows a kernel's pointers.
+add_library(emulator_core OBJECT
+  arithmetic.cpp fiber.cpp module.cpp reports.cpp scheduler.cpp shared_memory.cpp sums.cpp)
+target_compile_options(emulator_core PRIVATE -O3 -fno-trapping-math)
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  target_compile_options(emulator_core PRIVATE -fno-sanitize=undefined --param=asan-instrument-reads=0
+    --param=asan-instrument-writes=0 --param=asan-stack=0)
+endif()
+
 add_library(heedful_emulator SHARED
-  accesses.cpp arithmetic.cpp compiler.cpp copies.cpp device_memory.cpp driver.cpp fiber.cpp module.cpp
-  products.cpp reports.cpp scheduler.cpp shared_memory.cpp warps.cpp)
-target_include_directories(heedful_emulator PRIVATE include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
-target_compile_options(heedful_emulator PRIVATE -O2 -fno-omit-frame-pointer -ffp-contract=off)
-target_link_libraries(heedful_emulator PRIVATE ${CMAKE_DL_LIBS})
+  accesses.cpp compiler.cpp copies.cpp device_memory.cpp driver.cpp products.cpp warps.cpp)
+target_link_libraries(heedful_emulator PRIVATE emulator_core ${CMAKE_DL_LIBS})
 set_source_files_properties(compiler.cpp PROPERTIES COMPILE_DEFINITIONS
   "HEEDFUL_EMULATED_HEADERS=\"${CMAKE_CURRENT_SOURCE_DIR}/include\";\
 HEEDFUL_KERNEL_FOLDER=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\";\

@@ -5,12 +5,6 @@
 
 namespace heedful::emulator {
 
-uint8_t* touch_shared(uint32_t address, uint32_t bytes, Access::Kind kind, const Site& site) {
-  const Warp& warp = running_warp();
-  const Access access{kind, static_cast<uint8_t>(warp.index), 0, warp.clock.seen[warp.index], site};
-  return warp.block->shared->touch(address, bytes, access, warp.clock);
-}
-
 void check_global(const void* pointer, size_t bytes) {
   if (!device_memory().holds(pointer, bytes) && !running_launch().module->holds(pointer)) {
     fault("out of bounds: ", bytes, " bytes at ", device_memory().locate(pointer));
@@ -18,24 +12,11 @@ void check_global(const void* pointer, size_t bytes) {
   if (!running_block().may_touch_global) fault("global memory is touched before wait_for_previous_kernel");
 }
 
-void check_alignment(const char* what, uint64_t value, uint64_t alignment) {
-  if (value % alignment != 0) {
-    fault("misaligned: ", what, " is ", value % alignment, " past a multiple of ", alignment);
-  }
-}
-
 #ifndef __SANITIZE_ADDRESS__
 namespace {
 
-[[gnu::noinline]] void check_beyond_stack(const void* pointer, size_t bytes, Access::Kind kind) {
-  const Launch& launch = running_launch();
-  const uintptr_t in_params =
-      reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(launch.params);
-  const auto params_bytes = static_cast<size_t>(launch.module->entry().params_bytes);
-  const bool constant =
-      (in_params < params_bytes && bytes <= params_bytes - in_params) || launch.module->holds(pointer);
-  if (constant && kind == Access::Kind::kLoad) return;
-
+[[gnu::noinline]] void check_memory(const void* pointer, size_t bytes, Access::Kind kind) {
+  if (kind == Access::Kind::kLoad && running_launch().module->holds(pointer)) return;
   const SharedMemory& shared = *running_block().shared;
   if (shared.near(pointer)) {
     touch_shared(shared.address_of(pointer), bytes, kind);
@@ -44,8 +25,14 @@ namespace {
   }
 }
 
-void check(const void* pointer, size_t bytes, Access::Kind kind) {
-  if (!Fiber::on_a_stack(pointer)) check_beyond_stack(pointer, bytes, kind);
+[[gnu::always_inline]] inline void check(const void* pointer, size_t bytes, Access::Kind kind) {
+  if (Fiber::on_a_stack(pointer)) [[likely]]
+    return;
+  const Launch& launch = running_launch();
+  const uintptr_t in_params =
+      reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(launch.params);
+  const bool is_parameter = in_params < launch.params_bytes && bytes <= launch.params_bytes - in_params;
+  if (kind != Access::Kind::kLoad || !is_parameter) check_memory(pointer, bytes, kind);
 }
 
 struct TypeMismatch {

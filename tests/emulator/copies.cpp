@@ -17,6 +17,7 @@ namespace {
 constexpr uint64_t kBarrierSignature = 0x6d62617200000000;
 constexpr int64_t kMostCounted = (1 << 20) - 1;
 constexpr uint32_t kRowBytes = 128;
+constexpr std::array<uint64_t, 2> kAllPoison = {kPoison * 0x0101010101010101U, kPoison * 0x0101010101010101U};
 
 std::string name_of(const MemoryBarrier& barrier) {
   return concat("the mbarrier at offset ", barrier.address - SharedMemory::kFirstAddress);
@@ -271,7 +272,7 @@ void emulated::wait_for_copies(int pending) {
   std::erase_if(running_lane->async_copies, [pending](const AsyncCopy& copy) {
     if (copy.group + pending >= running_lane->async_groups) return false;
     uint8_t* destination = touch_shared(copy.destination, copy.bytes, Access::Kind::kStore, copy.site);
-    if (std::count(destination, destination + copy.bytes, kPoison) != copy.bytes) {
+    if (std::memcmp(destination, kAllPoison.data(), copy.bytes) != 0) {
       fault("missing wait: the destination of a copy_async was written while in flight");
     }
     std::memcpy(destination, copy.data.data(), copy.bytes);

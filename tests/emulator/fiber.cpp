@@ -30,16 +30,14 @@ void Fiber::prepare(int stack_index, void (*entry)()) {
     stacks_ = reinterpret_cast<uintptr_t>(all);
     return static_cast<char*>(all);
   }();
-  static int usable = 0;
   const auto bottom_of = [](int index) { return stacks + (index + 1) * kStride - kStackBytes; };
-  for (; usable <= stack_index; ++usable) {
-    if (mprotect(bottom_of(usable), kStackBytes, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  for (; usable_ <= stack_index; ++usable_) {
+    if (mprotect(bottom_of(usable_), kStackBytes, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
   }
 
   char* bottom = bottom_of(stack_index);
   bottom_ = bottom;
   bytes_ = kStackBytes;
-  ASAN_UNPOISON_MEMORY_REGION(bottom, kStackBytes);
 
   // Staggered, or the lanes of a warp would all compete for the same cache sets.
   char* top = bottom + kStackBytes - size_t{64} * (stack_index % 32);
@@ -48,6 +46,10 @@ void Fiber::prepare(int stack_index, void (*entry)()) {
   std::fill_n(frame, 8, 0);
   frame[6] = reinterpret_cast<uintptr_t>(entry);
   stack_pointer_ = frame;
+}
+
+void Fiber::abandon_all() {
+  ASAN_UNPOISON_MEMORY_REGION(reinterpret_cast<void*>(stacks_), usable_ * kStride);
 }
 
 void Fiber::begin() { arrived(nullptr); }

@@ -18,6 +18,8 @@ class Fiber {
   // `entry` calls begin() first, and never returns.
   void prepare(int stack_index, void (*entry)());
   static void begin();
+  // Clears what AddressSanitizer knows of frames that will never return.
+  static void abandon_all();
 
   // From this fiber, which is running. If it `ends`, nothing will switch back to it.
   void switch_to(Fiber& next, bool ends = false);
@@ -32,6 +34,7 @@ class Fiber {
   static void arrived(void* fake_stack);
 
   static inline uintptr_t stacks_ = 0;
+  static inline int usable_ = 0;
   static inline Fiber* leaving_ = nullptr;
 
   void* stack_pointer_ = nullptr;

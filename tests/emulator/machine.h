@@ -14,6 +14,7 @@
 #include "fiber.h"
 #include "module.h"
 #include "shared_memory.h"
+#include "sums.h"
 
 namespace heedful::emulator {
 
@@ -59,9 +60,6 @@ struct Lane {
   std::vector<AsyncCopy> async_copies;
   uint32_t async_groups = 0;
 };
-
-// One column of a warp's 16 rows of a product.
-using Column = std::array<float, 16>;
 
 // Registers that belong to the tensor cores until their group is waited for.
 struct Accumulator {
@@ -156,6 +154,7 @@ struct Delivery {
 struct Launch {
   const Module* module = nullptr;
   const void* params = nullptr;
+  size_t params_bytes = 0;
   int blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
@@ -172,8 +171,11 @@ void run(const Launch& launch);
 inline Lane* running_lane = nullptr;
 inline Warp& running_warp() { return *running_lane->warp; }
 inline Block& running_block() { return *running_warp().block; }
-const Launch& running_launch();
-Site running_site();
+inline Launch launch_in_progress;
+inline const Launch& running_launch() { return launch_in_progress; }
+[[gnu::always_inline]] inline Site running_site() {
+  return running_launch().module->site(__builtin_frame_address(0));
+}
 
 // Ends the launch; the report gets the running thread's place.
 [[noreturn]] void abort_launch(const std::string& message);
@@ -229,10 +231,21 @@ void all_together(const char* instruction, void* operands, const Action& action)
 // Ends the barrier's phase if its last warp has come, or has exited.
 void try_to_open(Block& block, NamedBarrier& barrier);
 
+inline Access access_of(const Warp& warp, Access::Kind kind, Site site) {
+  return {kind, static_cast<uint8_t>(warp.index), 0, warp.clock.seen[warp.index], site};
+}
 // An ordinary access by the running warp, checked and recorded.
-uint8_t* touch_shared(uint32_t address, uint32_t bytes, Access::Kind kind, const Site& site = running_site());
+inline uint8_t* touch_shared(uint32_t address, uint32_t bytes, Access::Kind kind,
+                             Site site = running_site()) {
+  const Warp& warp = running_warp();
+  return warp.block->shared->touch(address, bytes, access_of(warp, kind, site), warp.clock);
+}
 void check_global(const void* pointer, size_t bytes);
-void check_alignment(const char* what, uint64_t value, uint64_t alignment);
+inline void check_alignment(const char* what, uint64_t value, uint64_t alignment) {
+  if (value % alignment != 0) [[unlikely]] {
+    fault("misaligned: ", +what, " is ", value % alignment, " past a multiple of ", +alignment);
+  }
+}
 
 // What each waiting warp of the block waits for, and where.
 std::string describe_waits(const Block& block);

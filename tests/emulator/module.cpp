@@ -54,12 +54,26 @@ Module::Module(std::string path) : path_(std::move(path)) {
   }
 }
 
-[[gnu::no_sanitize_address]] void Module::trace(const void* frame, std::span<uint32_t> calls) const {
+void Module::trace(const void* frame, std::span<uint32_t> calls) const {
   for (size_t count = 0; count < calls.size() && Fiber::on_a_stack(frame);) {
     const auto* words = static_cast<const void* const*>(frame);
     if (holds(words[1])) calls[count++] = reinterpret_cast<uintptr_t>(words[1]) - base_;
     frame = words[0];
   }
+}
+
+Site Module::site(const void* frame) const {
+  uint32_t innermost = 0;
+  while (Fiber::on_a_stack(frame)) {
+    const auto* words = static_cast<const void* const*>(frame);
+    if (holds(words[1])) {
+      const uint32_t call = reinterpret_cast<uintptr_t>(words[1]) - base_;
+      if (innermost != 0) return {innermost, call};
+      innermost = call;
+    }
+    frame = words[0];
+  }
+  return {innermost, 0};
 }
 
 std::string Module::lines(std::span<const uint32_t> calls) const {

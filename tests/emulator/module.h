@@ -26,6 +26,7 @@ class Module {
 
   // Follows frame pointers outwards, and keeps the calls made by the kernel.
   void trace(const void* frame, std::span<uint32_t> calls) const;
+  Site site(const void* frame) const;
   // One indented "file:line" for each call, inlined ones too.
   std::string lines(std::span<const uint32_t> calls) const;
 

@@ -5,7 +5,6 @@
 
 #include "cuda/kernels/ptx/ampere.cuh"
 #include "cuda/kernels/ptx/wgmma.cuh"
-#include "floats.h"
 #include "machine.h"
 
 namespace heedful::emulator {
@@ -15,51 +14,13 @@ using cuda::emulated::ProductForm;
 
 constexpr int kDepth = 16;
 constexpr int kMostColumns = 256;
-constexpr uint32_t kBusy = 0x7fdeadaa;  // a NaN that no arithmetic gives
+constexpr auto kAllBusy = [] {
+  std::array<uint32_t, kMostColumns / 2> registers{};
+  registers.fill(0x7fdeadaa);  // a NaN that no arithmetic gives
+  return registers;
+}();
 
-int depth_of(DType type) { return type == DType::kFloat8E4m3 ? 2 * kDepth : kDepth; }
-
-// Element (k, n) is at k * depth_step + n * column_step.
-struct Factor {
-  const float* data;
-  int depth_step;
-  int column_step;
-};
-
-// Every term is exact and the order of the sum is fixed, so swapping the factors transposes the same bits.
-// The sum is rounded towards zero, as the hardware's is, so its errors add up over a long chain of products.
-[[gnu::target_clones("avx512f", "avx2", "default")]] void add_product(std::span<Column> sums,
-                                                                      std::span<const Column> a, Factor b) {
-  using Floats = float __attribute__((vector_size(sizeof(Column)), aligned(4), may_alias));
-  using Doubles = double __attribute__((vector_size(2 * sizeof(Column))));
-  using Bits = uint64_t __attribute__((vector_size(sizeof(Doubles))));
-  constexpr uint64_t kBitsOfAFloat = ~uint64_t{0} << 29;
-  const auto* left = reinterpret_cast<const Floats*>(a.data());
-  for (size_t n = 0; n < sums.size(); ++n) {
-    Floats terms{};
-    for (size_t k = 0; k < a.size(); ++k) terms += left[k] * b.data[k * b.depth_step + n * b.column_step];
-    Floats& sum = *reinterpret_cast<Floats*>(sums[n].data());
-    const Doubles exact = __builtin_convertvector(sum, Doubles) + __builtin_convertvector(terms, Doubles);
-    sum = __builtin_convertvector(reinterpret_cast<Doubles>(reinterpret_cast<Bits>(exact) & kBitsOfAFloat),
-                                  Floats);
-  }
-}
-
-// Register i of a lane, in a fragment of 16 rows; for A, half i of its registers.
-float& fragment_element(std::span<Column> columns, int lane, int i) {
-  return columns[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8];
-}
-
-void read_register_a(DType type, int lane, const uint32_t* registers, std::span<Column> a) {
-  if (type == DType::kFloat8E4m3) {
-    for (int i = 0; i < 16; ++i) {
-      const auto byte = static_cast<std::byte>(registers[i / 4] >> i % 4 * 8);
-      a[i / 8 * 16 + lane % 4 * 4 + i % 4][lane / 4 + i / 4 % 2 * 8] = widen_e4m3_byte(byte);
-    }
-    return;
-  }
-  for (int i = 0; i < 8; ++i) fragment_element(a, lane, i) = widen(type, registers[i / 2] >> i % 2 * 16);
-}
+int depth_of(DType type) { return 8 * elements_in_word(type); }
 
 // Reads `count` of M or N from `first` on, in the order of the operand's major axis.
 Factor read_shared(Warp& warp, const Access& access, DType type, uint64_t descriptor, bool transposed,
@@ -71,12 +32,9 @@ Factor read_shared(Warp& warp, const Access& access, DType type, uint64_t descri
   const uint32_t leading = field(16);
   const uint32_t stride = field(32);
 
-  std::array<uint16_t, size_t{kMostColumns} * kDepth> bits;
-  uint16_t* next = bits.data();
-  const auto read_eight = [&](uint32_t offset) {
-    std::memcpy(next, warp.block->shared->touch(swizzled(start + offset), 16, access, warp.clock), 16);
-    next += 8;
-  };
+  std::array<uint32_t, size_t{kMostColumns} * 2> addresses;
+  size_t cells = 0;
+  const auto read_eight = [&](uint32_t offset) { addresses[cells++] = swizzled(start + offset); };
   if (transposed) {
     for (int k = 0; k < kDepth; ++k) {
       for (int n = first; n < first + count; n += 8) {
@@ -88,12 +46,10 @@ Factor read_shared(Warp& warp, const Access& access, DType type, uint64_t descri
       for (int k = 0; k < kDepth; k += 8) read_eight(n / 8 * stride + n % 8 * 128 + k * 2);
     }
   }
-  if (type == DType::kFloat8E4m3) {
-    std::ranges::transform(std::as_bytes(std::span(bits.data(), next)), values, widen_e4m3_byte);
-    return {values, 1, depth_of(type)};
-  }
-  std::transform(bits.data(), next, values, [type](uint16_t one) { return widen(type, one); });
-  return transposed ? Factor{values, count, 1} : Factor{values, 1, kDepth};
+  std::array<uint32_t, 4 * addresses.size()> words;
+  warp.block->shared->read_cells(std::span(addresses).first(cells), access, warp.clock, words.data());
+  widen_words(type, std::span(words).first(4 * cells), values);
+  return transposed ? Factor{values, count, 1} : Factor{values, 1, depth_of(type)};
 }
 
 struct Fragments {
@@ -102,31 +58,19 @@ struct Fragments {
   std::array<uint32_t, 2> b;
 };
 
-float from_tf32(uint32_t bits) { return std::bit_cast<float>(bits & 0xffffe000); }
-
 void multiply_fragments(Warp& warp, DType type) {
-  const bool tf32 = type == DType::kFloat32;
-  std::array<Column, kDepth> a;
-  std::array<Column, 8> b;  // each column's terms
-  std::array<Column, 8> sums;
+  Fragment d;
+  Fragment a;
+  std::array<uint32_t, 2 * kLanes> b;
   for (int lane = 0; lane < kLanes; ++lane) {
     const auto& own = warp.operands<Fragments>(lane);
-    const int group = lane / 4;
-    const int place = lane % 4;
-    for (int i = 0; i < 4; ++i) fragment_element(sums, lane, i) = own.d[i];
-    if (tf32) {
-      for (int i = 0; i < 4; ++i) a[place + i / 2 * 4][group + i % 2 * 8] = from_tf32(own.a[i]);
-      for (int i = 0; i < 2; ++i) b[group][place + i * 4] = from_tf32(own.b[i]);
-    } else {
-      read_register_a(type, lane, own.a, a);
-      for (int i = 0; i < 4; ++i)
-        b[group][2 * place + i / 2 * 8 + i % 2] = widen(type, own.b[i / 2] >> i % 2 * 16);
-    }
+    std::memcpy(d[lane].data(), own.d, sizeof(d[lane]));
+    std::memcpy(a[lane].data(), own.a, sizeof(a[lane]));
+    std::memcpy(&b[2 * lane], own.b.data(), sizeof(own.b));
   }
-  add_product(sums, std::span(a).first(tf32 ? 8 : kDepth), {b[0].data(), 1, kDepth});
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int i = 0; i < 4; ++i) warp.operands<Fragments>(lane).d[i] = fragment_element(sums, lane, i);
-  }
+  add_fragments(type, d, a, b);
+  for (int lane = 0; lane < kLanes; ++lane)
+    std::memcpy(warp.operands<Fragments>(lane).d, d[lane].data(), sizeof(d[lane]));
 }
 
 struct Product {
@@ -151,22 +95,23 @@ Accumulator& take_accumulator(Warp& warp, int columns) {
   Accumulator& taken = warp.accumulators.emplace_back();
   taken.columns.resize(columns);
   for (int lane = 0; lane < kLanes; ++lane) {
-    float* registers = taken.registers[lane] = warp.operands<Product>(lane).d;
-    for (int i = 0; i < columns / 2; ++i) {
-      fragment_element(taken.columns, lane, i) = std::exchange(registers[i], std::bit_cast<float>(kBusy));
-    }
+    taken.registers[lane] = warp.operands<Product>(lane).d;
+    std::array<float, kMostColumns / 2> copy;
+    std::memcpy(copy.data(), taken.registers[lane], columns / 2 * sizeof(float));
+    std::memcpy(taken.registers[lane], kAllBusy.data(), columns / 2 * sizeof(float));
+    place_registers(copy.data(), lane, taken.columns);
   }
   return taken;
 }
 
 void give_back(Accumulator& accumulator) {
   for (int lane = 0; lane < kLanes; ++lane) {
-    for (int i = 0; i < static_cast<int>(accumulator.columns.size()) / 2; ++i) {
-      float& own = accumulator.registers[lane][i];
-      if (std::bit_cast<uint32_t>(own) != kBusy)
-        fault("missing wait: an accumulator was written while in flight");
-      own = fragment_element(accumulator.columns, lane, i);
-    }
+    const size_t bytes = accumulator.columns.size() / 2 * sizeof(float);
+    if (std::memcmp(accumulator.registers[lane], kAllBusy.data(), bytes) != 0)
+      fault("missing wait: an accumulator was written while in flight");
+    std::array<float, kMostColumns / 2> copy;
+    fill_registers(copy.data(), lane, accumulator.columns);
+    std::memcpy(accumulator.registers[lane], copy.data(), bytes);
   }
 }
 
@@ -189,25 +134,25 @@ void issue(Warp& warp, const ProductForm& form, const Product& product) {
   const Access access{Access::Kind::kAsyncLoad, agent, 0, warp.product_groups + 1, running_site()};
 
   const int depth = depth_of(form.type);
-  if (depth != kDepth && (form.transpose_a || form.transpose_b)) fault("e4m3 operands must be K-major");
+  if (depth != kDepth && (form.transpose_a || form.transpose_b))
+    fault("only 16-bit operands may be MN-major");
   std::array<float, size_t{kMostColumns} * 2 * kDepth> values;
   std::array<Column, 2 * kDepth> a;
   if (product.a_registers != nullptr) {
     if (!warp.product_fenced) fault("missing wgmma_fence before a product with A in registers");
-    for (int lane = 0; lane < kLanes; ++lane) {
-      read_register_a(form.type, lane, warp.operands<Product>(lane).a_registers, a);
-    }
+    Fragment registers;
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::memcpy(registers[lane].data(), warp.operands<Product>(lane).a_registers, sizeof(registers[lane]));
+    read_a(form.type, registers, a);
   } else {
-    const Factor rows = read_shared(warp, access, form.type, product.a, form.transpose_a, warp.index % 4 * 16,
-                                    16, values.data());
-    for (int k = 0; k < depth; ++k) {
-      for (int m = 0; m < 16; ++m) a[k][m] = rows.data[k * rows.depth_step + m * rows.column_step];
-    }
+    read_a(read_shared(warp, access, form.type, product.a, form.transpose_a, warp.index % 4 * 16, 16,
+                       values.data()),
+           std::span(a).first(depth));
   }
 
   Accumulator& sums = take_accumulator(warp, form.columns);
   sums.group = warp.product_groups;
-  if (!product.accumulate) std::ranges::fill(sums.columns, Column{});
+  if (!product.accumulate) std::memset(sums.columns.data(), 0, std::span(sums.columns).size_bytes());
   add_product(
       sums.columns, std::span(a).first(depth),
       read_shared(warp, access, form.type, product.b, form.transpose_b, 0, form.columns, values.data()));

@@ -57,9 +57,14 @@ Lane& take_ready_lane(Warp& warp) {
   return *running_lane;
 }
 
-void leave(bool ends) {
+[[gnu::always_inline]] inline void leave(bool ends) {
   Lane& lane = *running_lane;
   lane.fiber.switch_to(lane.warp->ready != 0 ? take_ready_lane(*lane.warp).fiber : scheduler->host, ends);
+}
+
+[[noreturn]] [[gnu::noinline]] void report_divergence(const Warp& warp, const char* instruction) {
+  fault("divergence: this lane is in ", instruction, " while others are in ", warp.instruction, ", at\n",
+        describe_place(warp.lanes[std::countr_zero(warp.gathered)]));
 }
 
 void lane_main() {
@@ -95,7 +100,7 @@ Scheduler::Scheduler(const Launch& to_run) : launch(to_run), random(to_run.seed)
 }
 
 void Scheduler::start_block(size_t slot) {
-  static std::deque<SharedMemory> memories;  // kept, as their histories are costly to allocate
+  static std::deque<SharedMemory> memories;  // kept, as fresh pages are costly
   if (memories.size() <= slot) memories.resize(slot + 1);
 
   resident[slot] = std::make_unique<Block>();
@@ -198,17 +203,16 @@ void Scheduler::run() {
 }  // namespace
 
 void run(const Launch& launch) {
+  launch_in_progress = launch;
+  launch_in_progress.params_bytes = launch.module->entry().params_bytes;
   Scheduler own(launch);
   scheduler = &own;
-  own.run();
-}
-
-const Launch& running_launch() { return scheduler->launch; }
-
-Site running_site() {
-  Site site{};
-  scheduler->launch.module->trace(__builtin_frame_address(0), site);
-  return site;
+  try {
+    own.run();
+  } catch (...) {
+    Fiber::abandon_all();
+    throw;
+  }
 }
 
 void abort_launch(const std::string& message) {
@@ -247,14 +251,13 @@ void wake(WaitList& waiters) {
 bool gather(const char* instruction, void* operands) {
   Lane& lane = *running_lane;
   Warp& warp = *lane.warp;
-  if (warp.gathered != 0 && warp.instruction != instruction) {
-    fault("divergence: this lane is in ", instruction, " while others are in ", warp.instruction, ", at\n",
-          describe_place(warp.lanes[std::countr_zero(warp.gathered)]));
+  if (warp.gathered != 0 && warp.instruction != instruction) [[unlikely]] {
+    report_divergence(warp, instruction);
   }
   warp.instruction = instruction;
   lane.operands = operands;
   warp.gathered |= 1U << lane.index;
-  if (warp.gathered != warp.live) suspend();
+  if (warp.gathered != warp.live) leave(false);
   return (warp.gathered >> lane.index & 1) != 0;
 }
 

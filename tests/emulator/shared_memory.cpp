@@ -13,7 +13,7 @@ namespace heedful::emulator {
 
 constexpr std::align_val_t kWindowAlignment{1024};
 
-void Clock::join(const Clock& other) {
+EMULATOR_VECTORISED void Clock::join(const Clock& other) {
   for (int i = 0; i < kMostAgents; ++i) seen[i] = greater(seen[i], other.seen[i]);
   for (int i = 0; i < kMostWarps; ++i) fenced[i] = greater(fenced[i], other.fenced[i]);
 }
@@ -29,9 +29,8 @@ void SharedMemory::reset(uint32_t bytes) {
   ASAN_UNPOISON_MEMORY_REGION(data(), bytes);
   bytes_ = bytes;
   std::memset(data(), kPoison, bytes);
-  const size_t cells = ceil_div(bytes, kCellBytes);
-  if (history_.size() < cells) history_.resize(cells);
-  for (size_t cell = 0; cell < cells; ++cell) history_[cell].clear();
+  lengths_.assign(ceil_div(bytes, kCellBytes), 0);
+  layer_ = round_up<size_t>(lengths_.size(), 256) + 44;  // layers begin in different sets of the cache
   agents_.clear();
 }
 
@@ -41,12 +40,59 @@ uint8_t SharedMemory::add_agent(std::string name) {
   return agents_.size() - 1;
 }
 
-uint8_t* SharedMemory::touch(uint32_t address, uint32_t bytes, Access access, const Clock& known) {
+inline uint32_t SharedMemory::checked_offset(uint32_t address, uint32_t bytes) const {
   const uint32_t begin = address - kFirstAddress;
-  if (bytes > bytes_ || begin > bytes_ - bytes) {
-    fault("out of bounds: ", bytes, " bytes at offset ", static_cast<int32_t>(begin),
+  if (bytes > bytes_ || begin > bytes_ - bytes) [[unlikely]] {
+    fault("out of bounds: ", +bytes, " bytes at offset ", static_cast<int32_t>(begin),
           " of shared memory, which has ", bytes_);
   }
+  return begin;
+}
+
+[[gnu::always_inline]] inline void SharedMemory::touch_cell(uint32_t cell, Access access,
+                                                            const Clock& known) {
+  const size_t layer = layer_;
+  size_t end = lengths_[cell] * layer + cell;
+  uint16_t length = lengths_[cell];
+  Access* const history = history_.data();
+  bool recorded = false;
+  for (size_t at = cell; at < end; at += layer) {
+    Access& earlier = history[at];
+    const bool overlaps = (earlier.byte_mask & access.byte_mask) != 0;
+    if (overlaps && (earlier.stores() || access.stores())) {
+      if (earlier.time > known.seen[earlier.agent]) report("race", cell, access, earlier);
+      if (access.kind == Access::Kind::kAsyncLoad && earlier.kind == Access::Kind::kStore &&
+          earlier.time > known.fenced[earlier.agent]) {
+        report("missing fence_shared_for_async", cell, access, earlier);
+      }
+    }
+    const bool alike = earlier.agent == access.agent && earlier.kind == access.kind;
+    if (alike && earlier.time >= access.time) {
+      earlier.byte_mask |= access.byte_mask;
+      recorded = true;
+    } else if (overlaps && (alike || access.stores())) {
+      // Whatever races with these bytes of it also races with this access.
+      if (const uint16_t rest = earlier.byte_mask & ~access.byte_mask; rest != 0) {
+        earlier.byte_mask = rest;
+      } else if (!std::exchange(recorded, true)) {
+        earlier = access;
+      } else {
+        earlier = history[end -= layer];
+        --length;
+        at -= layer;
+      }
+    }
+  }
+  if (!recorded) {
+    if (end >= history_.size()) history_.resize(end - cell + layer);
+    history_[end] = access;
+    ++length;
+  }
+  lengths_[cell] = length;
+}
+
+uint8_t* SharedMemory::touch(uint32_t address, uint32_t bytes, Access access, const Clock& known) {
+  const uint32_t begin = checked_offset(address, bytes);
   uint32_t& latest = agents_[access.agent].latest;
   latest = greater(latest, access.time);
   for (uint32_t at = begin; at < begin + bytes;) {
@@ -58,37 +104,19 @@ uint8_t* SharedMemory::touch(uint32_t address, uint32_t bytes, Access access, co
   return data() + begin;
 }
 
-void SharedMemory::touch_cell(uint32_t cell, const Access& access, const Clock& known) {
-  std::vector<Access>& history = history_[cell];
-  bool recorded = false;
-  for (size_t i = 0; i < history.size();) {
-    Access& earlier = history[i];
-    if ((earlier.byte_mask & access.byte_mask) != 0 && (earlier.stores() || access.stores())) {
-      if (earlier.time > known.seen[earlier.agent]) report("race", cell, access, earlier);
-      if (access.kind == Access::Kind::kAsyncLoad && earlier.kind == Access::Kind::kStore &&
-          earlier.time > known.fenced[earlier.agent]) {
-        report("missing fence_shared_for_async", cell, access, earlier);
-      }
-    }
-    const bool alike = earlier.agent == access.agent && earlier.kind == access.kind;
-    if (alike && earlier.time >= access.time) {
-      earlier.byte_mask |= access.byte_mask;
-      recorded = true;
-    } else if (alike || access.stores()) {
-      earlier.byte_mask &= ~access.byte_mask;  // whatever races with it also races with this access
-    }
-    if (earlier.byte_mask == 0) {
-      earlier = history.back();
-      history.pop_back();
-    } else {
-      ++i;
-    }
+void SharedMemory::read_cells(std::span<const uint32_t> addresses, Access access, const Clock& known,
+                              void* copies) {
+  uint32_t& latest = agents_[access.agent].latest;
+  latest = greater(latest, access.time);
+  access.byte_mask = 0xffff;
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    const uint32_t begin = checked_offset(addresses[i], kCellBytes);
+    touch_cell(begin / kCellBytes, access, known);
+    std::memcpy(static_cast<uint8_t*>(copies) + i * kCellBytes, data() + begin, kCellBytes);
   }
-  if (!recorded) history.push_back(access);
 }
 
-void SharedMemory::report(const char* what, uint32_t cell, const Access& access,
-                          const Access& earlier) const {
+void SharedMemory::report(const char* what, uint32_t cell, Access access, Access earlier) const {
   const auto describe = [this](const Access& one) {
     return concat(one.stores() ? "a write by " : "a read by ", agents_[one.agent].name);
   };

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -69,18 +70,24 @@ class SharedMemory {
 
   // Checks and records an access that comes after all that `known` has seen.
   uint8_t* touch(uint32_t address, uint32_t bytes, Access access, const Clock& known);
+  // The same for whole cells, which it copies one after another.
+  void read_cells(std::span<const uint32_t> addresses, Access access, const Clock& known, void* copies);
 
  private:
   static constexpr size_t kWindow = size_t{4} << 20;
   static constexpr uint32_t kCellBytes = 16;
 
-  void touch_cell(uint32_t cell, const Access& access, const Clock& known);
-  [[noreturn]] void report(const char* what, uint32_t cell, const Access& access,
-                           const Access& earlier) const;
+  uint32_t checked_offset(uint32_t address, uint32_t bytes) const;
+  void touch_cell(uint32_t cell, Access access, const Clock& known);
+  [[noreturn]] void report(const char* what, uint32_t cell, Access access, Access earlier) const;
 
   uint8_t* window_;
   uint32_t bytes_ = 0;
-  std::vector<std::vector<Access>> history_;  // of each cell
+  // Entry n of a cell's history is at n * layer_ + cell, so that neighbouring cells share the host's cache
+  // lines.
+  std::vector<Access> history_;
+  std::vector<uint16_t> lengths_;
+  size_t layer_ = 0;
   std::vector<Agent> agents_;
 };
 

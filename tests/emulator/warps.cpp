@@ -55,12 +55,10 @@ struct Matrices {
   uint32_t address;
 };
 
-using MatrixRows = std::array<std::array<uint16_t, 8>, kLanes>;
-
-uint8_t* matrix_row(Warp& warp, int lane, Access::Kind kind, const Site& site) {
+uint32_t row_address(Warp& warp, int lane) {
   const uint32_t address = warp.operands<Matrices>(lane).address;
   check_alignment("a matrix row's address", address, 16);
-  return touch_shared(address, 16, kind, site);
+  return address;
 }
 
 template <class T>
@@ -97,20 +95,14 @@ uint32_t shared_address(const void* pointer) {
 void emulated::load_matrices(uint32_t* m, uint32_t address, bool transposed) {
   Matrices own{m, address};
   all_together("load_matrices", &own, [&](Warp& warp) {
-    const Site site = running_site();
-    MatrixRows rows;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      std::memcpy(rows[lane].data(), matrix_row(warp, lane, Access::Kind::kLoad, site), 16);
-    }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      for (int matrix = 0; matrix < 4; ++matrix) {
-        const auto element = [&](int row, int column) -> uint32_t {
-          return transposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
-        };
-        warp.operands<Matrices>(lane).registers[matrix] =
-            element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
-      }
-    }
+    std::array<uint32_t, kLanes> addresses;
+    for (int lane = 0; lane < kLanes; ++lane) addresses[lane] = row_address(warp, lane);
+    Fragment rows;
+    warp.block->shared->read_cells(addresses, access_of(warp, Access::Kind::kLoad, running_site()),
+                                   warp.clock, rows.data());
+    const Fragment registers = share_out(rows, transposed);
+    for (int lane = 0; lane < kLanes; ++lane)
+      std::memcpy(warp.operands<Matrices>(lane).registers, registers[lane].data(), sizeof(registers[lane]));
   });
 }
 
@@ -122,7 +114,7 @@ void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
       std::array<uint32_t, 4> row{};
       for (int pair = 0; pair < 4; ++pair)
         row[pair] = warp.operands<Matrices>(lane % 8 * 4 + pair).registers[lane / 8];
-      std::memcpy(matrix_row(warp, lane, Access::Kind::kStore, site), row.data(), 16);
+      std::memcpy(touch_shared(row_address(warp, lane), 16, Access::Kind::kStore, site), row.data(), 16);
     }
   });
 }

@@ -12,7 +12,7 @@
 #include "heedful/heedful.h"
 
 #ifdef __x86_64__
-#define HARNESS_VECTORISED [[gnu::target_clones("arch=x86-64-v4", "avx2", "default")]]
+#define HARNESS_VECTORISED [[gnu::target_clones("avx512f", "avx2", "default")]]
 #else
 #define HARNESS_VECTORISED
 #endif
