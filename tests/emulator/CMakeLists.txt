@@ -25,15 +25,15 @@ endif()
 add_library(heedful_emulator SHARED
   accesses.cpp compiler.cpp copies.cpp device_memory.cpp driver.cpp products.cpp warps.cpp)
 target_link_libraries(heedful_emulator PRIVATE emulator_core ${CMAKE_DL_LIBS})
-set_source_files_properties(compiler.cpp PROPERTIES COMPILE_DEFINITIONS
-  "HEEDFUL_EMULATED_HEADERS=\"${CMAKE_CURRENT_SOURCE_DIR}/include\";\
-HEEDFUL_KERNEL_FOLDER=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\";\
-HEEDFUL_KERNEL_COMPILER=\"${CMAKE_CXX_COMPILER}\"")
+target_compile_definitions(heedful_emulator PRIVATE HEEDFUL_EMULATED_HEADERS="${CMAKE_CURRENT_SOURCE_DIR}/include"
+  HEEDFUL_KERNEL_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/kernels" HEEDFUL_KERNEL_COMPILER="${CMAKE_CXX_COMPILER}")
 
-# The product's disk cache is off, as its key does not cover the emulator's headers.
+# The product's disk cache is off, as its key does not cover the emulator's headers. A sanitized kernel
+# traps at undefined behaviour, and AddressSanitizer prints where.
 set(library ${CMAKE_CURRENT_BINARY_DIR}/libheedful_emulator.so)
 set(HEEDFUL_EMULATOR_ENVIRONMENT
-  HEEDFUL_EMULATOR=1 HEEDFUL_CUDA_DRIVER=${library} HEEDFUL_NVRTC=${library} HEEDFUL_CACHE_MB=0 CACHE INTERNAL "")
+  HEEDFUL_EMULATOR=1 HEEDFUL_CUDA_DRIVER=${library} HEEDFUL_NVRTC=${library} HEEDFUL_CACHE_MB=0
+  ASAN_OPTIONS=handle_sigill=1 CACHE INTERNAL "")
 list(JOIN HEEDFUL_EMULATOR_ENVIRONMENT " " assignments)
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/emulate CONTENT "#!/bin/sh\nexec env ${assignments} \"$@\"\n" @ONLY)
 file(CHMOD ${PROJECT_BINARY_DIR}/emulate PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)

@@ -31,14 +31,20 @@ extern "C" [[gnu::visibility("default")]] const heedful::emulator::KernelEntry h
 )";
 
 constexpr const char* kFlags =
-    "-std=c++20 -Og -g1 -pipe -shared -fPIC -fno-plt -fvisibility=hidden -fno-gnu-unique -fno-exceptions "
-    "-fno-rtti -fno-omit-frame-pointer -fno-strict-aliasing "
-    "-ffp-contract=off "
+    "-std=c++20 -Og -g1 -pipe -shared -nostdlib -fPIC -fno-plt -fvisibility=hidden -fno-gnu-unique "
+    "-fno-exceptions -fno-rtti -fno-omit-frame-pointer -fno-strict-aliasing -ffp-contract=off "
     "-ftrivial-auto-var-init=pattern -fno-sanitize-recover=all -Wno-unknown-pragmas "
+    // Most kernels run for less time than they take to build, and these passes take a quarter of that.
+    "-fdisable-rtl-combine -fdisable-rtl-cse1 -fdisable-rtl-postreload -fno-forward-propagate -fno-dce "
+    "-fno-cprop-registers -fno-compare-elim -fno-combine-stack-adjustments -fno-reorder-blocks "
+    "-fno-shrink-wrap -fno-split-wide-types -fno-guess-branch-probability -fno-ipa-modref "
+    "-fno-ipa-pure-const -fira-region=one -fno-ira-share-spill-slots -fno-ira-share-save-slots "
 #ifdef __SANITIZE_ADDRESS__
-    "-fsanitize=address,undefined";
+    // A message for each check of undefined behaviour would make the code four times as large.
+    "-fsanitize=address,undefined -fsanitize-undefined-trap-on-error "
+    "--param=asan-instrumentation-with-call-threshold=0";
 #else
-    "-fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0 -nostdlib";  // see accesses.cpp
+    "-fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0";  // see accesses.cpp
 #endif
 
 struct Program {

@@ -8,17 +8,17 @@
 namespace heedful::cuda {
 
 namespace emulated {
-void* shared_memory(uint64_t bytes);
+[[gnu::const]] void* shared_memory(uint64_t bytes);
 void load_matrices(uint32_t* m, uint32_t address, bool transposed);
 void shuffle(void* value, int bytes, int lane);
 [[gnu::const]] uint32_t pack(DType type, float low, float high);
 [[gnu::const]] float widen(DType type, uint16_t bits);
 }  // namespace emulated
 
-int thread_index();
-int block_index();
-int block_count();
-uint32_t shared_address(const void* pointer);
+[[gnu::const]] int thread_index();
+[[gnu::const]] int block_index();
+[[gnu::const]] int block_count();
+[[gnu::const]] uint32_t shared_address(const void* pointer);
 
 void sync_block();
 void sync_warp();
