@@ -8,7 +8,7 @@
 namespace heedful::cuda::hopper {
 
 struct PlannerChoices {
-  double unsorted_waves = 4;  // of tile indices, up to which sorting the sequences does not pay
+  double unsorted_waves = 8;  // of tile indices, up to which sorting the sequences does not pay
 };
 
 template <class Visit>
@@ -120,7 +120,7 @@ bool plan_unsorted(const Problem& problem, const Policy& policy, Planned& planne
   const Sequence longest = sequence_of_lengths(problem, problem.queries.rows, problem.keys.rows);
   const double units = static_cast<double>(problem.sequences()) * policy.heads;
   const double most = swept("planner", PlannerChoices{}).unsorted_waves * policy.blocks;
-  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > 2 * most)
+  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > most)
     return false;
 
   Schedule& schedule = planned.schedule;
