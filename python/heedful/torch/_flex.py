@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], with_lse: bool, extras: Extras) -> Any:
     """out, lse and max_logits, of which the last two may be None."""
-    if k.shape[0] == v.shape[0] == 1 != q.shape[0]:
+    if k.size(0) == 1 != q.size(0) and v.size(0) == 1:
         k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
     found = usual_attention(q, k, v, options, True, with_lse, extras)
     return found or attend(*read_options(Tensor, q, k, v, options), None, with_lse, True, extras)
@@ -35,13 +35,14 @@ def _check(query: Any, key: Any, value: Any, block_mask: Any, enable_gqa: bool) 
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim != 4:
             raise ValueError(f"{name} must be a tensor of shape (B, H, length, D), and not nested")
-    if not enable_gqa and query.shape[1] != key.shape[1]:
-        raise ValueError(f"query has {query.shape[1]} heads and key {key.shape[1]}, which needs enable_gqa")
+    (_, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+    if not enable_gqa and heads != key_heads:
+        raise ValueError(f"query has {heads} heads and key {key_heads}, which needs enable_gqa")
     if block_mask is None:
         return
     if not isinstance(block_mask, _pytorch.BlockMask):
         raise ValueError(f"block_mask is of type {type(block_mask).__name__}, but must be a BlockMask")
-    lengths = query.shape[2], key.shape[2]
+    lengths = queries, keys
     if block_mask.BLOCK_SIZE[0] != NO_TABLES and tuple(block_mask.seq_lengths) != lengths:
         raise ValueError(
             f"block_mask was made for the lengths {tuple(block_mask.seq_lengths)}, but they are {lengths}"
