@@ -4,12 +4,12 @@ Attention has the published models' sizes. The MLP and DeepSeek's indexer are cu
 """
 
 import argparse
-import collections
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import heedful.transformers  # noqa: F401
@@ -29,14 +29,22 @@ def report(title: str, model: Any, inputs: Tensor, **arguments: Any) -> None:
             out.sum().backward()
 
     step()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    chooser = model.layers[0].self_attn.indexer
+    with (
+        chooser.register_forward_pre_hook(lambda *_: start.record()),
+        chooser.register_forward_hook(lambda *_: end.record()),
+        profile(activities=[ProfilerActivity.CUDA]) as profiler,
+    ):
         step()
         torch.cuda.synchronize()
-    times: dict[bool, float] = collections.defaultdict(float)
-    for event in profiler.key_averages():
-        times[event.key.startswith("heedful")] += event.device_time_total / 1e3
+    kernels = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    ours = sum(event.device_time for event in kernels if event.name.startswith("heedful"))
+    whole = sum(event.device_time for event in kernels)
+    indexer = start.elapsed_time(end)
     print(
-        f"{title:50} heedful's kernels {times[True]:7.2f} ms, all {sum(times.values()):7.2f} ms", flush=True
+        f"{title:40} all {whole / 1e3:.2f} ms, heedful's kernels {ours / 1e3:.3f}, indexer {indexer:.2f}",
+        flush=True,
     )
 
 
@@ -44,11 +52,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--implementations", nargs="+", default=["heedful", "sdpa"])
-    parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
     for kind, sizes in MODELS.items():
         config = transformers.AutoConfig.for_model(kind, **COMMON, **sizes)
-        with torch.device(arguments.device):
+        with torch.device("cuda"):
             model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
             prompt = torch.randn(1, arguments.tokens, config.hidden_size, dtype=torch.bfloat16)
         for implementation in arguments.implementations:

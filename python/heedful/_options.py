@@ -56,6 +56,7 @@ if TYPE_CHECKING:
         q_scale: Array | None
         k_scale: Array | None
         v_scale: Array | None
+        lookback: Array | None
 
     class OptionsAndFunctions(Options[Array], total=False):
         score_mod: Callable[..., Any] | None
