@@ -114,6 +114,12 @@ TEST_F(Shapes, KeysMayBeWiderThanValues) {
   }
 }
 
+// Hopper splits the keys for dQ, and sums the parts.
+TEST_F(Shapes, FewWideQueriesMaySeeManyKeys) {
+  expect_right("B=1 T=30 S=1100 H=1 D=192 causal=1");
+  if (!on_emulator()) expect_right("B=2 T=150 S=2500 H=6 Hk=2 D=256 Dv=200 mask=B,1,T,S fp32=d_q");
+}
+
 // Hopper stores their scores a chunk at a time. The emulator's chunks are small, so these take several.
 TEST_F(Shapes, WideHeadsTrain) {
   for (const char* words :

@@ -191,14 +191,22 @@ void run_query_gradient(Launcher& launcher, const BackwardParams& common, DType 
   const Problem& problem = params.problem;
   const KeyStreamTiles tiles = choose_query_gradient_tiles(problem);
   params.lists = list_tiles(launcher, problem, params.tiles, tiles.tiling());
-  const Planned planned =
-      plan_query_work(launcher, problem, query_work_policy(problem, launcher.device(), tiles.tiling()));
+  Policy policy = query_work_policy(problem, launcher.device(), tiles.tiling());
+  const int parts = policy.fixed_parts = choose_query_gradient_parts(problem, policy);
+  const Planned planned = plan_query_work(launcher, problem, policy);
+  const auto d_q = Destination::of_heads(launcher.call(), params.gradients.d_q,
+                                         query_extents(problem, problem.head_dim), parts);
+  params.gradients.d_q = d_q.view();
   set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
   params.schedule = planned.schedule;
   KernelSpec spec = key_stream_variant("cuda/kernels/hopper/backward_queries.cuh", "hopper::BackwardQueries",
                                        params, tiles);
-  spec.set("kGradientType", type).set("kPageRows", 0).set("kSplitsKeys", false).set("kGathers", false);
+  spec.set("kGradientType", parts > 1 ? DType::kFloat32 : type)
+      .set("kPageRows", 0)
+      .set("kSplitsKeys", parts > 1)
+      .set("kGathers", false);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
+  d_q.finish(launcher);
 }
 
 }  // namespace

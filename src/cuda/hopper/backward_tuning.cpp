@@ -98,6 +98,15 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
   return tiles;
 }
 
+int choose_query_gradient_parts(const Problem& problem, const Policy& policy) {
+  constexpr float kFewestSteps = 6;  // that repay the sum of the parts
+  const int64_t work_tiles = problem.heads * most_query_tiles(problem, policy.tiling);
+  if (problem.ragged() || work_tiles == 0) return 1;
+  const auto most =
+      static_cast<int64_t>(policy.tiling.cost(typical_sequence(problem)).longest / kFewestSteps);
+  return static_cast<int>(clamped<int64_t>(policy.blocks / work_tiles, 1, clamped<int64_t>(most, 1, 32)));
+}
+
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
   KeyStreamTiles tiles;
   if (has_heavy_options(problem) || problem.modifiers.need_logits() || widest(problem) > 256)

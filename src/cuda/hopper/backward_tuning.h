@@ -30,6 +30,8 @@ inline bool is_fused_at_192(const Problem& problem) {
 }
 
 KeyStreamTiles choose_query_gradient_tiles(const Problem& problem);
+// Into how many its keys are split, where the queries are too few to fill the GPU.
+int choose_query_gradient_parts(const Problem& problem, const Policy& policy);
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem);
 BackwardTiles choose_backward_tiles(const Problem& problem);
 Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);

@@ -66,7 +66,7 @@ int64_t plan_splits(Launcher& launcher, const Problem& problem, const Tiling& ti
     schedule.sequences = call.take<SplitSequence>(problem.sequences());
     schedule.slot_owners = call.take<int32_t>(work_tiles / policy.units);
     // One block plans, and the others fill the padding meanwhile.
-    const int64_t padded = padding.lines * ceil_div(problem.queries.rows, Padding::kBlockRows);
+    const int64_t padded = ceil_div<int64_t>(padding.warps(problem.queries.rows), kSplitPlanThreads / 32);
     const Grid grid{.blocks = 1 + lesser(padded, int64_t{16} * policy.blocks),
                     .threads = kSplitPlanThreads,
                     .shared_bytes = kSplitPlanSharedBytes,

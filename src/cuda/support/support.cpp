@@ -39,10 +39,13 @@ bool has_unused_rows(const Side& side) {
   return side.lengths.given() || side.offsets.given() || side.longest < side.rows;
 }
 
-void fill_padding(Launcher& launcher, const Problem& problem, const Padding& padding, bool overlaps) {
+void fill_padding(Launcher& launcher, const Problem& problem, Padding padding, bool overlaps) {
   if (padding.lines == 0) return;
   const int32_t rows = padding.of_keys ? problem.keys.rows : problem.queries.rows;
-  Grid grid = grid_for(padding.lines * ceil_div(rows, Padding::kBlockRows));
+  // A warp takes microseconds to learn which rows are unused, so all should be resident at once.
+  const int64_t resident_warps = int64_t{32} * launcher.device().multiprocessors;
+  while (padding.warp_rows < 32 && padding.warps(rows) > resident_warps) padding.warp_rows *= 2;
+  Grid grid = grid_for(ceil_div<int64_t>(padding.warps(rows), kSupportThreads / 32));
   grid.dependent_launch = overlaps;
   launcher.launch(KernelSpec("cuda/kernels/support/padding.cuh", "support::FillPadding"), grid,
                   PaddingParams{problem, padding});

@@ -86,8 +86,9 @@ struct BackwardQueries {
       }
 
       const View& to = params.gradients.d_q;
+      const int32_t head = Config::kSplitsKeys ? work.head * work.parts + work.part : work.head;
       store_rows<Config::kGradientType>(
-          to, to.offset(sequence.batch, work.head, sequence.q_first_row + place.first_query),
+          to, to.offset(sequence.batch, head, sequence.q_first_row + place.first_query),
           sequence.q_length - place.first_query, Config::kHeadDim, d_q,
           {params.constants.scale, params.constants.scale});
       control.queue.release(work_use);

@@ -47,6 +47,7 @@ struct Policy {
   int32_t blocks = 1;
   int32_t lookahead = 0;
   int32_t fixed_heads_per_unit = 1;  // 0 lets each bin choose
+  int32_t fixed_parts = 1;           // with that, into how many the steps of each work tile are cut
   bool may_cut_tail = true;          // not if the result must not depend on the other sequences
   float tail_waves = 0;              // the tail has this many of the bulk's work tiles for each block
   float lag_steps = 0;               // between the tiles of a unit, so that one's sums are done for the next
@@ -80,6 +81,7 @@ HEEDFUL_INLINE int32_t heads_within(int32_t group, float limit) {
 HEEDFUL_INLINE Band cut_work(const Policy& policy, const BinLoad& load, float share) {
   Band band;
   band.heads_per_unit = policy.fixed_heads_per_unit;
+  band.query_parts = policy.fixed_parts;
   if (band.heads_per_unit != 0) return band;
   const WorkCost& cost = load.cost;
   const float heads = greater(share * load.all_steps / static_cast<float>(policy.blocks) / cost.longest,
@@ -173,6 +175,8 @@ struct Schedule {
   int32_t query_tiles = 0;
   int32_t key_tiles = 0;
   bool reads_lengths = false;  // in place of `sequence`; the two above are then the most that one can have
+
+  bool reads_keys_once = false;  // so they need not push other lines out of L2
 
   HEEDFUL_INLINE void place(PlacedSequence& placed, const Problem& problem, uint32_t index) const {
     if (planned != nullptr) {

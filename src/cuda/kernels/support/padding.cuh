@@ -49,20 +49,22 @@ struct PaddingFiller {
   // All blocks of the grid call this, each with a number of its own.
   static HEEDFUL_DEVICE void fill(const Problem& problem, const Padding& p, int block) {
     const Side& side = p.of_keys ? problem.keys : problem.queries;
-    const int warp = thread_index() / 32;
-    const int64_t tiles = ceil_div(side.rows, Padding::kBlockRows);
-    for (int64_t tile = block; tile < p.lines * tiles; tile += block_count()) {
+    const int lane = thread_index() % 32;
+    const int64_t tiles = ceil_div(side.rows, p.warp_rows);
+    for (int64_t tile = int64_t{block} * kWarps + thread_index() / 32; tile < p.lines * tiles;
+         tile += int64_t{block_count()} * kWarps) {
       const int64_t line = tile / tiles;
       const BatchIndex batch = side.offsets.given() ? BatchIndex{line, 0} : problem.batch_index(line);
-      const int64_t first_row = (tile - line * tiles) * Padding::kBlockRows;
-      const int64_t row = first_row + thread_index() % 32;
+      const int64_t first_row = (tile - line * tiles) * p.warp_rows;
+      // Where there are fewer rows than lanes, several lanes share a row's heads.
+      const int64_t row = first_row + (lane & (p.warp_rows - 1));
       const bool unused = row < side.rows && !is_used(problem, p, side, batch, static_cast<int32_t>(row));
 
-      const uint32_t rows = ballot(unused && thread_index() % kWarps == warp);
+      const uint32_t rows = ballot(unused && lane < p.warp_rows);
       for (int i = 0; i < 2 && rows != 0; ++i) {
         if (p.zeroed[i].view.given()) clear(p.zeroed[i], p.columns[i], p.heads, batch, first_row, rows);
       }
-      for (int64_t head = warp; unused && head < p.heads; head += kWarps) {
+      for (int64_t head = lane / p.warp_rows; unused && head < p.heads; head += 32 / p.warp_rows) {
         if (p.lse.given()) *p.lse.at<float>(batch, head, row) = -infinity();
         if (p.lse_residual.given()) *p.lse_residual.at<float>(batch, head, row) = 0;
       }

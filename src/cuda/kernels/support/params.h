@@ -79,13 +79,15 @@ struct CopyParams {
 };
 
 struct Padding {
-  static constexpr int kBlockRows = 32;
   Rows zeroed[2];  // these and the two below may be absent
   int32_t columns[2] = {};
   View lse, lse_residual;
   int64_t lines = 0;  // sequences; packed: the outer batch
   int64_t heads = 0;
   bool of_keys = false;
+  int32_t warp_rows = 4;  // that a warp takes at a time; a power of two, up to 32
+
+  HEEDFUL_INLINE int64_t warps(int32_t rows) const { return lines * ceil_div(rows, warp_rows); }
 };
 
 struct PaddingParams {
