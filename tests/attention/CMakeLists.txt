@@ -1,7 +1,7 @@
 add_library(attention_harness STATIC
-  harness/buffer.cpp harness/case.cpp harness/check.cpp harness/evaluate.cpp harness/functions.cpp
-  harness/inputs.cpp harness/matrix.cpp harness/memory.cpp harness/number.cpp harness/patterns.cpp harness/random.cpp
-  harness/reference.cpp harness/run.cpp)
+  harness/buffer.cpp harness/case.cpp harness/check.cpp harness/doubles.cpp harness/evaluate.cpp
+  harness/functions.cpp harness/inputs.cpp harness/matrix.cpp harness/memory.cpp harness/number.cpp
+  harness/patterns.cpp harness/random.cpp harness/reference.cpp harness/run.cpp)
 target_include_directories(attention_harness PUBLIC .)
 target_link_libraries(attention_harness PUBLIC heedful ${CMAKE_DL_LIBS})
 # The harness takes most of the tests' time; the tests themselves are not worth optimising.

@@ -234,6 +234,12 @@ void try_to_open(Block& block, NamedBarrier& barrier);
 inline Access access_of(const Warp& warp, Access::Kind kind, Site site) {
   return {kind, static_cast<uint8_t>(warp.index), 0, warp.clock.seen[warp.index], site};
 }
+// Of a kernel's registers. Under AddressSanitizer, memcpy is a slow call even for so little.
+inline void copy_four(void* to, const void* from) {
+  using Four [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = uint32_t;
+  *static_cast<Four*>(to) = *static_cast<const Four*>(from);
+}
+
 // An ordinary access by the running warp, checked and recorded.
 inline uint8_t* touch_shared(uint32_t address, uint32_t bytes, Access::Kind kind,
                              Site site = running_site()) {

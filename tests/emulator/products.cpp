@@ -64,13 +64,13 @@ void multiply_fragments(Warp& warp, DType type) {
   std::array<uint32_t, 2 * kLanes> b;
   for (int lane = 0; lane < kLanes; ++lane) {
     const auto& own = warp.operands<Fragments>(lane);
-    std::memcpy(d[lane].data(), own.d, sizeof(d[lane]));
-    std::memcpy(a[lane].data(), own.a, sizeof(a[lane]));
-    std::memcpy(&b[2 * lane], own.b.data(), sizeof(own.b));
+    copy_four(d[lane].data(), own.d);
+    copy_four(a[lane].data(), own.a);
+    b[2 * lane] = own.b[0];
+    b[2 * lane + 1] = own.b[1];
   }
   add_fragments(type, d, a, b);
-  for (int lane = 0; lane < kLanes; ++lane)
-    std::memcpy(warp.operands<Fragments>(lane).d, d[lane].data(), sizeof(d[lane]));
+  for (int lane = 0; lane < kLanes; ++lane) copy_four(warp.operands<Fragments>(lane).d, d[lane].data());
 }
 
 struct Product {
@@ -142,7 +142,7 @@ void issue(Warp& warp, const ProductForm& form, const Product& product) {
     if (!warp.product_fenced) fault("missing wgmma_fence before a product with A in registers");
     Fragment registers;
     for (int lane = 0; lane < kLanes; ++lane)
-      std::memcpy(registers[lane].data(), warp.operands<Product>(lane).a_registers, sizeof(registers[lane]));
+      copy_four(registers[lane].data(), warp.operands<Product>(lane).a_registers);
     read_a(form.type, registers, a);
   } else {
     read_a(read_shared(warp, access, form.type, product.a, form.transpose_a, warp.index % 4 * 16, 16,

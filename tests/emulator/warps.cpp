@@ -102,7 +102,7 @@ void emulated::load_matrices(uint32_t* m, uint32_t address, bool transposed) {
                                    warp.clock, rows.data());
     const Fragment registers = share_out(rows, transposed);
     for (int lane = 0; lane < kLanes; ++lane)
-      std::memcpy(warp.operands<Matrices>(lane).registers, registers[lane].data(), sizeof(registers[lane]));
+      copy_four(warp.operands<Matrices>(lane).registers, registers[lane].data());
   });
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "harness/doubles.h"
 #include "heedful/heedful.h"
 
 namespace harness {
@@ -22,7 +23,7 @@ struct Array {
   Array(heedful_dtype element, std::vector<AxisIndex> order, const Index& all_sizes)
       : dtype(element), axes(std::move(order)) {
     for (const AxisIndex axis : axes) sizes[axis] = shown[axis] = all_sizes[axis];
-    values.resize(sizes[0] * sizes[1] * sizes[2] * sizes[3] * sizes[4]);
+    values = Doubles(sizes[0] * sizes[1] * sizes[2] * sizes[3] * sizes[4]);
   }
 
   bool given() const { return dtype != HEEDFUL_ABSENT; }
@@ -57,7 +58,7 @@ struct Array {
   std::vector<AxisIndex> axes;  // those that the C ABI sees, in its order
   Index sizes = {1, 1, 1, 1, 1};
   Index shown = {1, 1, 1, 1, 1};  // the sizes that the C ABI sees: where larger, the stride is 0
-  std::vector<double> values;
+  Doubles values;
 };
 
 // By their names in the C ABI.

@@ -115,7 +115,7 @@ Array Buffer::read_result() const {
   const int bytes = bytes_of(array_.dtype);
   std::vector<unsigned char> image = download();
   Array result = array_;
-  result.values.resize(count_);
+  result.values = Doubles(count_);
   const int64_t columns = array_.sizes[kColumn];
   const int64_t step = strides_[kColumn] * bytes;
   each_row([&](size_t place, int64_t byte) {

@@ -385,7 +385,7 @@ class Maker {
       Array& array = inputs_.arrays[name];
       const bool of_keys = name == "k" || name == "v";
       const bool of_pairs = name == "bias" || (name == "d_out" && test_.op == "scores");
-      std::vector<double> kept(array.values.size(), kNan);
+      Doubles kept(array.values.size(), kNan);
       for (const Sequence& s : sequences) {
         const int64_t columns = of_pairs ? s.kv_length : array.sizes[kColumn];
         for (int64_t head = 0; head < array.sizes[kHead]; ++head) {

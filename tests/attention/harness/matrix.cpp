@@ -8,12 +8,13 @@
 namespace harness {
 namespace {
 
-constexpr size_t kMostSpares = 32;
-constexpr size_t kLargestSpare = size_t{1} << 22;
-thread_local std::vector<std::vector<double>> spares;
-
+#ifdef __x86_64__
 constexpr int kVectorBytes = 64;
 constexpr int kTileVectors = 2;
+#else
+constexpr int kVectorBytes = 16;
+constexpr int kTileVectors = 4;
+#endif
 constexpr int kTileRows = 4;
 template <class Real>
 constexpr int64_t kTileColumns = kTileVectors * kVectorBytes / sizeof(Real);
@@ -69,7 +70,7 @@ class Multiplier {
       const Real* panel = panels_.data() + first * a.columns;
       Vector sums[kRows][kTileVectors] = {};
       for (int64_t n = 0; n < count; ++n) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int part = 0; part < kTileVectors; ++part) {
           Vector terms;
           std::memcpy(&terms, panel + depths_[n] + kColumns / kTileVectors * part, sizeof terms);
@@ -79,8 +80,10 @@ class Multiplier {
       }
       std::array<std::array<Real, kColumns>, kRows> tile;
       std::memcpy(tile.data(), sums, sizeof sums);
-      for (int i = 0; i < kRows; ++i)
-        std::copy_n(tile[i].begin(), std::min(kColumns, c.columns - first), &c(first_row + i, first));
+      for (int i = 0; i < kRows; ++i) {
+        double* row = &c(first_row + i, first);
+        for (int64_t j = 0, end = std::min(kColumns, c.columns - first); j < end; ++j) row[j] = tile[i][j];
+      }
     }
   }
 
@@ -96,22 +99,6 @@ HARNESS_VECTORISED void multiply(const Factor& a, const Factor& b, bool in_fp64,
 }
 
 }  // namespace
-
-Matrix::Matrix(int64_t row_count, int64_t column_count, double value)
-    : rows(row_count), columns(column_count) {
-  if (!spares.empty()) {
-    values = std::move(spares.back());
-    spares.pop_back();
-  }
-  values.resize(rows * columns);
-  if (value != 0) std::ranges::fill(values, value);
-}
-
-Matrix::~Matrix() {
-  values.clear();
-  if (values.capacity() > 0 && values.capacity() <= kLargestSpare && spares.size() < kMostSpares)
-    spares.push_back(std::move(values));
-}
 
 Matrix product(const Factor& a, const Factor& b, heedful_dtype precision) {
   Matrix c(a.rows, b.columns);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "harness/doubles.h"
 #include "heedful/heedful.h"
 
 namespace harness {
@@ -17,19 +17,16 @@ struct Factor {
   int64_t row_step, column_step;
 };
 
-// Its storage goes to a later matrix: under AddressSanitizer, fresh pages cost more than the arithmetic.
 struct Matrix {
-  Matrix(int64_t row_count, int64_t column_count, double value = 0);
-  Matrix(Matrix&&) = default;
-  Matrix& operator=(Matrix&&) = default;
-  ~Matrix();
+  Matrix(int64_t row_count, int64_t column_count)
+      : rows(row_count), columns(column_count), values(rows * columns) {}
 
   double& operator()(int64_t row, int64_t column) { return values[row * columns + column]; }
   double operator()(int64_t row, int64_t column) const { return values[row * columns + column]; }
   operator Factor() const { return {values.data(), rows, columns, columns, 1}; }
 
   int64_t rows, columns;
-  std::vector<double> values;
+  Doubles values;
 };
 
 inline Factor transposed(const Matrix& a) { return {a.values.data(), a.columns, a.rows, 1, a.columns}; }
