@@ -16,9 +16,10 @@ add_custom_command(
 add_custom_target(heedful_embedded_headers DEPENDS ${embedded})
 add_dependencies(heedful_objects heedful_embedded_headers)
 
-target_sources(heedful_objects PRIVATE
-  binary.cpp compiler.cpp devices.cpp disk_cache.cpp driver.cpp info.cpp launcher.cpp program.cpp
-  shared_library.cpp variants.cpp ${embedded})
+add_sources_together(launch
+  binary.cpp compiler.cpp devices.cpp disk_cache.cpp driver.cpp launcher.cpp program.cpp shared_library.cpp
+  variants.cpp)
+target_sources(heedful_objects PRIVATE info.cpp ${embedded})
 target_compile_definitions(heedful_objects PUBLIC HEEDFUL_WITH_CUDA)
 target_link_libraries(heedful_objects PUBLIC ${CMAKE_DL_LIBS})
 

@@ -19,7 +19,8 @@ if(NOT HEEDFUL_CUDNN_FRONTEND_INCLUDE OR NOT HEEDFUL_CUDNN_INCLUDE OR NOT HEEDFU
 endif()
 message(STATUS "The cudnn back end uses ${HEEDFUL_CUDNN_FRONTEND_INCLUDE}")
 
-target_sources(heedful_objects PRIVATE backend.cpp library.cpp limits.cpp pass.cpp plans.cpp sizes.cpp frontend.cpp)
+add_sources_together(cudnn backend.cpp limits.cpp pass.cpp plans.cpp sizes.cpp)
+target_sources(heedful_objects PRIVATE frontend.cpp library.cpp)
 target_compile_definitions(heedful_objects PUBLIC HEEDFUL_WITH_CUDNN)
 
 # Optimising it would take minutes, and save microseconds.

@@ -8,6 +8,7 @@ set(compiler_sources ${host}/binary.cpp ${host}/compiler.cpp ${host}/program.cpp
 
 # Stands alone, so that editing a kernel rebuilds nothing.
 add_executable(compile_kernel compile_kernel.cpp ${compiler_sources})
+target_compile_options(compile_kernel PRIVATE -O0)
 target_compile_definitions(compile_kernel PRIVATE HEEDFUL_SOURCE_ROOT="${PROJECT_SOURCE_DIR}/src")
 
 find_path(HEEDFUL_TOOLKIT_INCLUDE nvrtc.h HINTS $ENV{CUDA_HOME} /usr/local/cuda PATH_SUFFIXES include)
@@ -50,5 +51,5 @@ target_link_libraries(code_generation_test PRIVATE heedful_objects GTest::gtest_
 foreach(arch 80 86 89 90 100 120)
   add_test(NAME cuda.code_generation.sm_${arch} COMMAND code_generation_test)
   set_tests_properties(cuda.code_generation.sm_${arch} PROPERTIES SKIP_REGULAR_EXPRESSION "is not usable"
-    ENVIRONMENT "HEEDFUL_OFFLINE_ARCH=${arch};HEEDFUL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/kernels")
+    ENVIRONMENT "HEEDFUL_OFFLINE_ARCH=${arch};HEEDFUL_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cubins")
 endforeach()

@@ -29,5 +29,5 @@ foreach(arch 86 90)
   add_test(NAME portable.code_generation.sm_${arch} COMMAND prepare_cases ${CMAKE_CURRENT_SOURCE_DIR}/variants.txt ${arch})
   set_tests_properties(portable.code_generation.sm_${arch} PROPERTIES LABELS slow SKIP_RETURN_CODE 77
     FAIL_REGULAR_EXPRESSION "[1-9][0-9]* of stack"
-    ENVIRONMENT "HEEDFUL_LOG=1;HEEDFUL_OFFLINE_ARCH=${arch};HEEDFUL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/kernels")
+    ENVIRONMENT "HEEDFUL_LOG=1;HEEDFUL_OFFLINE_ARCH=${arch};HEEDFUL_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cubins")
 endforeach()

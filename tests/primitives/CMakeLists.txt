@@ -3,9 +3,8 @@ if(NOT HEEDFUL_CUDA)
 endif()
 
 # The product's launch code, but with kernel sources read from disk, so that the test kernels are among them.
-set(launch_code "$<FILTER:$<TARGET_OBJECTS:heedful_objects>,INCLUDE,src/cuda/[a-z_]+[.]cpp>")
 add_executable(primitives_test copies_test.cpp device.cpp faults_test.cpp products_test.cpp warps_test.cpp
-  "$<FILTER:${launch_code},EXCLUDE,embedded_headers|cuda/info>")
+  "$<FILTER:$<TARGET_OBJECTS:heedful_objects>,INCLUDE,unity_launch>")
 target_include_directories(primitives_test PRIVATE .. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(primitives_test PRIVATE HEEDFUL_PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
 target_compile_options(primitives_test PRIVATE -O0)
