@@ -11,6 +11,8 @@ from pages import ROOT
 import heedful
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # several hosts import ONNX Runtime if it is installed
+# Inductor would build and load a probe for each of the processor's instruction sets.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 settings.register_profile("heedful", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("heedful")
 
