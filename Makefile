@@ -6,8 +6,6 @@ JOBS ?= $(shell env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
 CMAKE_FLAGS ?=
 DEMO_FLAGS ?=
 WHEEL_PYTHON ?= 3.12
-# 0 to 3 runs that quarter of the longest C++ suites: the slow ones, and those under sanitizers or qemu.
-QUARTER ?=
 
 .PHONY: help demo build build-tests wheel test test-gpu test-all test-slow test-cpp test-python test-sanitizers \
 	test-neon test-julia test-hosts lint lint-python lint-cpp reference clean
@@ -38,10 +36,9 @@ configure = cmake -S . -B $(BUILD) -G Ninja -DHEEDFUL_PYTHON=ON -DPython_EXECUTA
 ctest = wheels=$$("$$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))") && \
 	LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$$wheels/nvidia/cu13/lib:$$wheels/nvidia/cudnn/lib" \
 	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
-sampled = $(if $(QUARTER),export GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=$(QUARTER) &&)
 # A file stays in one process, so that its fixtures are made once. Each process takes a gigabyte or two.
-pytest = "$$python" -m pytest -o pythonpath="$(BUILD)/python tests/python" \
-	--numprocesses $(JOBS) --maxprocesses 8 --dist loadfile
+pytest = PYTHONPATH="$(CURDIR)/tests/python$${PYTHONPATH:+:$$PYTHONPATH}" "$$python" -m pytest \
+	-o pythonpath="$(BUILD)/python tests/python" --numprocesses $(JOBS) --maxprocesses 8 --dist loadfile
 
 build:
 	@$(call with,build) $(call configure) && cmake --build $(BUILD) -j $(JOBS) --target heedful_python
@@ -71,14 +68,13 @@ test-gpu: build-tests
 test-all: test-cpp test-julia test-python test-sanitizers test-neon
 
 test-cpp: build-tests
-	@$(FOR_TESTS) $(ctest) --label-exclude slow --no-tests=error
-	@$(FOR_TESTS) $(sampled) $(ctest) --label-regex slow --no-tests=error
+	@$(FOR_TESTS) $(ctest) --no-tests=error
 
 test-python: build-tests
 	@$(FOR_SLOW_TESTS) $(pytest) -m '' --durations 20
 
 test-slow: build-tests test-julia
-	@$(FOR_TESTS) $(sampled) $(ctest) --label-regex slow
+	@$(FOR_TESTS) $(ctest) --label-regex slow
 	@$(FOR_SLOW_TESTS) $(pytest) -m slow
 
 # Checks as calls compile in two thirds of the time.
@@ -90,9 +86,7 @@ test-sanitizers:
 	-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all $(compact_checks)" && \
 	cmake --build $(BUILD)/sanitized -j $(JOBS) --target core_tests attention_tests primitives_test && \
 	ctest --test-dir $(BUILD)/sanitized --output-on-failure -j $(JOBS) --no-tests=error \
-	--tests-regex '^(core$$|primitives)' --label-exclude 'slow|gpu' && \
-	$(sampled) ctest --test-dir $(BUILD)/sanitized --output-on-failure -j $(JOBS) --no-tests=error \
-	--tests-regex '^attention' --label-exclude 'slow|gpu'
+	--tests-regex '^(core$$|attention|primitives)' --label-exclude 'slow|gpu'
 
 test-julia: build
 	@tools/test_julia.sh $(BUILD)/libheedful.so
@@ -108,7 +102,7 @@ test-neon:
 	$(FOR_CMAKE) cmake -S . -B $(BUILD)/neon -G Ninja --log-level=NOTICE --toolchain cmake/aarch64.cmake \
 	-DHEEDFUL_TESTS=ON -DHEEDFUL_CUDA=OFF && \
 	cmake --build $(BUILD)/neon -j $(JOBS) --target attention_tests cpu_tests && \
-	$(sampled) ctest --test-dir $(BUILD)/neon --output-on-failure -j $(JOBS) --no-tests=error --tests-regex '^qemu'
+	ctest --test-dir $(BUILD)/neon --output-on-failure -j $(JOBS) --no-tests=error --tests-regex '^qemu'
 
 lint: lint-python lint-cpp
 

@@ -28,6 +28,10 @@ function(add_attention_test name backend filter)
   add_test(NAME attention.${name} COMMAND attention_tests --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(attention.${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 3600 LABELS "${arg_LABELS}"
                        ENVIRONMENT "HEEDFUL_TEST_BACKEND=${backend};OMP_WAIT_POLICY=passive;${arg_ENVIRONMENT}")
+  # The longest start first, so that no core is idle at the end.
+  if("emulated" IN_LIST arg_LABELS)
+    set_tests_properties(attention.${name} PROPERTIES COST 1000)
+  endif()
 endfunction()
 
 add_attention_test(cpu cpu *)
