@@ -126,7 +126,6 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
   if (!gathers_keys(problem))
     params.lists = list_tiles(launcher, problem, params.tiles, choices.tiling(), true);
   const int64_t blocks = plan_work(launcher, choices, padding, params);
-  params.schedule.reads_keys_once = choices.reads_keys_once;
 
   KernelSpec spec = kernel_for(params, choices);
   spec.set("kOutType", results.out.dtype)

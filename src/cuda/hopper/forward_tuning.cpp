@@ -34,7 +34,6 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("long_ping_pong", c.long_ping_pong);
   visit("held_columns", c.held_columns);
   visit("sums_by_product", c.sums_by_product);
-  visit("reads_keys_once", c.reads_keys_once);
   visit("lookahead", c.lookahead);
   visit("tail_waves", c.tail_waves);
 }

@@ -18,7 +18,6 @@ struct ForwardChoices : KeyStreamTiles {
 
   int held_columns = 0;  // of Q in registers, above head size 256
 
-  bool reads_keys_once = false;
   int lookahead = 4;
   float tail_waves = 2.5F;
 };

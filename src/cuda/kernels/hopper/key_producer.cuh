@@ -245,7 +245,6 @@ struct KeyStream {
       Step step;
       Rows rows;
     };
-    const Eviction eviction = params.schedule.reads_keys_once ? Eviction::kFirst : Eviction::kNormal;
     Cursor<Config::kStages> use;
     for_each_work_tile(control, [&](const WorkTile& work) {
       const Sequence& sequence = work.sequence;
@@ -278,7 +277,7 @@ struct KeyStream {
                       control.steps[use.stage()] = step;
                     }
                     mbarrier_arrive_expecting(barrier, T::kBytes);
-                    if constexpr (Config::kPageRows == 0) tile.load(map, prepared.rows, barrier, eviction);
+                    if constexpr (Config::kPageRows == 0) tile.load(map, prepared.rows, barrier);
                   }
                   if constexpr (Config::kPageRows > 0) {
                     sync_warp();

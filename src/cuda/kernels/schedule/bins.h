@@ -176,8 +176,6 @@ struct Schedule {
   int32_t key_tiles = 0;
   bool reads_lengths = false;  // in place of `sequence`; the two above are then the most that one can have
 
-  bool reads_keys_once = false;  // so they need not push other lines out of L2
-
   HEEDFUL_INLINE void place(PlacedSequence& placed, const Problem& problem, uint32_t index) const {
     if (planned != nullptr) {
       placed = sorted[index];
