@@ -92,28 +92,25 @@ HEEDFUL_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i0 ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
                "k32.f32.e4m3.e4m3 {" HEEDFUL_NAMES_##n "}, {%" #i1 ",%" #i2 ",%" #i3 ",%" #i4 "}, %" #i5 ", p, 1, 1; }" \
                : HEEDFUL_OPERANDS_##n : "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define HEEDFUL_SHARED_CASE(n, i0, i1, i2, i3, i4, i5, i6) \
-  if constexpr (kCount * 2 == (n) && kType == DType::kFloat8E4m3) HEEDFUL_E4M3(n, i0, i1, i2); \
-  if constexpr (kCount * 2 == (n) && kType == DType::kBfloat16) HEEDFUL_SHARED_A(n, "bf16", i0, i1, i2, i3, i4); \
-  if constexpr (kCount * 2 == (n) && kType == DType::kFloat16) HEEDFUL_SHARED_A(n, "f16", i0, i1, i2, i3, i4);
-#define HEEDFUL_REGISTER_CASE(n, ...) \
-  if constexpr (kCount * 2 == (n) && kType == DType::kFloat8E4m3) HEEDFUL_REGISTER_E4M3(n, __VA_ARGS__); \
-  if constexpr (kCount * 2 == (n) && kType == DType::kBfloat16) HEEDFUL_REGISTER_A(n, "bf16", __VA_ARGS__); \
-  if constexpr (kCount * 2 == (n) && kType == DType::kFloat16) HEEDFUL_REGISTER_A(n, "f16", __VA_ARGS__);
+
+// d = a * b, plus d if `accumulate`. a and b are matrix descriptors; a transposed operand is MN-major. The second
+// form has A in registers, which must stay as they are until the wait. Each N, a multiple of 16 up to 256, is an
+// overload: one template with every width's assembly took a fifth of the front end's time.
+#define HEEDFUL_WGMMA(n, i0, i1, i2, i3, i4, i5, i6) \
+  template <DType kType, bool kTransposeA, bool kTransposeB> \
+  HEEDFUL_DEVICE void wgmma(float (&d)[(n) / 2], uint64_t a, uint64_t b, bool accumulate) { \
+    if constexpr (kType == DType::kFloat8E4m3) HEEDFUL_E4M3(n, i0, i1, i2); \
+    if constexpr (kType == DType::kBfloat16) HEEDFUL_SHARED_A(n, "bf16", i0, i1, i2, i3, i4); \
+    if constexpr (kType == DType::kFloat16) HEEDFUL_SHARED_A(n, "f16", i0, i1, i2, i3, i4); \
+  } \
+  template <DType kType, bool kTransposeB> \
+  HEEDFUL_DEVICE void wgmma(float (&d)[(n) / 2], const uint32_t (&a)[4], uint64_t b, bool accumulate) { \
+    if constexpr (kType == DType::kFloat8E4m3) HEEDFUL_REGISTER_E4M3(n, i0, i1, i2, i3, i4, i5, i6); \
+    if constexpr (kType == DType::kBfloat16) HEEDFUL_REGISTER_A(n, "bf16", i0, i1, i2, i3, i4, i5, i6); \
+    if constexpr (kType == DType::kFloat16) HEEDFUL_REGISTER_A(n, "f16", i0, i1, i2, i3, i4, i5, i6); \
+  }
 // clang-format on
 
-// d = a * b, plus d if `accumulate`. a and b are matrix descriptors; a transposed operand is MN-major.
-template <DType kType, bool kTransposeA, bool kTransposeB, int kCount>
-HEEDFUL_DEVICE void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
-  static_assert(kCount % 8 == 0 && kCount <= 128, "N must be a multiple of 16, up to 256");
-  HEEDFUL_WIDTHS(HEEDFUL_SHARED_CASE)
-}
-
-// The same with A in registers, which must stay as they are until the wait.
-template <DType kType, bool kTransposeB, int kCount>
-HEEDFUL_DEVICE void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
-  static_assert(kCount % 8 == 0 && kCount <= 128, "N must be a multiple of 16, up to 256");
-  HEEDFUL_WIDTHS(HEEDFUL_REGISTER_CASE)
-}
+HEEDFUL_WIDTHS(HEEDFUL_WGMMA)
 
 }  // namespace heedful::cuda
