@@ -211,7 +211,10 @@ heedful_status heedful_forward(const heedful_problem* problem, heedful_results* 
     const auto likely_backward = [&](Call& call) {
       // cuDNN would make a whole plan for the guess.
       if (!trains || choice.id == HEEDFUL_BACKEND_CUDNN) return;
-      const Gradients shaped_like_inputs{outputs.out, {}, valid.q, valid.k, valid.v, {}, valid.sinks};
+      Gradients shaped_like_inputs{outputs.out, {}, valid.q, valid.k, valid.v, {}, valid.sinks};
+      choice.backend.backward(valid, outputs, shaped_like_inputs, call);
+      // The gradient of a sum or a mean is one number, which one more kernel spreads out.
+      shaped_like_inputs.d_out.column = 0;
       choice.backend.backward(valid, outputs, shaped_like_inputs, call);
     };
     perform(checked, *where, forward, std::cref(likely_backward));
