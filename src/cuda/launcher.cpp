@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <limits>
-#include <map>
+#include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "cuda/devices.h"
 #include "cuda/driver.h"
@@ -51,36 +53,63 @@ class Job {
 
   int multiprocessors = 0;  // to plan for, if not all
 
-  // Measuring then meets every kernel. The caller's thread compiles `own`.
-  void look_ahead(const Variant& own) {
+  // Measuring then meets every kernel, and they are compiled side by side: `own` by the caller's thread.
+  void look_ahead(Variant& own) {
     if (std::exchange(looked_ahead_, true)) return;
-    compilers_.try_emplace(&own);
     for (const Work* pass : passes_) {
       try {
         if (*pass) measure(device_, *pass);
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a pass that is run fails by itself
       }
     }
+    // NVRTC's front end serves one thread at a time, so the longest compilations must reach it first: the
+    // kernels with tiles, and a backward pass's before a forward pass's.
+    std::vector<Met> order(met_.rbegin(), met_.rend());
+    std::ranges::stable_partition(order, &Met::has_tiles);
+    std::chrono::milliseconds delay{};
+    std::chrono::milliseconds own_delay{};
+    for (const Met& met : order) {
+      if (met.variant == &own) {
+        own_delay = delay;
+      } else {
+        try {
+          compilers_.emplace_back(build_quietly, met.variant, delay);
+        } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): its launch compiles it
+        }
+      }
+      delay += kHeadStart;
+    }
+    own.build(own_delay);
   }
 
-  void meet(const KernelSpec& spec, int arch) {
+  void meet(const KernelSpec& spec, int arch, const Grid& grid) {
     if (!looked_ahead_) return;
     Variant& variant = Variant::find(spec, arch);
-    if (variant.built() != nullptr) return;
-    compilers_.try_emplace(&variant, [&variant] {
-      try {
-        variant.build();
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its launch tries again, and reports
-      }
-    });
+    if (variant.built() == nullptr && std::ranges::count(met_, &variant, &Met::variant) == 0)
+      met_.push_back({&variant, grid.shared_bytes >= kLeastTileBytes});
   }
 
  private:
+  static constexpr std::chrono::milliseconds kHeadStart{25};  // under the front end's least time
+  static constexpr int kLeastTileBytes = 32 << 10;
+
+  struct Met {
+    Variant* variant;
+    bool has_tiles;
+  };
+
+  static void build_quietly(Variant* variant, std::chrono::milliseconds delay) {
+    try {
+      variant->build(delay);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its launch tries again, and reports
+    }
+  }
+
   Device device_;
   std::array<const Work*, 2> passes_;
   bool looked_ahead_ = false;
-  std::map<const Variant*, std::jthread>
-      compilers_;  // joined with the call, so none is left when the process exits
+  std::vector<Met> met_;
+  std::vector<std::jthread> compilers_;  // joined with the call, so none is left when the process exits
 };
 
 thread_local Job* Job::current = nullptr;
@@ -128,7 +157,7 @@ void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void
   }
   Job* const job = Job::current;
   if (measures(call_)) {
-    if (job != nullptr) job->meet(spec, device_.arch);
+    if (job != nullptr) job->meet(spec, device_.arch, grid);
     return;
   }
   Variant& variant = Variant::find(spec, device_.arch);

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstring>
 #include <iomanip>
+#include <thread>
 
 #include "core/settings.h"
 #include "cuda/devices.h"
@@ -38,7 +39,7 @@ void warn_once(const std::string& reason) {
   if (!warned.exchange(true)) std::fputs(concat("heedful: ", reason, "\n").c_str(), stderr);
 }
 
-Variant::Built read_or_compile(const KernelSpec& spec, int arch) {
+Variant::Built read_or_compile(const KernelSpec& spec, int arch, std::chrono::milliseconds delay) {
   const Loaded<Compiler>& compiler = load_compiler();
   if (!compiler.failure.empty()) fail(HEEDFUL_MISSING_LIBRARY, compiler.failure);
   const Program program = program_of(spec, embedded_header);
@@ -49,6 +50,7 @@ Variant::Built read_or_compile(const KernelSpec& spec, int arch) {
     return {program.entry, std::move(*binary), false};
   }
 
+  std::this_thread::sleep_for(delay);
   const auto start = std::chrono::steady_clock::now();
   Binary binary = compiler.library.compile(program, arch);
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
@@ -100,8 +102,8 @@ std::vector<const Variant*> Variant::all() {
   return variants;
 }
 
-const Variant::Built& Variant::build() {
-  return built_.get([&] { return read_or_compile(spec_, arch_); });
+const Variant::Built& Variant::build(std::chrono::milliseconds delay) {
+  return built_.get([&] { return read_or_compile(spec_, arch_, delay); });
 }
 
 api::Function Variant::function(const Context& context, int shared_bytes) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <string>
 #include <vector>
 
@@ -26,8 +27,9 @@ class Variant {
 
   const KernelSpec& spec() const { return spec_; }
 
-  // Reads it from disk or compiles it, once. Only callers that want this same variant wait.
-  const Built& build();
+  // Reads it from disk or compiles it, once. Only callers that want this same variant wait. A
+  // compilation starts after `delay`.
+  const Built& build(std::chrono::milliseconds delay = {});
   const Built* built() const { return built_.peek(); }
 
   // Loaded in the context, which must be current, and allowed that much shared memory.
