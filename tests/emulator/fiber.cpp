@@ -49,7 +49,7 @@ void Fiber::prepare(int stack_index, void (*entry)()) {
 }
 
 void Fiber::abandon_all() {
-  ASAN_UNPOISON_MEMORY_REGION(reinterpret_cast<void*>(stacks_), usable_ * kStride);
+  ASAN_UNPOISON_MEMORY_REGION(reinterpret_cast<char*>(stacks_), usable_ * kStride);
 }
 
 void Fiber::begin() { arrived(nullptr); }

@@ -13,10 +13,16 @@ namespace heedful::emulator {
 
 constexpr std::align_val_t kWindowAlignment{1024};
 
-EMULATOR_VECTORISED void Clock::join(const Clock& other) {
-  for (int i = 0; i < kMostAgents; ++i) seen[i] = greater(seen[i], other.seen[i]);
-  for (int i = 0; i < kMostWarps; ++i) fenced[i] = greater(fenced[i], other.fenced[i]);
+namespace {
+
+EMULATOR_VECTORISED void join_clocks(Clock& own, const Clock& other) {
+  for (int i = 0; i < kMostAgents; ++i) own.seen[i] = greater(own.seen[i], other.seen[i]);
+  for (int i = 0; i < kMostWarps; ++i) own.fenced[i] = greater(own.fenced[i], other.fenced[i]);
 }
+
+}  // namespace
+
+void Clock::join(const Clock& other) { join_clocks(*this, other); }
 
 SharedMemory::SharedMemory() : window_(static_cast<uint8_t*>(operator new(kWindow, kWindowAlignment))) {
   ASAN_POISON_MEMORY_REGION(window_, kWindow);

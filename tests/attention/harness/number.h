@@ -11,7 +11,7 @@
 
 #include "heedful/heedful.h"
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(__clang__)
 #define HARNESS_VECTORISED [[gnu::target_clones("avx512f", "avx2", "default")]]
 #else
 #define HARNESS_VECTORISED
