@@ -148,7 +148,11 @@ struct BackwardKeys {
     sum_over_steps<Config::kHeadDim>(shared, warp, params.gradients.d_k, params.constants.scale, take_step);
   }
 
-  static HEEDFUL_DEVICE void run(const Params& params) {
+  static HEEDFUL_DEVICE void run(const Params& params) { run_with<BackwardKeys>(params); }
+
+  // The fp32 kernel has the same block, with other consumers.
+  template <class Consumers>
+  static HEEDFUL_DEVICE void run_with(const Params& params) {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
       shared.control.init(2 * kWarpgroup, kWarpgroup);
@@ -164,9 +168,9 @@ struct BackwardKeys {
         },
         [&](int warp) {
           if (warp < 4) {
-            compute_values(params, shared, warp);
+            Consumers::compute_values(params, shared, warp);
           } else {
-            compute_keys(params, shared, warp - 4);
+            Consumers::compute_keys(params, shared, warp - 4);
           }
         });
   }

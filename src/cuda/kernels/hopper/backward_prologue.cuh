@@ -45,17 +45,34 @@ struct BackwardPrologue {
                                            int32_t first_row, int rows) {
     using Out = typename Either<Config::kOutType == DType::kFloat32, float, uint16_t>::Type;
     const int part = thread_index() % kLanesPerRow;
-    const uint16_t* d_out = params.gradients.d_out.at<uint16_t>(batch, head, first_row) + 8 * part;
-    const Out* out = params.results.out.at<Out>(batch, head, first_row) + 8 * part;
+    const auto row_of = [&](int n) { return lesser(thread_index() - part + n, rows - 1); };
     float sums[kLanesPerRow] = {};
-    HEEDFUL_UNROLL
-    for (int n = 0; n < kLanesPerRow; ++n) {
-      const int row = lesser(thread_index() - part + n, rows - 1);
+    if constexpr (Config::kType == DType::kFloat32) {
+      // Rolled, or the loads would fill all registers.
+      HEEDFUL_NO_UNROLL
+      for (int column = 4 * part; column < Config::kValueDim; column += 4 * kLanesPerRow) {
+        HEEDFUL_UNROLL
+        for (int n = 0; n < kLanesPerRow; ++n) {
+          const auto load = [&](const View& view) {
+            return *reinterpret_cast<const Floats4*>(view.at<float>(batch, head, first_row + row_of(n)) +
+                                                     column);
+          };
+          const Floats4 both[2] = {load(params.gradients.d_out), load(params.results.out)};
+          HEEDFUL_UNROLL
+          for (int i = 0; i < 4; ++i) sums[n] = multiply_add(both[0].value[i], both[1].value[i], sums[n]);
+        }
+      }
+    } else {
+      const uint16_t* d_out = params.gradients.d_out.at<uint16_t>(batch, head, first_row) + 8 * part;
+      const Out* out = params.results.out.at<Out>(batch, head, first_row) + 8 * part;
       HEEDFUL_UNROLL
-      for (int column = 0; column < Config::kValueDim; column += 8 * kLanesPerRow) {
-        if (column + 8 * part >= Config::kValueDim) continue;
-        sums[n] += dot(d_out + row * params.gradients.d_out.row + column,
-                       out + row * params.results.out.row + column);
+      for (int n = 0; n < kLanesPerRow; ++n) {
+        HEEDFUL_UNROLL
+        for (int column = 0; column < Config::kValueDim; column += 8 * kLanesPerRow) {
+          if (column + 8 * part >= Config::kValueDim) continue;
+          sums[n] += dot(d_out + row_of(n) * params.gradients.d_out.row + column,
+                         out + row_of(n) * params.results.out.row + column);
+        }
       }
     }
     // Each round, a lane keeps half of its rows and hands the others to a neighbour.

@@ -33,7 +33,7 @@ struct KeyStream {
   using Streamed = typename Either<Config::kValuesInKeys, Keys, KeysAndValues>::Type;
   using Tiles = WithBias<Streamed, BiasTile, kTiledBias ? kBiasStages : 0>;
 
-  struct Control {
+  struct Control : RowScaleStages<Config, Config::kKeyTile> {
     Queue queue;
     Pipe<Config::kQueryStages> queries;
     Pipe<Config::kStages> keys, values;
@@ -236,6 +236,17 @@ struct KeyStream {
     Rows rows_{};
   };
 
+  template <class Params>
+  static HEEDFUL_DEVICE void load_scales(const Params& params, const WorkTile& work, const Step& step,
+                                         Control& control, Cursor<Config::kStages> use) {
+    const Sequence& sequence = work.sequence;
+    const int32_t tile = greater(step.first() - sequence.kv_start, 0) / Config::kKeyTile;
+    bulk_load(shared_address(control.row_scales[use.stage()]),
+              params.piece_scales.of_tile(params.problem.keys, sequence, sequence.kv_first_row, work.kv_head,
+                                          tile, Config::kKeyTile),
+              sizeof(control.row_scales[0]), control.keys.filled[use.stage()]);
+  }
+
   // Of the keys, with which the steps travel, or of the values.
   template <bool kDescribes, class Params, class T>
   static HEEDFUL_DEVICE void produce_keys(const Params& params, const TensorMap& map, const View& view,
@@ -245,6 +256,8 @@ struct KeyStream {
       Step step;
       Rows rows;
     };
+    constexpr bool kBringsScales = kDescribes && kHasRowScales<Config>;
+    constexpr uint32_t kScaleBytes = kBringsScales ? 4 * Config::kKeyTile : 0;
     Cursor<Config::kStages> use;
     for_each_work_tile(control, [&](const WorkTile& work) {
       const Sequence& sequence = work.sequence;
@@ -276,7 +289,8 @@ struct KeyStream {
                       step.add_flags(flags);
                       control.steps[use.stage()] = step;
                     }
-                    mbarrier_arrive_expecting(barrier, T::kBytes);
+                    mbarrier_arrive_expecting(barrier, T::kBytes + kScaleBytes);
+                    if constexpr (kBringsScales) load_scales(params, work, prepared.step, control, use);
                     if constexpr (Config::kPageRows == 0) tile.load(map, prepared.rows, barrier);
                   }
                   if constexpr (Config::kPageRows > 0) {

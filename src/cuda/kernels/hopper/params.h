@@ -32,6 +32,29 @@ struct TransposeParams {
   uint8_t* tiles;
 };
 
+// Of the two tensors that an fp32 kernel streams, as fp32/split.cuh leaves them.
+struct PieceScales {
+  View rows;  // a word for each, in lines of whole tiles
+  float* columns = nullptr;
+
+  HEEDFUL_INLINE const uint32_t* of_tile(const Side& side, const Sequence& sequence, int32_t first_row,
+                                         int32_t head, int32_t tile, int tile_rows) const {
+    return rows.at<uint32_t>(sequence.batch, head) +
+           (first_tile(side, sequence.batch, first_row, tile_rows) + tile) * tile_rows;
+  }
+};
+
+// Those of a streamed tile's rows travel with it.
+template <class Config>
+constexpr bool kHasRowScales = Config::kType == DType::kFloat32;
+
+template <class Config, int kRows, bool = kHasRowScales<Config>>
+struct RowScaleStages {};
+template <class Config, int kRows>
+struct RowScaleStages<Config, kRows, true> {
+  alignas(16) uint32_t row_scales[Config::kStages][kRows];
+};
+
 struct ForwardParams {
   TensorMap q, k, v, bias, out;
   Problem problem;
@@ -44,6 +67,7 @@ struct ForwardParams {
   SplitSchedule splits;  // instead, with kSplitSchedule
   Partials partials;
   TransposedValues transposed_values;
+  PieceScales piece_scales = {};
 };
 
 constexpr int kMostRounds = 7;  // of the Reduction, that a sum takes
@@ -121,8 +145,25 @@ HEEDFUL_INLINE int32_t tile_entry(int32_t slot, int32_t tiles, int32_t heads, in
   return slot * heads + head * tiles + tile;
 }
 
+struct ScatteredBiasGradient {
+  ScatteredSums sums;
+  bool finds_largest = false;
+};
+
 struct BackwardParams {
-  TensorMap q, k, v, d_out, bias, d_q, d_k, d_v;
+  HEEDFUL_INLINE BackwardParams() {
+  }  // NOLINT(modernize-use-equals-default): g++ deletes that, for the unions
+
+  TensorMap q, k, v, d_out, bias, d_q;
+  // No room is left, so the fp32 kernels take that of maps which they do not use.
+  union {
+    TensorMap d_k = {};
+    ScatteredBiasGradient scattered_bias;
+  };
+  union {
+    TensorMap d_v = {};
+    PieceScales piece_scales;
+  };
   Problem problem;
   View tiled_bias;  // in units of 16 bits
   Results results;

@@ -55,7 +55,7 @@ struct QueryStream {
     int32_t first_key = 0;
   };
 
-  struct Control {
+  struct Control : RowScaleStages<Config, Config::kQueryTile> {
     Step steps[Config::kStages];  // these three travel with the queries
     ModifierInputs modifiers[Config::kModifiesLogits ? Config::kStages : 1];
     DropoutStream dropout[Config::kDropout ? Config::kStages : 1];
@@ -133,6 +133,13 @@ struct QueryStream {
                     sizeof(Statistics<Config>), barrier);
           tiles.q[stage].load(params.q, prepared.q, barrier);
           tiles.d_out[stage].load(params.d_out, prepared.d_out, barrier);
+          if constexpr (kHasRowScales<Config>) {
+            bulk_load(shared_address(control.row_scales[stage]),
+                      params.piece_scales.of_tile(
+                          problem.queries, work.sequence, work.sequence.q_first_row, prepared.step.head(),
+                          prepared.step.first() / Config::kQueryTile, Config::kQueryTile),
+                      kScaleBytes, barrier);
+          }
         }
         const StepPlace place{shuffle(prepared.step.head(), owner), shuffle(prepared.step.first(), owner),
                               shuffle(prepared.entry, owner), shuffle(prepared.contributors, owner),
@@ -174,7 +181,9 @@ struct QueryStream {
   // their scores.
   static constexpr int kWholeKeys =
       Config::kStatisticsTile && Config::kBias == kNoBias && !Config::kModifiesLogits ? 0 : Config::kKeyTile;
-  static constexpr uint32_t kStepBytes = QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics<Config>);
+  static constexpr uint32_t kScaleBytes = kHasRowScales<Config> ? 4 * Config::kQueryTile : 0;
+  static constexpr uint32_t kStepBytes =
+      QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics<Config>) + kScaleBytes;
 
   struct Prepared {
     Step step;
