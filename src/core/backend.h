@@ -121,6 +121,8 @@ class Backend {
   virtual std::optional<std::string> decline(const Request& request) const = 0;
   // Whether it should be asked before its usual turn.
   virtual bool is_preferred(const Request& /*request*/) const { return false; }
+  // Whether the next one, which is faster here, should be asked first.
+  virtual bool gives_way(const Request& /*request*/) const { return false; }
   // Lines for heedful_info.
   virtual std::string info() const { return ""; }
   virtual void forward(const Problem& problem, const Results& results, Call& call) const = 0;

@@ -24,6 +24,8 @@ constexpr Order kOrder = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_HOPPER, HEEDFUL_B
                           HEEDFUL_BACKEND_CUDNN};
 constexpr Order kOrderForCudnn = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_HOPPER, HEEDFUL_BACKEND_CUDNN,
                                   HEEDFUL_BACKEND_PORTABLE};
+constexpr Order kOrderForPortable = {HEEDFUL_BACKEND_CPU, HEEDFUL_BACKEND_PORTABLE, HEEDFUL_BACKEND_HOPPER,
+                                     HEEDFUL_BACKEND_CUDNN};
 
 constexpr const char* kNotBuilt = "not in this build";
 constexpr const char* kNoFloat64 = "float64 runs on the CPU only";
@@ -54,6 +56,9 @@ std::optional<std::string> unavailable(Device device) {
 }
 
 const Order& order_for(const Request& request) {
+  const Backend* hopper =
+      request.device.type == HEEDFUL_DEVICE_CUDA ? built(HEEDFUL_BACKEND_HOPPER) : nullptr;
+  if (hopper != nullptr && hopper->gives_way(request)) return kOrderForPortable;
   const Backend* cudnn = built(HEEDFUL_BACKEND_CUDNN);
   return cudnn != nullptr && cudnn->is_preferred(request) ? kOrderForCudnn : kOrder;
 }
