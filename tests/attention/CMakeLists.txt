@@ -18,7 +18,7 @@ add_executable(attention_case attention_case.cpp)
 target_link_libraries(attention_case PRIVATE attention_harness)
 
 add_executable(attention_tests
-  edges_test.cpp fp8_test.cpp functions_test.cpp harness_test.cpp invariance_test.cpp property_test.cpp
+  edges_test.cpp fp32_test.cpp fp8_test.cpp functions_test.cpp harness_test.cpp invariance_test.cpp property_test.cpp
   resources_test.cpp shapes_test.cpp short_test.cpp sparsity_test.cpp splitting_test.cpp target.cpp
   values_test.cpp)
 target_link_libraries(attention_tests PRIVATE attention_harness GTest::gtest)
@@ -73,6 +73,8 @@ if(HEEDFUL_EMULATOR_ENVIRONMENT)
   add_attention_test(emulated.hopper.functions hopper */Functions.*:MaxLogits.*
     LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
   add_attention_test(emulated.hopper.short hopper ShortSequences.*
+    LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
+  add_attention_test(emulated.hopper.fp32 hopper Fp32.*
     LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
   add_attention_test(emulated.hopper.fp8 hopper Fp8.*:Fp8Options.*
     LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})

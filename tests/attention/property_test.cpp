@@ -23,6 +23,8 @@ class Draw {
     const bool wide = backend() == "hopper" && test_.op == "attention" && Random(seed, "wide").chance(0.12);
     if (wide) wide_sizes();
     if (backend() == "hopper" && !wide && Random(seed, "short").chance(0.15)) short_sizes();
+    const bool fp32 = backend() == "hopper" && !wide && Random(seed, "fp32").chance(fp32_share());
+    if (fp32) fp32_sizes();
     storage();
     if (test_.op != "merge") {
       lengths();
@@ -37,8 +39,9 @@ class Draw {
     if (test_.op == "attention" && test_.value_size() <= test_.head_dim)
       test_.latent = random_.chance(test_.value_size() < test_.head_dim ? 0.5 : 0.05) ? 1 : 0;
     if (with_functions) functions();
+    if (fp32) keep_to_fp32_options();
     if (test_.op != "merge" && lists("bf16,fp16", test_.dtype) && serves(Feature::kFp8)) eight_bits();
-    if (backend() == "hopper" && test_.op == "attention" && !wide && !with_functions &&
+    if (backend() == "hopper" && test_.op == "attention" && !wide && !fp32 && !with_functions &&
         Random(seed, "query lists").chance(0.1))
       query_lists();
   }
@@ -124,6 +127,24 @@ class Draw {
     test_.batch = random_.between(1, 2);
     test_.keys = std::min<int64_t>(test_.key_count(), 600);
     test_.rows = std::min(test_.rows, random_.between(1, 600 / test_.heads));
+  }
+
+  static double fp32_share() {
+    return static_cast<double>(integer_setting("HEEDFUL_TEST_FP32_PERCENT", 15)) / 100;
+  }
+
+  void fp32_sizes() {
+    test_.dtype = "fp32";
+    if (test_.head_dim > 128) test_.head_dim -= 128;
+    if (test_.value_size() > 128) test_.value_dim = test_.value_size() - 128;
+  }
+
+  void keep_to_fp32_options() {
+    test_.invariant = test_.precise = test_.page = 0;
+    test_.indices = test_.unseen = test_.score_mod = "";
+    test_.index_rows = test_.index_keys = std::nullopt;
+    if (test_.bias.ends_with('1')) test_.bias.back() = 'S';
+    if (!test_.bias.empty()) test_.kv_starts.clear();
   }
 
   void gather_tokens() {

@@ -78,6 +78,17 @@ bool is_wide(const Case& test) {
          test.bias.empty() && test.indices.empty() && test.invariant == 0;
 }
 
+bool is_served_in_fp32(const Case& test) {
+  const auto fits = [](int64_t size) { return size % 8 == 0 && size <= 128; };
+  const bool is_empty = test.inner_size() == 0 || test.outer_size() == 0 || test.rows == 0 ||
+                        test.key_count() == 0 || !test.q_packed.empty() || !test.kv_packed.empty();
+  const bool has_plain_bias = test.bias.empty() || (test.bias.ends_with('S') && test.key_count() > 1 &&
+                                                    test.kv_starts.empty() && !lists(test.expand, "bias"));
+  return test.dtype == "fp32" && fits(test.head_dim) && fits(test.value_size()) && !is_empty &&
+         has_plain_bias && test.page == 0 && test.indices.empty() && test.invariant == 0 &&
+         test.precise == 0 && test.score_mod.empty();
+}
+
 // Dense and causal attention. The tests of the cuDNN back end itself cover what else it serves.
 bool is_plain(const Case& test) {
   Case plain = case_of("");
@@ -127,7 +138,8 @@ bool promised(const Case& test) {
   if (test.dtype == "fp64") return false;
   if (test.backend == "cudnn") return has_tensor_core_sizes(test) && is_plain(test);
   return test.backend != "hopper" || test.op != "attention" ||
-         (has_tensor_core_sizes(test) && (has_coarse_lists(test) || has_query_lists(test))) || is_wide(test);
+         (has_tensor_core_sizes(test) && (has_coarse_lists(test) || has_query_lists(test))) ||
+         is_wide(test) || is_served_in_fp32(test);
 }
 
 Arrays expect_right(const Inputs& inputs) {

@@ -25,6 +25,7 @@ MAY_INCLUDE = {
         *SHARED_PASSES,
         "src/cuda/decode",
         "src/cuda/kernels/hopper",
+        "src/cuda/kernels/hopper/fp32",
         "src/cuda/kernels/hopper/query_lists",
         "src/cuda/portable/passes.h",
     ],
@@ -33,7 +34,7 @@ MAY_INCLUDE = {
     "src/cuda/kernels": CORE,
     "src/cuda/kernels/ptx": [*CORE, "src/cuda/kernels"],
     "src/cuda/kernels/decode": [*SHARED_KERNELS, "src/cuda/kernels/portable"],
-    "src/cuda/kernels/hopper/query_lists": [*SHARED_KERNELS, "src/cuda/kernels/hopper"],
+    "src/cuda/kernels/hopper/*": [*SHARED_KERNELS, "src/cuda/kernels/hopper"],
     "src/cuda/kernels/*": SHARED_KERNELS,
 }
 

@@ -13,7 +13,8 @@ INSTANTIATE_TEST_SUITE_P(Sizes, Tour,
                          testing::Values("D=64", "D=128 causal=1 H=4 Hk=1", "D=32 dtype=fp16",
                                          "D=80 layout=bhtd", "D=192 Dv=128", "D=256 causal=1",
                                          "D=512 T=100 S=130", "D=37 Dv=20 dtype=fp32 layout=odd",
-                                         "dtype=fp32 tf32=1", "B=9 T=29 S=29 H=4 Hk=1", "T=700 S=40",
+                                         "dtype=fp32 tf32=1 T=300", "dtype=fp32 T=300 causal=1 bias=1,H,T,S",
+                                         "B=9 T=29 S=29 H=4 Hk=1", "T=700 S=40",
                                          "B=1 H=1 T=2100 S=2100 causal=1",
                                          "N=2 expand=k,v,d_out layout=random"));
 

@@ -3,6 +3,7 @@
 
 #include "cuda/decode/fp8.h"
 #include "cuda/hopper/forward_tuning.h"
+#include "cuda/hopper/fp32.h"
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/query_lists.h"
 #include "cuda/hopper/short_tuning.h"
@@ -64,7 +65,10 @@ class Hopper final : public Backend {
     if (device.arch != 90) return concat("it needs an sm_90 GPU, and this one is sm_", device.arch);
     if (device.shared_bytes < kSharedBytes)
       return concat("it needs ", kSharedBytes, " bytes of shared memory");
-    if (size_of(problem.dtype()) != 2) return "it serves bfloat16 and float16 only";
+    if (problem.dtype() == DType::kFloat32) {
+      if (const char* lacking = fp32::lacking(request))
+        return concat("in float32, it does not serve ", lacking);
+    }
     for (const int size : {problem.head_dim, problem.value_dim}) {
       if (size % 8 != 0) return concat("head size ", size, " is not a multiple of 8");
       if (size > 256 && !serves_wide_heads(problem)) {
@@ -90,6 +94,11 @@ class Hopper final : public Backend {
     return decline_lists(problem);
   }
 
+  bool gives_way(const Request& request) const override {
+    return request.problem.dtype() == DType::kFloat32 && !unavailable(request.device.index) &&
+           !fp32::is_faster(request.problem, device_info(request.device.index));
+  }
+
   void forward(const Problem& given, const Results& results, Call& call) const override {
     Launcher launcher(call);
     if (query_lists::has_them(given)) {
@@ -98,9 +107,10 @@ class Hopper final : public Backend {
     }
     const Problem problem = with_function_tables(launcher, given);
     const MaxLogitsInWorkspace max_logits(launcher, problem, results);
-    forward_or_widen(
-        launcher, problem, max_logits.results(),
-        {.run = hopper::forward, .fp8_key_tile = fp8_key_tile(problem), .run_in_fp8 = forward_in_fp8});
+    forward_or_widen(launcher, problem, max_logits.results(),
+                     {.run = problem.dtype() == DType::kFloat32 ? fp32::forward : hopper::forward,
+                      .fp8_key_tile = fp8_key_tile(problem),
+                      .run_in_fp8 = forward_in_fp8});
     max_logits.finish();
   }
 
@@ -108,6 +118,8 @@ class Hopper final : public Backend {
                 Call& call) const override {
     Launcher launcher(call);
     const Problem problem = with_function_tables(launcher, given);
+    if (problem.dtype() == DType::kFloat32)
+      return hopper::backward(launcher, problem, results, given_gradients, false);
     if (const auto tiles = choose_short_tiles(problem, given_gradients, launcher.device()))
       return backward_of_short(launcher, problem, results, given_gradients, *tiles);
     // The prologue mends such rows, which spares a launch.

@@ -1,6 +1,7 @@
 #include <numbers>
 
 #include "cuda/hopper/backward_tuning.h"
+#include "cuda/hopper/fp32.h"
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/planner.h"
 #include "cuda/hopper/variants.h"
@@ -67,28 +68,6 @@ void take_sums(Launcher& launcher, BackwardParams& params, const BackwardTiles& 
   scratch.first_key_entry = shared.begin;
   scratch.key_entries = shared.size();
   scratch.has_key_slots = planned.schedule.tables.slots > 0 && policy.fixed_heads_per_unit == policy.group;
-}
-
-void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
-                     const Planned& planned) {
-  const Problem& problem = params.problem;
-  KernelSpec spec("cuda/kernels/hopper/backward_prologue.cuh", "hopper::BackwardPrologue");
-  spec.set("kType", problem.dtype())
-      .set("kOutType", params.results.out.dtype)
-      .set("kUnroundsLoneValues", params.unrounds_lone_values)
-      .set("kValueDim", problem.value_dim)
-      .set("kQueryTile", tiles.query_tile)
-      .set("kKeyTile", tiles.key_tile)
-      .set("kMask", problem.mask.given())
-      .set("kTileLists", params.lists.exist)
-      .set("kScansBias", params.tiles.bias_cells.given())
-      .set("kLists", problem.kv_indices.given())
-      .set("kSegments", problem.queries.segments.given())
-      .set("kStatisticsTile", tiles.statistics_tile)
-      .set("kSumsQueries", !takes_two_kernels(problem));
-  set_mask_mod(spec, problem);
-  const int64_t blocks = greater<int64_t>(planned.query_slots * problem.heads, 1);
-  launcher.launch(spec, {.blocks = blocks, .threads = tiles.query_tile, .dependent_launch = true}, params);
 }
 
 // Where the lists' real lengths cut the work, they replace the host's cuts.
@@ -211,6 +190,28 @@ void run_query_gradient(Launcher& launcher, const BackwardParams& common, DType 
 
 }  // namespace
 
+void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
+                     const Planned& planned) {
+  const Problem& problem = params.problem;
+  KernelSpec spec("cuda/kernels/hopper/backward_prologue.cuh", "hopper::BackwardPrologue");
+  spec.set("kType", problem.dtype())
+      .set("kOutType", params.results.out.dtype)
+      .set("kUnroundsLoneValues", params.unrounds_lone_values)
+      .set("kValueDim", problem.value_dim)
+      .set("kQueryTile", tiles.query_tile)
+      .set("kKeyTile", tiles.key_tile)
+      .set("kMask", problem.mask.given())
+      .set("kTileLists", params.lists.exist)
+      .set("kScansBias", params.tiles.bias_cells.given())
+      .set("kLists", problem.kv_indices.given())
+      .set("kSegments", problem.queries.segments.given())
+      .set("kStatisticsTile", tiles.statistics_tile)
+      .set("kSumsQueries", !takes_two_kernels(problem));
+  set_mask_mod(spec, problem);
+  const int64_t blocks = greater<int64_t>(planned.query_slots * problem.heads, 1);
+  launcher.launch(spec, {.blocks = blocks, .threads = tiles.query_tile, .dependent_launch = true}, params);
+}
+
 bool sums_diagonals(const Problem& problem, const Gradients& gradients) {
   return widest(problem) <= 128 &&
          (gradients.d_q.given() || gradients.d_k.given() || gradients.d_v.given()) &&
@@ -252,6 +253,9 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
     token_backward(launcher, params, type);
   } else if (wide) {
     wide_backward(launcher, params, type);
+  } else if (problem.dtype() == DType::kFloat32) {
+    fp32::backward(launcher, params);
+    gradients.d_bias = {};
   } else if (takes_two_kernels(problem)) {
     run_key_gradients(launcher, params, type);
     if (gradients.d_q.given()) run_query_gradient(launcher, params, type);

@@ -74,6 +74,7 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
 }  // namespace
 
 bool takes_two_kernels(const Problem& problem) {
+  if (problem.dtype() == DType::kFloat32) return true;
   if (widest(problem) <= 128) return false;
   // One kernel still fits head size 192, unless an option wants registers or shared memory.
   const bool fits = problem.head_dim <= 192 && problem.value_dim <= 128 && !has_heavy_options(problem) &&

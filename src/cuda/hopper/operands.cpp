@@ -67,7 +67,7 @@ bool bias_is_tiled(const Problem& problem) {
   // Only small heads leave the backward pass room for a tile of fp32.
   const bool has_room =
       greater(problem.head_dim, problem.value_dim) <= kPanelColumns && problem.keys.longest < 1 << 30;
-  if (bias.dtype != problem.dtype() && !has_room) return false;
+  if (size_of(bias.dtype) == 4 && !has_room) return false;
   // One that many heads or sequences share is worth a copy, and memory stays linear.
   const Extents extents = score_extents(problem, bias);
   return tma_can_read(bias, extents) ||
@@ -78,12 +78,13 @@ int bias_tile_bytes(const Problem& problem, int queries, int keys) {
   return bias_is_tiled(problem) ? queries * round_up(keys * size_of(problem.bias.dtype), 128) : 0;
 }
 
-View tiled_bias(const Problem& problem) {
-  View bias = problem.bias;
-  for (int64_t* stride : {&bias.outer, &bias.inner, &bias.head, &bias.row})
-    *stride *= size_of(bias.dtype) / 2;
-  return bias;
+View in_16_bits(View view) {
+  for (int64_t* stride : {&view.outer, &view.inner, &view.head, &view.row})
+    *stride *= size_of(view.dtype) / 2;
+  return view;
 }
+
+View tiled_bias(const Problem& problem) { return in_16_bits(problem.bias); }
 
 TensorMap row_map(const Launcher& launcher, const View& view, int64_t columns, int box_rows) {
   if (view.data == nullptr) return {};

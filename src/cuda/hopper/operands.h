@@ -25,7 +25,8 @@ bool takes_tiles(const View& result);
 bool bias_is_tiled(const Problem& problem);
 // Of one such tile; 0 if there are none.
 int bias_tile_bytes(const Problem& problem, int queries, int keys);
-// The bias with strides that count 16 bits, as tiles do.
+// With strides that count 16 bits, as tiles do.
+View in_16_bits(View view);
 View tiled_bias(const Problem& problem);
 
 // The map that Rows, in kernels/hopper/tile.cuh, describes.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "cuda/hopper/backward_tuning.h"
+#include "cuda/hopper/planner.h"
 #include "cuda/kernels/hopper/params.h"
 #include "cuda/launcher.h"
 
@@ -24,6 +26,10 @@ void token_backward(Launcher& launcher, const BackwardParams& common, DType type
 
 // Whether backward() finds the gradients of captured tensors too.
 bool sums_diagonals(const Problem& problem, const Gradients& gradients);
+
+// Part of backward(), before a kernel whose work tiles are key tiles.
+void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
+                     const Planned& planned);
 
 // Part of backward(), after the prologue. `given` is the problem as the caller gave it.
 void bias_gradient(Launcher& launcher, const BackwardParams& common, const Problem& given);
