@@ -25,7 +25,8 @@ struct Derivatives {
 
 // Each is defined in its own folder. The GPU's needs HEEDFUL_WITH_CUDA.
 const Derivatives& cpu_derivatives();
-const Derivatives& cuda_derivatives();
+// `renews_lse`: the forward pass's scores had other last bits than those of these kernels.
+const Derivatives& cuda_derivatives(bool renews_lse);
 
 // Fails if the device cannot run them, or cannot draw the forward pass's dropout mask.
 const Derivatives& derivatives_for(const heedful_problem& source, const CheckedProblem& checked,

@@ -71,16 +71,18 @@ const Derivatives& derivatives_for(const heedful_problem& source, const CheckedP
                                    const Results& results, heedful_backend of_forward) {
   const Problem& problem = checked.problem();
   companions_for(checked.device(), problem.dtype());
-  if (problem.dropout.threshold != 0) {
+  const auto ran = [&](heedful_backend id) {
     const Request request{problem, results, {}, checked.device(), !problem.page_table.given()};
-    if (choose(request, Policy(source, of_forward)).id == HEEDFUL_BACKEND_CUDNN) {
-      fail(HEEDFUL_UNSUPPORTED,
-           "cudnn draws its own dropout mask, which has no forward-mode or second derivative: force the back "
-           "end 'portable'");
-    }
+    return choose(request, Policy(source, of_forward)).id == id;
+  };
+  if (problem.dropout.threshold != 0 && ran(HEEDFUL_BACKEND_CUDNN)) {
+    fail(HEEDFUL_UNSUPPORTED,
+         "cudnn draws its own dropout mask, which has no forward-mode or second derivative: force the back "
+         "end 'portable'");
   }
 #ifdef HEEDFUL_WITH_CUDA
-  if (checked.device().type == HEEDFUL_DEVICE_CUDA) return cuda_derivatives();
+  if (checked.device().type == HEEDFUL_DEVICE_CUDA)
+    return cuda_derivatives(problem.dtype() == DType::kFloat32 && ran(HEEDFUL_BACKEND_HOPPER));
 #endif
   return cpu_derivatives();
 }

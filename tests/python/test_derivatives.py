@@ -36,6 +36,14 @@ def test_the_gpu_kernels_in_the_emulator(repository, run_python):
     assert run_python(script, 2, 4, **variables).count("agrees") == 2
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_weights_are_rebuilt_from_huge_logits_in_fp32(size, cuda):
+    """On Hopper, other kernels than the derivatives' run a forward pass of this size."""
+    q, k, v = (torch.randn(2, 2048, 8, size, device=cuda) * gain for gain in (1000, 1000, 1))
+    _, tangent = jvp(lambda v: ht.attention(q, k, v), (v,), (torch.ones_like(v),))
+    torch.testing.assert_close(tangent, torch.ones_like(v))
+
+
 def test_the_mean_flow_example_has_the_unfused_losses(repository):
     example = runpy.run_path(str(repository / "examples/mean_flow.py"))
     fused, plain = (example["train"](attention, 30) for attention in (ht.attention, example["unfused"]))

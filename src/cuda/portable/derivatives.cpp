@@ -130,25 +130,50 @@ class DerivativeKernels : Launches<DerivativeParams> {
   }
 };
 
-void jvp(const Problem& problem, const Results& results, std::span<const Tangents> directions,
-         const Results& derivative, Call& call) {
-  Launcher launcher(on_fit_device(call));
-  DerivativeKernels(launcher, with_function_tables(launcher, problem), results, directions).jvp(derivative);
+// The last bit of a huge logit is a factor of its weight, so lse must come from the same products.
+Results with_own_lse(Launcher& launcher, Problem problem, const View& out) {
+  Call& call = launcher.call();
+  Results own{
+      .out = {}, .lse = compact_row_values(call, problem), .lse_residual = compact_row_values(call, problem)};
+  // The values change those bits only through the slices.
+  if (slices_for(problem) == 1) {
+    problem.v = {};
+    problem.value_dim = 0;
+  } else {
+    own.out = compact_view(call, problem.dtype(), query_extents(problem, problem.value_dim));
+  }
+  forward(launcher, problem, own);
+  own.out = out;
+  return own;
 }
 
-void hvp(const Problem& problem, const Results& results, const Tangents& tangents, const Gradients& gradients,
+template <bool kRenewsLse>
+void jvp(const Problem& given, const Results& results, std::span<const Tangents> directions,
+         const Results& derivative, Call& call) {
+  Launcher launcher(on_fit_device(call));
+  const Problem problem = with_function_tables(launcher, given);
+  DerivativeKernels(launcher, problem, kRenewsLse ? with_own_lse(launcher, problem, results.out) : results,
+                    directions)
+      .jvp(derivative);
+}
+
+template <bool kRenewsLse>
+void hvp(const Problem& given, const Results& results, const Tangents& tangents, const Gradients& gradients,
          Call& call) {
   Launcher launcher(on_fit_device(call));
-  DerivativeKernels(launcher, with_function_tables(launcher, problem), results, {&tangents, 1})
+  const Problem problem = with_function_tables(launcher, given);
+  DerivativeKernels(launcher, problem, kRenewsLse ? with_own_lse(launcher, problem, results.out) : results,
+                    {&tangents, 1})
       .hvp(gradients);
 }
 
 }  // namespace
 }  // namespace cuda::portable
 
-const Derivatives& cuda_derivatives() {
-  static constexpr Derivatives kDerivatives{cuda::portable::jvp, cuda::portable::hvp};
-  return kDerivatives;
+const Derivatives& cuda_derivatives(bool renews_lse) {
+  static constexpr Derivatives kPlain{cuda::portable::jvp<false>, cuda::portable::hvp<false>};
+  static constexpr Derivatives kRenewing{cuda::portable::jvp<true>, cuda::portable::hvp<true>};
+  return renews_lse ? kRenewing : kPlain;
 }
 
 }  // namespace heedful
