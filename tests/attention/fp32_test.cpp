@@ -102,6 +102,11 @@ TEST_F(Fp32, SequencesMayBePackedOrEmpty) {
   expect_right(fp32_inputs("B=3 kv_starts=0,77,200 causal=1 sinks=H d_lse=1"));
 }
 
+TEST_F(Fp32, FewKeysShareTheirQueriesAmongBlocks) {
+  expect_right(fp32_inputs("H=1 T=3000 S=40"));
+  expect_right(fp32_inputs("T=2500 S=50 q_lengths=700 kv_lengths=33 causal=1 diagonal=-300 deterministic=1"));
+}
+
 TEST_F(Fp32, OptionsCombine) {
   expect_right(
       fp32_inputs("D=104 Dv=24 B=2 bias=B,1,1,S mask=1,1,T,S dropout=0.1 deterministic=1 repeats=1"));

@@ -133,7 +133,8 @@ void key_gradients(Launcher& launcher, const BackwardParams& common, const Room&
   const Choices choices = choose(Kernel::kKeyGradients, problem, launcher.device());
   const BackwardTiles tiles{
       .query_tile = choices.query_tile, .key_tile = choices.key_tile, .stages = choices.stages};
-  const Policy policy = choose_policy(problem, launcher.device(), tiles.tiling());
+  Policy policy = choose_policy(problem, launcher.device(), tiles.tiling());
+  policy.fixed_parts = choose_query_parts(problem, policy);
   params.lists = list_tiles(launcher, problem, params.tiles, tiles.tiling(), true);
   const Planned planned = plan(launcher, problem, policy);
   const int64_t entries = planned.query_slots * problem.heads;
@@ -164,12 +165,16 @@ void key_gradients(Launcher& launcher, const BackwardParams& common, const Room&
   gradients.d_out = streamed.operands[kOfValueDim].view;
   params.d_out = streamed.operands[kOfValueDim].map;
 
-  const int parts = policy.group / policy.fixed_heads_per_unit;
+  const int parts = policy.group / policy.fixed_heads_per_unit * policy.fixed_parts;
   const auto d_k = Destination::of_heads(call, gradients.d_k, key_extents(problem, problem.head_dim), parts);
   const auto d_v = Destination::of_heads(call, gradients.d_v, key_extents(problem, problem.value_dim), parts);
   gradients.d_k = d_k.view();
   gradients.d_v = d_v.view();
-  launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
+  // A plan on the device does not count the parts among the blocks.
+  const int64_t blocks = planned.on_device
+                             ? lesser<int64_t>(planned.blocks * policy.fixed_parts, policy.blocks)
+                             : planned.blocks;
+  launcher.launch(spec, persistent_grid(blocks, 2), params);
   d_k.finish(launcher);
   d_v.finish(launcher);
 }

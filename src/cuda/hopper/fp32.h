@@ -30,4 +30,7 @@ inline int pieces(const Problem& problem) { return problem.allow_tf32 ? 1 : 2; }
 
 Choices choose(Kernel kernel, const Problem& problem, const DeviceInfo& device);
 
+// Into how many parts the key gradients' work tiles cut their queries.
+int choose_query_parts(const Problem& problem, const Policy& policy);
+
 }  // namespace heedful::cuda::hopper::fp32

@@ -4,6 +4,7 @@
 
 #include "cuda/decode/decode.h"
 #include "cuda/hopper/fp32.h"
+#include "cuda/hopper/planner.h"
 #include "cuda/hopper/sweep.h"
 #include "cuda/kernels/hopper/fp32/params.h"
 
@@ -147,6 +148,24 @@ Choices choose(Kernel kernel, const Problem& problem, const DeviceInfo& device) 
   if (c.query_tile == 192) c.helper_registers = 32;
   choose_stages(kernel, problem, c);
   return c;
+}
+
+int choose_query_parts(const Problem& problem, const Policy& policy) {
+  constexpr double kStepsOfWork =
+      3;  // what a work tile costs beside its steps, its share of the sum included
+  constexpr double kWorthSumming = 0.9;
+  const int64_t work_tiles =
+      problem.heads / policy.fixed_heads_per_unit * most_key_tiles(problem, policy.tiling);
+  const double steps = policy.tiling.cost(typical_sequence(problem)).longest * policy.fixed_heads_per_unit;
+  const auto time = [&](int parts) {
+    return static_cast<double>(ceil_div<int64_t>(work_tiles * parts, policy.blocks)) *
+           (steps / parts + kStepsOfWork);
+  };
+  int best = 1;
+  for (int parts = 2; parts <= 64 && work_tiles * parts <= 4 * policy.blocks; ++parts) {
+    if (time(parts) < kWorthSumming * time(best)) best = parts;
+  }
+  return best;
 }
 
 }  // namespace heedful::cuda::hopper::fp32

@@ -65,8 +65,9 @@ struct BackwardKeys {
         key_use.advance();
         sum.unscale(params, work);
       }
-      // If a group's heads are shared out, each unit has a head of its own to write to.
-      store_key_rows<Config>(to, work, work.head / work.heads, 16 * warp, sum.kSize, sum.sums, factor);
+      // If a group's heads or the queries are shared out, each unit has a head of its own to write to.
+      store_key_rows<Config>(to, work, work.head / work.heads * work.parts + work.part, 16 * warp, sum.kSize,
+                             sum.sums, factor);
       control.queue.release(work_use);
     }
   }
