@@ -50,9 +50,10 @@ double columns_of_both(const Problem& problem) {
 
 double time_of(Kernel kernel, const Problem& problem, const Choices& c, int blocks) {
   const double products = kernel == Kernel::kForward ? 2 : (kernel == Kernel::kQueryGradient ? 3 : 4);
-  // A third warpgroup hides more of the arithmetic.
+  // A third warpgroup hides more of the arithmetic, where that is the bound.
+  const double of_three = columns_of_both(problem) <= 64 || problem.allow_tf32 ? 0.89 : 0.98;
   const double per_score =
-      products * (33 + 0.38 * columns_of_both(problem)) * (c.query_tile == 192 ? 0.88e-6 : 1e-6);
+      products * (33 + 0.38 * columns_of_both(problem)) * (c.query_tile == 192 ? of_three : 1) * 1e-6;
   // For the next work tile's q and d_out.
   const double waits = kernel == Kernel::kQueryGradient && c.query_stages == 1 ? 2 : 0;
   return time_of_tiles(problem, {c.query_tile, c.key_tile, kernel == Kernel::kKeyGradients}, blocks,
