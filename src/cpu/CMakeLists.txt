@@ -1,7 +1,7 @@
 add_sources_together(cpu
-  append.cpp backend.cpp backward.cpp blocks.cpp cell_flags.cpp chains.cpp decode.cpp forward.cpp instruction_set.cpp
-  key_splits.cpp logits.cpp lookahead.cpp merge.cpp operands.cpp option_gradients.cpp padding.cpp score_bound.cpp
-  segment_index.cpp visibility.cpp walk.cpp weights.cpp)
+  append.cpp backend.cpp backward.cpp blocks.cpp cell_flags.cpp chains.cpp decode.cpp forward.cpp fresh_pages.cpp
+  instruction_set.cpp key_splits.cpp logits.cpp lookahead.cpp merge.cpp operands.cpp option_gradients.cpp padding.cpp
+  score_bound.cpp segment_index.cpp visibility.cpp walk.cpp weights.cpp)
 target_sources(heedful_objects PRIVATE team.cpp)
 
 # Only these files get an instruction set's flags. They are optimised in every build type: unoptimised, they

@@ -1,6 +1,7 @@
 // The CPU back end: which passes make up each operation.
 #include "core/backend.h"
 
+#include "cpu/fresh_pages.h"
 #include "cpu/instruction_set.h"
 #include "cpu/merge.h"
 #include "cpu/padding.h"
@@ -19,7 +20,16 @@ void run(Shared<Real>& shared, std::initializer_list<Pass*> passes) {
   }
 }
 
-void fill_gradient_padding(const Team& team, const Problem& problem, const Gradients& gradients) {
+// Of a tensor like q or k.
+Extent extent_of(const Problem& problem, const Side& side, int64_t heads) {
+  return {problem.outer_batch, side.offsets.given() ? 1 : problem.inner_batch, heads, side.rows};
+}
+
+void prepare_gradients(const Team& team, const Problem& problem, const Gradients& gradients) {
+  const Extent keys = extent_of(problem, problem.keys, problem.kv_heads);
+  map_fresh_pages(team, gradients.d_q, extent_of(problem, problem.queries, problem.heads), problem.head_dim);
+  map_fresh_pages(team, gradients.d_k, keys, problem.head_dim);
+  map_fresh_pages(team, gradients.d_v, keys, problem.value_dim);
   fill_query_padding(team, problem, {{gradients.d_q, problem.head_dim}});
   fill_key_padding(team, problem, {{gradients.d_k, problem.head_dim}, {gradients.d_v, problem.value_dim}});
 }
@@ -27,9 +37,7 @@ void fill_gradient_padding(const Team& team, const Problem& problem, const Gradi
 // A tensor like lse, in the workspace.
 template <class Real>
 View take_row_numbers(const Problem& problem, Call& call) {
-  const int64_t inner = problem.queries.offsets.given() ? 1 : problem.inner_batch;
-  return take_view<Real>(call, kDType<Real>,
-                         {problem.outer_batch, inner, problem.heads, problem.queries.rows}, 1);
+  return take_view<Real>(call, kDType<Real>, extent_of(problem, problem.queries, problem.heads), 1);
 }
 
 template <class Real>
@@ -65,6 +73,8 @@ class CpuBackend final : public Backend {
                              ? nullptr
                              : forward_pass(shared, results, decodes ? kMostDecodeQueries : 0, call);
       if (!call.runs()) return;
+      map_fresh_pages(shared.team, results.out, extent_of(problem, problem.queries, problem.heads),
+                      problem.value_dim);
       fill_query_padding(shared.team, problem,
                          {{results.out, problem.value_dim},
                           {results.lse, 1, true},
@@ -80,7 +90,7 @@ class CpuBackend final : public Backend {
       Shared<Real> shared(problem, kernels, call);
       const auto pass = backward_pass(shared, results, gradients, call);
       if (!call.runs()) return;
-      fill_gradient_padding(shared.team, problem, gradients);
+      prepare_gradients(shared.team, problem, gradients);
       run(shared, {pass.get()});
     });
   }
@@ -114,7 +124,7 @@ class CpuCompanions final : public Companions {
       const auto deltas = weights_pass(shared, results, {}, with_deltas, call);
       const auto pass = backward_pass(shared, results, with_deltas, call);
       if (!call.runs()) return;
-      fill_gradient_padding(shared.team, problem, gradients);
+      prepare_gradients(shared.team, problem, gradients);
       run(shared, {totals.get(), deltas.get(), pass.get()});
     });
   }

@@ -32,19 +32,28 @@ class alignas(kCacheLine) BackwardWorker {
         results_(results),
         gradients_(gradients),
         sums_(sums),
-        lookahead_(problem_, {{{{results.out, problem_.value_dim},
-                                {gradients.d_out, problem_.value_dim},
-                                {problem_.q, problem_.head_dim}}},
-                              {gradients.d_q, problem_.head_dim},
-                              sums.d_bias.sums()}),
+        lookahead_(problem_,
+                   {{{{results.out, problem_.value_dim},
+                      {gradients.d_out, problem_.value_dim},
+                      {problem_.q, problem_.head_dim},
+                      {results.lse, 1},
+                      {results.lse_residual, 1}}},
+                    {{{gradients.d_q, problem_.head_dim}}},
+                    sums.d_bias.sums()},
+                   ceil_div(3 * problem_.head_dim + 2 * problem_.value_dim, kernels_.per_word)),
         logits_(shared, call, panels, Stacked::kYes, lookahead_.wanted(), captured.score_mod()),
         captured_(captured, kernels_, call),
         d_out_(kernels_, call, panels, problem_.value_dim, Stacked::kYes),
         values_(kernels_, call, problem_.value_dim, Stacked::kNo, lookahead_.wanted()),
-        d_q_(call, panels, problem_.head_dim),
+        d_q_(kernels_, call, panels, problem_.head_dim),
         d_scores_(take_scores<Real>(call)),
         slopes_(take_scores<Real>(call, problem_.modifiers.softcap > 0)),
-        narrowed_(take_rows<Real>(call, kernels_.per_word == 2 ? kKeyTile / 2 : 0, kPanel)),
+        needs_only_words_(kernels_.gradient_words != nullptr && problem_.value_dim > 0 &&
+                          problem_.dropout.threshold == 0 && !gradients.d_bias.given() &&
+                          problem_.modifiers.softcap == 0 && problem_.modifiers.score_mod == nullptr),
+        words_{take_rows<Real>(call, needs_only_words_ ? kKeyTile : 0, kPanel / 2),
+               take_rows<Real>(call, needs_only_words_ ? kKeyTile : 0, kPanel / 2),
+               take_rows<Real>(call, kernels_.per_word == 2 ? kKeyTile / 2 : 0, kPanel)},
         adder_(logits_, shared, call, lookahead_.wanted()),
         staging_(take_rows<Real>(call, int64_t{2} * kStrip,
                                  pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
@@ -59,12 +68,13 @@ class alignas(kCacheLine) BackwardWorker {
     logits_.for_each_step([&](std::span<const Tile> tiles) {
       const Range keys = logits_.list().hull_of(logits_.present());
       skip_to(link, turn, keys.begin);
-      look_ahead(link);
+      look_ahead(link, tiles);
       if (problem_.value_dim > 0) values_.load(problem_, problem_.v, logits_);
       advance_to(link, turn, keys.end, tiles);
     });
     skip_to(link, turn, link.block.sequence.kv_length);
-    for (int s = 0; gradients_.d_q.given() && s < link.block.strips; ++s) store_d_q(s);
+    for (int s = 0; gradients_.d_q.given() && s < link.block.strips; ++s)
+      d_q_.store(logits_, s, problem_.scale, gradients_.d_q);
     captured_.end(link, turn);
     if (!sums_.d_sinks.given() && (!sums_.d_bias.given() || sums_.d_bias.has_keys())) return;
     turn.wait_for(Turn::kEnd);
@@ -76,7 +86,7 @@ class alignas(kCacheLine) BackwardWorker {
     logits_.begin(block);
     saved_.load(results_, logits_);
     logits_.load_queries(saved_.lse.data());
-    d_q_.clear(block.strips);
+    d_q_.clear();
     row_bias_.clear();
     for (int s = 0; s < block.strips; ++s) load_d_out(s);
   }
@@ -86,11 +96,21 @@ class alignas(kCacheLine) BackwardWorker {
   void advance_to(const Link& link, const Turn& turn, int32_t end, std::span<const Tile> tiles) {
     const Range keys = {std::exchange(reached_, end), end};
     turn.wait_for(end);
-    sums_.d_k.open(link, keys);
-    sums_.d_v.open(link, keys);
+    // They need no clearing if the first tile can overwrite them all.
+    const bool empty = link.first && !tiles.empty() && tiles.front().slots.size() == keys.size();
+    if (!empty) {
+      sums_.d_k.open(link, keys);
+      sums_.d_v.open(link, keys);
+    }
     for (size_t i = 0; i < tiles.size(); ++i) {
-      if (reads_bias_) lookahead_.add_bias(tiles.subspan(i + 1));
-      differentiate(link, tiles[i]);
+      if (reads_bias_) lookahead_.add_bias(tiles.subspan(i));
+      logits_.multiply(tiles[i]);
+      if (problem_.value_dim > 0) compute_d_weights(tiles[i]);
+      if (needs_only_words_) {
+        differentiate_in_words(link, tiles[i], empty && i == 0);
+      } else {
+        differentiate(link, tiles[i], empty && i == 0);
+      }
     }
     sums_.d_k.close(kernels_, link, keys, problem_.scale);
     sums_.d_v.close(kernels_, link, keys, problem_.dropout.keep_scale);
@@ -105,8 +125,8 @@ class alignas(kCacheLine) BackwardWorker {
     }
   }
 
-  void look_ahead(const Link& link) {
-    lookahead_.step();
+  void look_ahead(const Link& link, std::span<const Tile> tiles) {
+    lookahead_.step(tiles);
     logits_.list().for_each_run(logits_.present(), [&](Range keys, int) {
       const auto want = [&](const KeySums<Real>& sums, const View& gradient, int columns) {
         if (!gradient.given()) return;
@@ -126,13 +146,9 @@ class alignas(kCacheLine) BackwardWorker {
     const int columns = problem_.value_dim;
     Real dots[kStrip] = {};
     Real d_lse[2 * kStrip] = {};
-    Rows<Real> d_out = columns > 0 ? d_out_.load(gradients_.d_out, sequence, index, strip, lse) : staging_;
-    if (columns > 0 && !problem_.precise_gradients) {
-      if (kernels_.per_word == 2)
-        d_out = read_strip(kernels_, as_bfloat16(d_out), strip.lanes(), columns, staging_);
-      kernels_.row_dots(
-          d_out, read_strip(kernels_, results_.out, sequence, strip, columns, from_row(staging_, kStrip)),
-          columns, dots);
+    if (columns > 0) {
+      const Rows<Real> d_out = d_out_.load(gradients_.d_out, sequence, index, strip, lse);
+      if (!problem_.precise_gradients) dot_with_out(strip, d_out, dots);
     }
     if (gradients_.d_lse.given()) {
       for_each_matrix(gradients_.d_lse, sequence, strip, [&](const Matrix& column, int lane) {
@@ -145,6 +161,24 @@ class alignas(kCacheLine) BackwardWorker {
     }
   }
 
+  // `d_out` is a strip's rows of words. An output that has more digits than those keeps them.
+  void dot_with_out(const Strip& strip, Rows<Real> d_out, Real* dots) const {
+    const int columns = problem_.value_dim;
+    const Rows<Real> spare = from_row(staging_, kStrip);
+    if (kernels_.per_word == 2 && results_.out.dtype == DType::kBfloat16) {
+      for_each_matrix(results_.out, logits_.sequence(), strip, [&](const Matrix& from, int lane) {
+        kernels_.load_words(from, strip.queries.size(), columns, from_row(spare, lane));
+      });
+      clear(from_row(spare, strip.lanes()), kStrip - strip.lanes());
+      kernels_.word_dots(d_out, spare, ceil_div(columns, 2), dots);
+      return;
+    }
+    if (kernels_.per_word == 2)
+      d_out = read_strip(kernels_, as_bfloat16(d_out), strip.lanes(), columns, staging_);
+    kernels_.row_dots(d_out, read_strip(kernels_, results_.out, logits_.sequence(), strip, columns, spare),
+                      columns, dots);
+  }
+
   // For precise_gradients: delta = the sum of P dP, in a walk of its own. Then each row of dS sums to zero,
   // and an offset that all keys share drops out of dQ, however the output was rounded.
   void sum_deltas() {
@@ -153,7 +187,7 @@ class alignas(kCacheLine) BackwardWorker {
     std::fill_n(sums.begin(), lanes, 0);
     lookahead_.begin(logits_, nullptr);
     logits_.for_each_step([&](std::span<const Tile> tiles) {
-      lookahead_.step();
+      lookahead_.step(tiles);
       values_.load(problem_, problem_.v, logits_);
       for (const Tile& tile : tiles) {
         logits_.compute(tile);
@@ -181,10 +215,25 @@ class alignas(kCacheLine) BackwardWorker {
            !problem_.precise_gradients;
   }
 
-  void differentiate(const Link& link, const Tile& tile) {
-    logits_.multiply(tile);
+  // As differentiate, where nothing but the products reads the weights or their gradient.
+  void differentiate_in_words(const Link& link, const Tile& tile, bool empty) {
     reads_bias_ = false;
-    if (problem_.value_dim > 0) compute_d_weights(tile);
+    for (int s = tile.end_strip - 1; s >= tile.first_strip; --s) {
+      reads_bias_ |= logits_.finish(tile, s, nullptr);
+      const int lane = (s - tile.first_strip) * kStrip;
+      kernels_.gradient_words(logits_.lines(logits_.scores(), tile, s), d_scores_.data + lane, saved_.of(s),
+                              {from_row(words_.weights, 0, lane / 2), from_row(words_.gradient, 0, lane / 2),
+                               from_row(words_.stacked_gradient, 0, lane)});
+    }
+    if (gradients_.d_v.given()) adder_.add_words(link, tile, words_.weights, d_out_, sums_.d_v, empty);
+    if (gradients_.d_k.given())
+      adder_.add_words(link, tile, words_.gradient, logits_.queries(), sums_.d_k, empty);
+    if (gradients_.d_q.given()) d_q_.add(logits_.key_rows(), tile, words_.stacked_gradient);
+  }
+
+  // Goes on from the two products of scores. The sums of dK and dV may be `empty`.
+  void differentiate(const Link& link, const Tile& tile, bool empty) {
+    reads_bias_ = false;
     for (int s = tile.end_strip - 1; s >= tile.first_strip; --s) {
       reads_bias_ |= logits_.finish(tile, s, slopes_.data);
       const Lines<Real> d_scores = logits_.lines(d_scores_, tile, s);
@@ -200,26 +249,16 @@ class alignas(kCacheLine) BackwardWorker {
       if (problem_.modifiers.softcap > 0) logits_.scale_by(d_scores, slopes_, tile, s);
       if (problem_.modifiers.score_mod != nullptr) captured_.pass_back(link, logits_.score_mod(), d_scores);
     }
-    if (gradients_.d_v.given()) adder_.add(link, tile, logits_.scores(), d_out_, sums_.d_v);
-    if (gradients_.d_k.given()) adder_.add(link, tile, d_scores_, logits_.queries(), sums_.d_k);
+    if (gradients_.d_v.given()) adder_.add(link, tile, logits_.scores(), d_out_, sums_.d_v, empty);
+    if (gradients_.d_k.given()) adder_.add(link, tile, d_scores_, logits_.queries(), sums_.d_k, empty);
     if (gradients_.d_q.given()) {
       Rows<Real> stacked = d_scores_;
       if (kernels_.per_word == 2) {
-        stacked = narrowed_;
+        stacked = words_.stacked_gradient;
         kernels_.load_stacked(as_matrix(d_scores_), tile.slots.size(), tile.lanes(), stacked);
       }
-      logits_.key_rows().transposed_times(tile.slots, stacked, tile.lanes(), nullptr,
-                                          d_q_.from(tile.first_strip));
+      d_q_.add(logits_.key_rows(), tile, stacked);
     }
-  }
-
-  void store_d_q(int index) const {
-    const Strip& strip = logits_.strips()[index];
-    kernels_.transpose(d_q_.from(index), problem_.head_dim, kStrip, staging_);
-    for_each_matrix(gradients_.d_q, logits_.sequence(), strip, [&](const Matrix& to, int lane) {
-      store_scaled(kernels_, from_row(staging_, lane), strip.queries.size(), problem_.head_dim, to,
-                   problem_.scale);
-    });
   }
 
   void add_row_sums(const Link& link, int strip) {
@@ -254,10 +293,11 @@ class alignas(kCacheLine) BackwardWorker {
   typename CapturedGradients<Real>::Worker captured_;
   QueryOperand<Real> d_out_;
   KeyOperand<Real> values_;
-  Transposed<Real> d_q_;
+  QuerySums<Real> d_q_;
   Rows<Real> d_scores_;
   Rows<Real> slopes_;
-  Rows<Real> narrowed_;  // a tile of scores as bf16
+  bool needs_only_words_;
+  ScoreWords<Real> words_;
   KeyAdder<Real> adder_;
   Rows<Real> staging_;
   int32_t reached_ = 0;      // the block is done with the keys before it

@@ -8,6 +8,8 @@ namespace {
 // Half of a 1 MB second-level cache. More panels make each load of K and V go further.
 constexpr int64_t kBlockBytes = 512 << 10;
 constexpr int kTasksPerThread = 4;
+// Moving a row costs about as much as meeting this many rows of the other side.
+constexpr double kMove = 16;
 
 double query_rows(const Problem& problem) {
   const int64_t slots = problem.queries.offsets.given() ? problem.outer_batch : problem.sequences();
@@ -90,6 +92,15 @@ Numbering::Place Numbering::find(int64_t task) const {
   return {sequence, task - firsts_[sequence]};
 }
 
+int64_t tasks_in_a_row(const Problem& problem, const Team& team, const Sequence& sequence, int64_t own,
+                       int64_t left) {
+  constexpr double kMostWork = 1 << 25;  // under a millisecond of the forward pass
+  const double head_work = (sequence.q_length + kMove) * (sequence.kv_length + kMove) *
+                           static_cast<double>(problem.group()) * (problem.head_dim + problem.value_dim);
+  const int64_t share = lesser(own, left / kTasksPerThread / team.size());
+  return greater<int64_t>(1, lesser(share, static_cast<int64_t>(kMostWork / head_work)));
+}
+
 int32_t most_keys_seen(const Problem& problem) {
   if (!problem.kv_indices.given()) return problem.keys.longest;
   return static_cast<int32_t>(
@@ -97,8 +108,6 @@ int32_t most_keys_seen(const Problem& problem) {
 }
 
 double work_in(const Problem& problem) {
-  // Moving a row costs about as much as meeting this many rows of the other side.
-  constexpr double kMove = 16;
   const double keys = most_keys_seen(problem);
   const double key_rows = keys * static_cast<double>(problem.sequences() * problem.kv_heads);
   const double pairs = query_rows(problem) * (keys + kMove) + key_rows * kMove;

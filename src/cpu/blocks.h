@@ -42,6 +42,8 @@ struct Block {
 
   Strip strip(int index) const {
     const int64_t number = first_strip + index;
+    if (heads == 1)
+      return {first_head, 1, run_in(queries, queries.begin + number * shape.queries, shape.queries)};
     const auto abreast = ceil_div<int64_t>(heads, shape.heads);
     const int64_t head = number % abreast * shape.heads;
     return {first_head + head, static_cast<int>(lesser<int64_t>(shape.heads, heads - head)),
@@ -120,6 +122,11 @@ class Numbering {
   int64_t* firsts_;
 };
 
+// How many tasks in a row a worker takes, of the `own` that are left of a sequence and the `left` in all.
+// Short heads share pages and neighbouring cache lines, so each costs more where they go to different cores.
+int64_t tasks_in_a_row(const Problem& problem, const Team& team, const Sequence& sequence, int64_t own,
+                       int64_t left);
+
 // Calls job(worker, block, that worker's next block or null) for the blocks of every sequence, once for each
 // of its pieces_of(sequence).
 template <class Pieces, class Job>
@@ -129,8 +136,7 @@ void for_each_block(const Problem& problem, const Team& team, const Blocking& bl
     return problem.kv_heads * blocking.blocks_in(sequence) * pieces_of(sequence);
   });
   if (tasks == 0) return;
-  const auto block_of = [&](int64_t task) -> std::optional<Block> {
-    if (task >= tasks) return std::nullopt;
+  const auto block_of = [&](int64_t task) {
     const Numbering::Place place = numbering.find(task);
     const Sequence sequence = sequence_of(problem, problem.batch_index(place.sequence));
     const int64_t blocks = blocking.blocks_in(sequence);
@@ -140,14 +146,24 @@ void for_each_block(const Problem& problem, const Team& team, const Blocking& bl
     block.pieces = pieces;
     return block;
   };
+  const auto in_a_row = [&](int64_t task) {
+    const int64_t index = numbering.find(task).sequence;
+    return tasks_in_a_row(problem, team, sequence_of(problem, problem.batch_index(index)),
+                          numbering.first_of(index + 1) - task, tasks - task);
+  };
   std::atomic<int64_t> ticket = 0;
   team.run([&](int worker) {
-    for (std::optional<Block> block = block_of(ticket++); !team.is_stopping() && block;) {
+    Claim claim;
+    const auto next = [&]() -> std::optional<Block> {
+      const std::optional<int64_t> task = claim.next(ticket, tasks, in_a_row);
+      return task ? std::optional(block_of(*task)) : std::nullopt;
+    };
+    for (std::optional<Block> block = next(); !team.is_stopping() && block;) {
       // The last blocks are left for whoever is free.
-      const bool early = tasks - ticket > 2 * (team.size() - 1);
-      const std::optional<Block> upcoming = early ? block_of(ticket++) : std::nullopt;
+      const bool early = claim.has_more() || tasks - ticket > 2 * (team.size() - 1);
+      const std::optional<Block> upcoming = early ? next() : std::nullopt;
       job(worker, *block, upcoming ? &*upcoming : nullptr);
-      block = early ? upcoming : block_of(ticket++);
+      block = early ? upcoming : next();
     }
   });
 }

@@ -1,6 +1,7 @@
 #include "cpu/cell_flags.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <span>
 
@@ -12,6 +13,12 @@ constexpr uint8_t kOpen = 1;    // true, or a bias of 0
 constexpr uint8_t kClosed = 2;  // false, or a bias of -inf
 constexpr uint8_t kFaint = 4;
 constexpr uint8_t kMixed = kOpen | kClosed | kFaint;  // any other bias
+// A cell of a dense mask also has a bit for each quarter of its keys, which is clear if all of them are
+// hidden. Any other has all four set.
+constexpr int kQuarters = 4;
+constexpr uint8_t kFirstQuarter = 16;
+constexpr uint8_t kAllQuarters = 0xf0;
+constexpr int kQuarterKeys = kCellKeys / kQuarters;
 
 constexpr int kLeastFaintExponent = 13;  // so that -10,000, which older models use, counts
 constexpr uint64_t kEachByte = 0x0101010101010101;
@@ -36,6 +43,51 @@ uint8_t mask_flags(const uint8_t* entries, int64_t stride, int64_t count) {
   }
   for (; i < count; ++i) (entries[i * stride] != 0 ? some_true : some_false) = 1;
   return (some_true != 0 ? kOpen : 0) | (some_false != 0 ? kClosed : 0);
+}
+
+// The flags of a cell, from the union and the least of each key's entries.
+uint8_t dense_flags(const uint8_t* any, const uint8_t* least) {
+  uint8_t seen = 0;
+  for (int quarter = 0; quarter < kQuarters; ++quarter)
+    seen |=
+        read_unaligned<uint64_t>(any + quarter * kQuarterKeys) != 0 ? kOpen | kFirstQuarter << quarter : 0;
+  return seen | (mask_flags(least, 1, kCellKeys) & kClosed);
+}
+
+// For whole cells of a mask whose keys are adjacent. Four rows at a time are read in order, with vectors.
+void summarise_dense_mask(const uint8_t* entries, int64_t stride, int64_t rows, std::span<uint8_t> flags) {
+  using Bytes [[gnu::vector_size(16)]] = uint8_t;
+  constexpr size_t kCellsAtOnce = 128;
+  constexpr int kRowsAtOnce = 4;
+  for (; !flags.empty(); entries += kCellsAtOnce * kCellKeys) {
+    const size_t cells = lesser(flags.size(), kCellsAtOnce);
+    uint8_t any[kCellsAtOnce * kCellKeys], least[kCellsAtOnce * kCellKeys];
+    std::memset(any, 0, cells * kCellKeys);
+    std::memset(least, 1, cells * kCellKeys);
+    const auto flags_of = [&](size_t cell) {
+      return dense_flags(any + cell * kCellKeys, least + cell * kCellKeys);
+    };
+    size_t settled = 0;  // no later row can change these first cells
+    for (int64_t first = 0; first < rows && settled < cells; first += kRowsAtOnce) {
+      const auto row = [&](int r) { return entries + lesser(first + r, rows - 1) * stride; };
+      for (size_t key = settled * kCellKeys; key < cells * kCellKeys; key += sizeof(Bytes)) {
+        auto some = read_unaligned<Bytes>(any + key);
+        auto all = read_unaligned<Bytes>(least + key);
+        for (int r = 0; r < kRowsAtOnce; ++r) {
+          // The processor's own prefetches end with each page.
+          if (key % kCacheLine == 0) __builtin_prefetch(row(r) + kRowsAtOnce * stride + key);
+          const auto bytes = read_unaligned<Bytes>(row(r) + key);
+          some |= bytes;
+          all = all < bytes ? all : bytes;
+        }
+        std::memcpy(any + key, &some, sizeof some);
+        std::memcpy(least + key, &all, sizeof all);
+      }
+      while (settled < cells && flags_of(settled) == (kAllQuarters | kOpen | kClosed)) ++settled;
+    }
+    for (size_t cell = 0; cell < cells; ++cell) flags[cell] = flags_of(cell);
+    flags = flags.subspan(cells);
+  }
 }
 
 // Judges a bias by its bits, of which negative numbers have the more the lower they are.
@@ -135,11 +187,17 @@ void CellFlags::summarise(const Team& team) {
   const auto summarise_cells = [&](BatchIndex batch, int64_t slice, int64_t cell_row) {
     uint8_t* const flags = flags_.at<uint8_t>(batch, slice, cell_row);
     std::memset(flags, 0, keys_.cells);
-    const int64_t end = lesser((cell_row + 1) * rows_.per_cell, rows_.entries);
-    for (int64_t row = cell_row * rows_.per_cell; row < end; ++row) {
+    const int64_t begin = cell_row * rows_.per_cell;
+    const int64_t end = lesser(begin + rows_.per_cell, rows_.entries);
+    const bool is_dense_mask = size_of(view_.dtype) == 1 && view_.column == 1 && keys_.per_cell == kCellKeys;
+    const int64_t dense_cells = is_dense_mask ? keys_.entries / kCellKeys : 0;
+    summarise_dense_mask(view_.at<const uint8_t>(batch, slice, begin), view_.row, end - begin,
+                         {flags, flags + dense_cells});
+    const std::span rest(flags + dense_cells, flags + keys_.cells);
+    for (int64_t row = begin; row < end && !std::ranges::all_of(rest, is_settled); ++row) {
       switch (size_of(view_.dtype)) {
         case 1:
-          summarise_mask(batch, slice, row, flags);
+          summarise_mask(batch, slice, row, dense_cells, flags);
           break;
         case 2:
           summarise_bias<uint16_t>(batch, slice, row, flags);
@@ -150,11 +208,16 @@ void CellFlags::summarise(const Team& team) {
         default:
           summarise_bias<uint64_t>(batch, slice, row, flags);
       }
-      if (std::all_of(flags, flags + keys_.cells, is_settled)) break;
     }
+    for (uint8_t& cell : rest) cell |= kAllQuarters;
     uint8_t gaps = 0;
-    for (const uint8_t cell : std::span(flags, keys_.cells)) gaps |= (cell & kOpen) == 0 ? cell : 0;
+    bool any_open = false;
+    for (const uint8_t cell : std::span(flags, keys_.cells)) {
+      gaps |= (cell & kOpen) == 0 ? cell & kMixed : 0;
+      any_open |= (cell & kMixed) == kOpen;
+    }
     if ((gaps & ~gaps_) != 0) gaps_ |= gaps;
+    if (any_open && !any_open_) any_open_ = true;
   };
   team.for_each_run(extent_, ceil_div<int64_t>(kCellsPerRun, keys_.cells),
                     [&](int, BatchIndex batch, int64_t slice, Range rows) {
@@ -163,17 +226,14 @@ void CellFlags::summarise(const Team& team) {
                     });
 }
 
-void CellFlags::summarise_mask(BatchIndex batch, int64_t slice, int64_t row, uint8_t* flags) const {
+void CellFlags::summarise_mask(BatchIndex batch, int64_t slice, int64_t row, int64_t cell,
+                               uint8_t* flags) const {
   const Axis keys = keys_;
   const int64_t stride = view_.column;
   const uint8_t* const entries = view_.at<const uint8_t>(batch, slice, row);
-  int64_t cell = 0;
-  // Constant sizes let the compiler use vectors for the common cases.
+  // A constant size lets the compiler use vectors.
   if (stride == 1 && keys.per_cell == 1) {
     for (; cell < keys.cells; ++cell) flags[cell] |= entries[cell] != 0 ? kOpen : kClosed;
-  } else if (stride == 1 && keys.per_cell == kCellKeys) {
-    for (; cell < keys.entries / kCellKeys; ++cell)
-      flags[cell] |= mask_flags(entries + cell * kCellKeys, 1, kCellKeys);
   }
   for (; cell < keys.cells; ++cell) {
     const int64_t first = cell * keys.per_cell;
@@ -210,14 +270,21 @@ Range CellFlags::first_run(BatchIndex batch, const Strip& strip, Range keys, Fai
   while (first <= last && (rows.at(first) & kept) == 0) ++first;
   int64_t end = first;
   while (end <= last && end < first + kMostCells && (rows.at(end) & kept) != 0) ++end;
-  return run_in(keys, first * keys_.span, (end - first) * keys_.span);
+  if (end == first) return {};
+  const int64_t begin =
+      first * keys_.span + std::countr_zero<uint8_t>(rows.at(first) / kFirstQuarter) * kQuarterKeys;
+  const int64_t stop = end * keys_.span - std::countl_zero(rows.at(end - 1)) * kQuarterKeys;
+  const Range run = run_in(keys, begin, stop - begin);
+  // Only hidden quarters of the run may lie among the keys.
+  return run.empty() ? first_run(batch, strip, run_in(keys, end * keys_.span, INT32_MAX), faint) : run;
 }
 
 bool CellFlags::is_open(BatchIndex batch, const Strip& strip, Range keys) const {
   if (!flags_.given()) return !view_.given();
+  if (!any_open_) return false;
   const StripRows rows(*this, batch, strip);
   for (int64_t cell = keys.begin / keys_.span; cell * keys_.span < keys.end; ++cell) {
-    if (rows.at(cell) != kOpen) return false;
+    if ((rows.at(cell) & kMixed) != kOpen) return false;
   }
   return true;
 }

@@ -43,15 +43,17 @@ class CellFlags {
   };
   class StripRows;
 
-  void summarise_mask(BatchIndex batch, int64_t slice, int64_t row, uint8_t* flags) const;
+  // From this cell on.
+  void summarise_mask(BatchIndex batch, int64_t slice, int64_t row, int64_t cell, uint8_t* flags) const;
   template <class Bits>
   void summarise_bias(BatchIndex batch, int64_t slice, int64_t row, uint8_t* flags);
 
   const View& view_;
   Axis rows_, keys_;
-  Extent extent_;                  // its rows are rows of cells
-  View flags_;                     // absent with lists, whose cost must not follow T x S
-  std::atomic<uint8_t> gaps_ = 0;  // the flags of the cells that have nothing open
+  Extent extent_;                       // its rows are rows of cells
+  View flags_;                          // absent with lists, whose cost must not follow T x S
+  std::atomic<uint8_t> gaps_ = 0;       // the flags of the cells that have nothing open
+  std::atomic<bool> any_open_ = false;  // in all its entries
   std::atomic<int> faint_exponent_ = std::numeric_limits<int>::max();
 };
 

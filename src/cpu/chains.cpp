@@ -55,7 +55,7 @@ class alignas(kCacheLine) Chains::Cursor {
     Link link{block, first, head_->left == 0, slot_, copy_, {}};
     if (link.last) {
       // The last chains are left for whoever is free.
-      const bool early = chains_.count_ - ticket_ >= chains_.slots();
+      const bool early = claim_.has_more() || chains_.count_ - ticket_ >= chains_.slots();
       head_ = sharer_ < end_ || early ? next_head() : std::nullopt;
     }
     if (head_) link.upcoming = next_block(panels);
@@ -84,12 +84,20 @@ class alignas(kCacheLine) Chains::Cursor {
     return head_->cohorts.cut(head_->kv_head, head_->left - next_size(most), head_->left);
   }
 
+  int64_t in_a_row(int64_t chain) const {
+    const Problem& problem = chains_.problem_;
+    if (chains_.sharers_ > 1) return 1;
+    const Sequence sequence = sequence_of(problem, problem.batch_index(chain / problem.kv_heads));
+    return tasks_in_a_row(problem, chains_.team_, sequence, problem.kv_heads - chain % problem.kv_heads,
+                          chains_.count_ - chain);
+  }
+
   std::optional<Head> next_head() {
     if (sharer_ == end_) {
-      const int64_t chain = ticket_++;
-      if (chain >= chains_.count_) return std::nullopt;
-      slice_ = chain / chains_.copies_;
-      copy_ = chain % chains_.copies_;
+      const auto chain = claim_.next(ticket_, chains_.count_, [&](int64_t first) { return in_a_row(first); });
+      if (!chain) return std::nullopt;
+      slice_ = *chain / chains_.copies_;
+      copy_ = *chain % chains_.copies_;
       sharer_ = copy_ * chains_.sharers_ / chains_.copies_;
       end_ = (copy_ + 1) * chains_.sharers_ / chains_.copies_;
     }
@@ -109,6 +117,7 @@ class alignas(kCacheLine) Chains::Cursor {
   std::atomic<int64_t>& ticket_;
   int slot_;
   std::mutex mutex_;
+  Claim claim_;
   int64_t slice_ = 0;  // the place on the axes that are not shared
   int64_t copy_ = 0;
   int64_t sharer_ = 0;  // the place on those that are

@@ -18,17 +18,19 @@ class alignas(kCacheLine) ForwardWorker {
         splits_(splits),
         value_dim_(shared.problem.value_dim),
         lookahead_(shared.problem,
-                   {{{{shared.problem.q, shared.problem.head_dim}}}, {results.out, value_dim_}, {}}),
+                   {{{{shared.problem.q, shared.problem.head_dim}}},
+                    {{{results.out, value_dim_}, {results.lse, 1}, {results.lse_residual, 1}}},
+                    {}},
+                   ceil_div(shared.problem.head_dim + value_dim_, shared.kernels.per_word)),
         logits_(shared, call, panels, Stacked::kNo, lookahead_.wanted()),
         values_(shared.kernels, call, value_dim_, Stacked::kYes, lookahead_.wanted()),
-        out_(call, panels, value_dim_),
-        staging_(take_rows<Real>(call, kStrip, pitch_for(value_dim_))) {}
+        out_(shared.kernels, call, panels, value_dim_) {}
 
   void run(const Block& block, const Block* upcoming) {
     logits_.begin(block);
     lookahead_.begin(logits_, upcoming);
     logits_.load_queries(nullptr);
-    out_.clear(block.strips);
+    out_.clear();
     for (int s = 0; s < block.strips; ++s) start(s);
     walk();
     if (shared_.faint_floor) redo_faint_strips();
@@ -48,10 +50,10 @@ class alignas(kCacheLine) ForwardWorker {
 
   void walk() {
     logits_.for_each_step([&](std::span<const Tile> tiles) {
-      lookahead_.step();
+      lookahead_.step(tiles);
       if (value_dim_ > 0) values_.load(shared_.problem, shared_.problem.v, logits_);
       for (size_t i = 0; i < tiles.size(); ++i) {
-        if (reads_bias_) lookahead_.add_bias(tiles.subspan(i + 1));
+        if (reads_bias_) lookahead_.add_bias(tiles.subspan(i));
         attend(tiles[i]);
       }
     });
@@ -62,7 +64,7 @@ class alignas(kCacheLine) ForwardWorker {
     for (int s = 0; s < logits_.block().strips; ++s) {
       if (logits_.needs_faint(s, running(s).maximum)) {
         logits_.keep_faint(s);
-        out_.clear_one(s);
+        out_.clear(s);
         start(s);
       } else {
         logits_.leave_out(s);
@@ -74,7 +76,7 @@ class alignas(kCacheLine) ForwardWorker {
   // False unless this was the last piece to end.
   bool merge_pieces(const Block& block) {
     const auto totals = [&](int s) {
-      return StripTotals<Real>{running(s).maximum, running(s).sum, out_.from(s)};
+      return StripTotals<Real>{running(s).maximum, running(s).sum, out_.of(s)};
     };
     for (int s = 0; s < block.strips; ++s) splits_.keep(block, s, totals(s));
     if (!splits_.is_last(block)) return false;
@@ -89,8 +91,7 @@ class alignas(kCacheLine) ForwardWorker {
                                    logits_.dropout(tile, s));
     }
     if (value_dim_ == 0) return;
-    values_.transposed_times(tile.slots, logits_.scores(), tile.lanes(), running(tile.first_strip).rescale,
-                             out_.from(tile.first_strip));
+    out_.add(values_, tile, logits_.scores(), running(tile.first_strip).rescale);
   }
 
   void finish(int index) {
@@ -98,19 +99,14 @@ class alignas(kCacheLine) ForwardWorker {
     const Strip& strip = logits_.strips()[index];
     const auto scale = static_cast<Real>(out_scale(shared_.problem, sequence.batch, logits_.block().kv_head));
     const Running<Real> totals = running(index);
-    Real scales[kStrip];
+    Real scales[2 * kStrip];  // each head fills a whole strip, and the next overwrites the excess
     strip.for_each_head([&](int64_t head, int lane) {
       const RowEnds<Real> ends(results_, sequence.batch, head, sink_of(shared_, sequence.batch, head));
-      for (int32_t query = strip.queries.begin; query < strip.queries.end; ++query, ++lane) {
-        scales[lane] =
-            scale * ends.finish(sequence.q_first_row + query, {totals.maximum[lane], totals.sum[lane]});
-      }
+      ends.finish(shared_.kernels, sequence.q_first_row + strip.queries.begin, strip.queries.size(),
+                  {totals.maximum + lane, totals.sum + lane, nullptr}, scales + lane);
     });
-    if (value_dim_ == 0) return;
-    shared_.kernels.transpose(out_.from(index), value_dim_, kStrip, staging_);
-    for_each_matrix(results_.out, sequence, strip, [&](const Matrix& to, int lane) {
-      shared_.kernels.store(from_row(staging_, lane), strip.queries.size(), value_dim_, scales + lane, 1, to);
-    });
+    for (int lane = 0; lane < kStrip; ++lane) scales[lane] *= scale;
+    if (value_dim_ > 0) out_.store(logits_, index, scales, results_.out);
   }
 
   typename SavedRows<Real>::Lanes maximum_, sum_, rescale_;
@@ -122,8 +118,7 @@ class alignas(kCacheLine) ForwardWorker {
   Lookahead lookahead_;
   Logits<Real> logits_;
   KeyOperand<Real> values_;
-  Transposed<Real> out_;
-  Rows<Real> staging_;
+  QuerySums<Real> out_;
 };
 
 template <class Real>

@@ -31,7 +31,7 @@ class alignas(kCacheLine) HvpWorker {
         direction_(weights_, job.tangents, call, panels, Stacked::kYes),
         d_out_(kernels_, call, panels, problem_.value_dim, Stacked::kYes),
         values_(kernels_, call, problem_.value_dim, Stacked::kNo, weights_.wanted()),
-        d_q_(call, panels, problem_.head_dim),
+        d_q_(kernels_, call, panels, problem_.head_dim),
         adder_(weights_, shared, call, weights_.wanted()),
         d_scores_(take_scores<Real>(call)),
         moved_(take_scores<Real>(call)),
@@ -45,7 +45,8 @@ class alignas(kCacheLine) HvpWorker {
       advance_to(link, turn, weights_.list().hull_of(weights_.present()).end, tiles);
     });
     advance_to(link, turn, link.block.sequence.kv_length, {});
-    for (int s = 0; job_.gradients.d_q.given() && s < link.block.strips; ++s) store_d_q(s);
+    for (int s = 0; job_.gradients.d_q.given() && s < link.block.strips; ++s)
+      d_q_.store(weights_, s, problem_.scale, job_.gradients.d_q);
     if (!problem_.sinks.given()) return;
     turn.wait_for(Turn::kEnd);
     for (int s = link.block.strips - 1; s >= 0; --s) add_row_sums(link, s);
@@ -57,7 +58,7 @@ class alignas(kCacheLine) HvpWorker {
   void begin(const Block& block) {
     weights_.begin(block, job_.results);
     direction_.begin(true);
-    d_q_.clear(block.strips);
+    d_q_.clear();
     reached_ = block.sequence.kv_start;
     for (int s = 0; s < block.strips; ++s) load_d_out(s);
     if (problem_.precise_gradients) sum_deltas();
@@ -164,15 +165,6 @@ class alignas(kCacheLine) HvpWorker {
     }
   }
 
-  void store_d_q(int index) const {
-    const Strip& strip = weights_.strips()[index];
-    kernels_.transpose(d_q_.from(index), problem_.head_dim, kStrip, staging_);
-    for_each_matrix(job_.gradients.d_q, weights_.sequence(), strip, [&](const Matrix& to, int lane) {
-      store_scaled(kernels_, from_row(staging_, lane), strip.queries.size(), problem_.head_dim, to,
-                   problem_.scale);
-    });
-  }
-
   // A row's gradients of its logits and its sink add up to d_lse, which does not move.
   void add_row_sums(const Link& link, int index) {
     const BatchIndex batch = weights_.sequence().batch;
@@ -200,7 +192,7 @@ class alignas(kCacheLine) HvpWorker {
   Direction<Real> direction_;
   QueryOperand<Real> d_out_;
   KeyOperand<Real> values_;
-  Transposed<Real> d_q_;
+  QuerySums<Real> d_q_;
   KeyAdder<Real> adder_;
   Rows<Real> d_scores_, moved_, staging_;
   int32_t reached_ = 0;  // the block is done with the keys before it

@@ -25,9 +25,9 @@ class alignas(kCacheLine) JvpWorker {
         job_(job),
         weights_(shared, call, panels, Stacked::kNo),
         values_(kernels_, call, problem_.value_dim, Stacked::kYes, weights_.wanted()),
-        sums_(call, panels, problem_.value_dim),
+        sums_(kernels_, call, panels, problem_.value_dim),
         terms_(take_scores<Real>(call)),
-        staging_(take_rows<Real>(call, int64_t{2} * kStrip, pitch_for(problem_.value_dim))) {
+        staging_(take_rows<Real>(call, kStrip, pitch_for(problem_.value_dim))) {
     for (const Tangents& tangents : job.directions)
       directions_.emplace_back(weights_, tangents, call, panels, Stacked::kNo);
   }
@@ -35,7 +35,7 @@ class alignas(kCacheLine) JvpWorker {
   void run(const Block& block) {
     weights_.begin(block, job_.results);
     for (Direction<Real>& direction : directions_) direction.begin(is_second());
-    sums_.clear(block.strips);
+    sums_.clear();
     std::fill_n(totals_.begin(), block.strips * kStrip, 0);
     std::fill_n(rounded_totals_.begin(), block.strips * kStrip, 0);
     weights_.for_each_step([&](std::span<const Tile> tiles) {
@@ -68,7 +68,7 @@ class alignas(kCacheLine) JvpWorker {
     return scores;
   }
 
-  void add_values(const Tile& tile, Rows<Real> scores, const KeyOperand<Real>& values) const {
+  void add_values(const Tile& tile, Rows<Real> scores, const KeyOperand<Real>& values) {
     weights_.drop(tile, scores);
     weights_.add_over_keys(tile, scores, values, sums_);
   }
@@ -114,19 +114,18 @@ class alignas(kCacheLine) JvpWorker {
     for (const Direction<Real>& direction : directions_)
       std::ranges::transform(sinks, direction.sink_logits(index), sinks.begin(), std::multiplies());
 
-    const Rows<Real> out =
-        read_strip(kernels_, job_.results.out, sequence, strip, columns, from_row(staging_, kStrip));
-    kernels_.transpose(sums_.from(index), columns, kStrip, staging_);
+    const Rows<Real> out = read_strip(kernels_, job_.results.out, sequence, strip, columns, staging_);
+    const Rows<Real> rows = sums_.rows_of(index);
     const auto keep_scale = static_cast<Real>(problem_.dropout.keep_scale);
     strip.for_each_lane([&](int lane, int64_t head, int32_t query) {
       const Real total = totals_[index * kStrip + lane] + sinks[lane];
       *job_.derivative.lse.template at<Real>(sequence.batch, head, sequence.q_first_row + query) = total;
       const Real of_out = rounds_terms() ? rounded_totals_[index * kStrip + lane] + sinks[lane] : total;
-      Real* const row = from_row(staging_, lane).data;
+      Real* const row = from_row(rows, lane).data;
       for (int c = 0; c < columns; ++c) row[c] = keep_scale * row[c] - of_out * from_row(out, lane).data[c];
     });
     for_each_matrix(job_.derivative.out, sequence, strip, [&](const Matrix& to, int lane) {
-      store_scaled(kernels_, from_row(staging_, lane), strip.queries.size(), columns, to);
+      store_scaled(kernels_, from_row(rows, lane), strip.queries.size(), columns, to);
     });
   }
 
@@ -137,7 +136,7 @@ class alignas(kCacheLine) JvpWorker {
   Weights<Real> weights_;
   std::deque<Direction<Real>> directions_;
   KeyOperand<Real> values_;
-  Transposed<Real> sums_;
+  QuerySums<Real> sums_;
   Rows<Real> terms_, staging_;
 };
 

@@ -38,28 +38,30 @@ struct Rows {
   int64_t pitch;
 };
 
-// Rows of memory.
+// Cache lines in rows and columns.
 struct Stretch {
-  const char* row;
-  int64_t stride;
+  const char* first;
+  int64_t row_stride;
+  int64_t column_stride;
   int rows;
-  int bytes;
+  int columns;
+  int column = 0;  // the next to fetch, of the first rows
 };
 
 // What a worker will soon touch. The products leave memory idle, so they fetch it as they go, last first.
 struct Wanted {
   static constexpr int kMost = 384;
-  static constexpr int kPerByte = 3;  // credit, so that the pace has fine steps
-  static constexpr int kUsualPace = 8;
+  static constexpr int64_t kPerLine = 1 << 20;  // credit, so that the pace has fine steps
 
   int count;
-  int credit;
-  int pace;  // credit for each sum of a product
+  int64_t credit;
+  int64_t pace;  // credit for each multiply-add of words
   Stretch stretches[kMost];
 };
 
 enum class Update : uint8_t {
-  kAssign,   // c = scale * a b
+  kAssign,   // c = 0 + a b, so never -0
+  kScale,    // c = scale * a b
   kAdd,      // c += a b
   kRescale,  // c = rescale[lane] * c + a b
 };
@@ -122,6 +124,14 @@ struct Saved {
   const Real* delta;
 };
 
+// Scores as the backward pass's last three products read them.
+template <class Real>
+struct ScoreWords {
+  Rows<Real> weights;   // as by load_words
+  Rows<Real> gradient;  // likewise
+  Rows<Real> stacked_gradient;
+};
+
 // Keys or values of a cache, read in place. Columns are adjacent.
 struct CacheRows {
   const char* const* rows;  // the last real one is repeated, up to a multiple of kDecodePart
@@ -165,10 +175,16 @@ struct Kernels {
   // These two round both sizes up to whole strips.
   void (*transpose)(Rows<Real> from, int rows, int columns, Rows<Real> to);
   void (*add_transposed)(Rows<Real> from, int rows, int columns, Rows<Real> to);
+  // For kStrip rows of whole strips, which also go to `copy` as they are.
+  void (*copy_and_transpose)(Rows<Real> from, int columns, Rows<Real> copy, Rows<Real> to);
+  // Row r of `to` gets lane r of a strip's lines, times scales[r]. It must have a strip or more of adjacent
+  // columns.
+  void (*store_transposed)(Lines<Real> from, int rows, const Real* scales, const Matrix& to);
   // Touches only `columns` of `to`, whose pitch may be 0.
   void (*add)(Rows<Real> from, int rows, int columns, Rows<Real> to);
-  // For kStrip rows.
+  // For kStrip rows, of numbers or of words.
   void (*row_dots)(Rows<Real> a, Rows<Real> b, int columns, Real* dots);
+  void (*word_dots)(Rows<Real> a, Rows<Real> b, int words, Real* dots);
 
   // slopes, if not null, is laid out like the logits and gets the derivative.
   void (*modify)(Lines<Real> logits, const Modifiers& modifiers, const Distances<Real>& distances,
@@ -179,8 +195,14 @@ struct Kernels {
   void (*scale_by)(Lines<Real> lines, Rows<Real> factors, Rows<Real> to);
   // Turns logits into unnormalised weights, stacked as by load_stacked.
   void (*softmax_step)(Lines<Real> logits, Running<Real> running, const DropoutTile& dropout);
+  // Turns a strip's maxima and sums into lse and its residual, and divides `scales` by the sums. Where a sum
+  // is 0, its logarithm and its scale count as 0.
+  void (*softmax_end)(Real* maximum, Real* sum, Real* scales);
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
   void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
+  // The same without dropout, and straight into words of two numbers; null where a word is one.
+  void (*gradient_words)(Lines<Real> logits, const Real* gradient, Saved<Real> saved,
+                         const ScoreWords<Real>& to);
   // sums[lane] += the weights of each line's lane, before dropout.
   void (*sum_weights)(Lines<Real> logits, Saved<Real> saved, Real* sums);
   // Where a weight is 1, no change of its logit moves it, so the logit's gradient is set to that of lse.

@@ -64,18 +64,23 @@ class KeyAdder {
         gathered_(take_rows<Real>(call, shared.problem.kv_indices.given() ? kKeyTile : 0,
                                   pitch_for(greater(shared.problem.head_dim, shared.problem.value_dim)))) {}
 
-  // sums += scores * rows
+  // sums += scores * rows, or = if they are `empty`
   void add(const Link& link, const Tile& tile, Rows<Real> scores, const QueryOperand<Real>& rows,
-           const KeySums<Real>& sums) const {
-    const int columns = sums.columns();
-    const Range reach = walk_.list().hull_of(tile.slots);
-    const bool scatters = reach.size() != tile.slots.size();
-    const int queries = tile.lanes() - kStrip + walk_.strips()[tile.end_strip - 1].lanes();
+           const KeySums<Real>& sums, bool empty = false) const {
     Rows<Real> words = scores;
     if (kernels_.per_word == 2) {
       words = {narrowed_.data, kPanel / 2};
       kernels_.load_words(as_matrix(scores), tile.slots.size(), round_up(tile.lanes(), 2 * kStrip), words);
     }
+    add_words(link, tile, words, rows, sums, empty);
+  }
+
+  void add_words(const Link& link, const Tile& tile, Rows<Real> words, const QueryOperand<Real>& rows,
+                 const KeySums<Real>& sums, bool empty) const {
+    const int columns = sums.columns();
+    const Range reach = walk_.list().hull_of(tile.slots);
+    const bool scatters = reach.size() != tile.slots.size();
+    const int queries = tile.lanes() - kStrip + walk_.strips()[tile.end_strip - 1].lanes();
     kernels_.multiply({.a = words.data,
                        .a_row = words.pitch,
                        .a_depth = 1,
@@ -84,7 +89,7 @@ class KeyAdder {
                        .rows = tile.slots.size(),
                        .lanes = round_up(columns, kStrip),
                        .depth = ceil_div(queries, kernels_.per_word),
-                       .update = scatters ? Update::kAssign : Update::kAdd,
+                       .update = scatters || empty ? Update::kAssign : Update::kAdd,
                        .scale = 1,
                        .rescale = nullptr,
                        .wanted = wanted_});

@@ -5,17 +5,10 @@
 namespace heedful::cpu {
 namespace {
 
-// The next block's rows are fetched during these. Any earlier, and the cache would lose them again.
-constexpr int kLastKeys = 5 * kKeyTile;
-
-// A block with few lanes or few keys has few sums to spread its fetches over. These are the forward pass's
-// counts; the backward pass has about twice of both.
-int pace_for(const Problem& problem, int lanes, int32_t all_keys) {
-  constexpr int kFastest = 16 * Wanted::kUsualPace;
-  const int keys = clamped(all_keys, 1, kLastKeys);
-  const int bytes = (lanes + keys) * (problem.head_dim + problem.value_dim) * size_of(problem.dtype());
-  const int sums = lanes * (keys + ceil_div(keys, kKeyTile) * problem.value_dim);
-  return clamped(ceil_div(bytes * Wanted::kPerByte, sums), Wanted::kUsualPace, kFastest);
+int64_t scores_in(std::span<const Tile> tiles) {
+  int64_t scores = 0;
+  for (const Tile& tile : tiles) scores += tile.scores();
+  return scores;
 }
 
 }  // namespace
@@ -26,7 +19,6 @@ void Lookahead::begin(const Walk& walk, const Block* upcoming) {
   near_end_ = at_end_ = false;
   lasting_ = 0;
   upcoming_keys_ = {};
-  wanted_.pace = pace_for(problem_, greater(walk.block().strips, 1) * kStrip, walk.slots().size());
   if (upcoming == nullptr || upcoming->strips == 0 || walk.list().given()) return;
   Range seen = upcoming->sequence.keys_seen_by(upcoming->strip(0).queries);
   // Most likely it is the same queries' next piece.
@@ -34,34 +26,59 @@ void Lookahead::begin(const Walk& walk, const Block* upcoming) {
   if (!seen.empty()) upcoming_keys_ = run_in(seen, seen.begin, kKeyTile);
 }
 
-void Lookahead::step() {
-  const int32_t left = walk_->coming().empty() ? 0 : walk_->slots().end - walk_->coming().begin;
+// At this pace the stretches from that one up take two thirds of the products of so many scores. A faster one
+// would have them wait where memory is slow.
+int64_t Lookahead::pace_for(int first_stretch, int64_t scores) const {
+  int64_t lines = 0;
+  for (const Stretch& stretch : std::span(wanted_.stretches, wanted_.count).subspan(first_stretch))
+    lines += int64_t{stretch.rows} * stretch.columns;
+  return lesser(ceil_div(3 * lines * Wanted::kPerLine, 2 * scores * terms_), Wanted::kPerLine);
+}
+
+void Lookahead::step(std::span<const Tile> tiles) {
+  const int64_t left = walk_->scores_left();
+  const int64_t whole_step = int64_t{walk_->block().strips} * kStrip * kKeyTile;
+  scores_ = scores_in(tiles);
   wanted_.count = lesser(wanted_.count, lasting_);
-  if (!near_end_ && left <= kLastKeys) {
+  // Any earlier, and the cache would lose these again.
+  if (!near_end_ && left < whole_step) {
     near_end_ = true;
-    add_queries(walk_->block(), tensors_.result);
     for (const Tensor& input : tensors_.inputs) {
       if (upcoming_ != nullptr) add_queries(*upcoming_, input);
     }
+    for (const Tensor& result : tensors_.results) add_queries(walk_->block(), result);
   }
   // A short last step would not have the time to fetch these.
-  if (!at_end_ && left < kKeyTile / 2) {
+  if (!at_end_ && left < whole_step / 2) {
     at_end_ = true;
     if (!upcoming_keys_.empty()) add_keys(*upcoming_, upcoming_keys_);
     if (upcoming_ != nullptr && walk_->list().given()) add_short_list(*upcoming_);
   }
   lasting_ = wanted_.count;
-  walk_->list().for_each_run(walk_->coming(), [&](Range keys, int) { add_keys(walk_->block(), keys); });
+  pace_ = pace_for(0, scores_ + left);
+  walk_->list().for_each_run(walk_->coming(), [&](Range run, int) { add_keys(walk_->block(), run); });
+  wanted_.pace = pace_ += pace_for(lasting_, scores_);
 }
 
 void Lookahead::add(const Matrix& matrix, int rows, int columns) {
-  if (matrix.column != 1 || rows == 0 || columns == 0 || wanted_.count == Wanted::kMost) return;
+  const int before = wanted_.count;
+  push(matrix, rows, columns);
+  wanted_.pace = pace_ += pace_for(before, scores_);
+}
+
+void Lookahead::push(const Matrix& matrix, int rows, int columns) {
+  if ((matrix.column != 1 && columns > 1) || rows == 0 || columns == 0 || wanted_.count == Wanted::kMost)
+    return;
   const int size = size_of(matrix.dtype);
   const int64_t stride = matrix.row * size;
+  int64_t bytes = int64_t{columns} * size;
+  if (stride == 0 || stride == bytes) bytes += (std::exchange(rows, 1) - 1) * stride;
   const auto skew = static_cast<int>(reinterpret_cast<uintptr_t>(matrix.data) % kCacheLine);
-  const int slack = stride % kCacheLine == 0 ? skew : kCacheLine;
-  wanted_.stretches[wanted_.count++] = {static_cast<const char*>(matrix.data), stride, stride == 0 ? 1 : rows,
-                                        round_up(columns * size + slack, kCacheLine)};
+  const int slack = rows == 1 || stride % kCacheLine == 0 ? skew : kCacheLine;
+  const auto lines = static_cast<int>(ceil_div<int64_t>(bytes + slack, kCacheLine));
+  const auto* const first = static_cast<const char*>(matrix.data);
+  wanted_.stretches[wanted_.count++] = rows >= lines ? Stretch{first, stride, kCacheLine, rows, lines}
+                                                     : Stretch{first, kCacheLine, stride, lines, rows};
 }
 
 void Lookahead::add_queries(const Block& block, const Tensor& tensor) {
@@ -71,7 +88,7 @@ void Lookahead::add_queries(const Block& block, const Tensor& tensor) {
     Strip strip = block.strip(s);
     strip.queries = run_in(block.queries, strip.queries.begin, int64_t{together} * block.shape.queries);
     for_each_matrix(tensor.view, block.sequence, strip,
-                    [&](const Matrix& rows, int) { add(rows, strip.queries.size(), tensor.columns); });
+                    [&](const Matrix& rows, int) { push(rows, strip.queries.size(), tensor.columns); });
   }
 }
 
@@ -80,13 +97,15 @@ void Lookahead::add_bias(std::span<const Tile> remaining) {
   const auto last_panel = [&](const Block& block, Range keys) {
     add_bias(block, {round_up(block.strips, kPanelStrips) - kPanelStrips, block.strips, keys});
   };
-  if (!remaining.empty()) {
-    add_bias(walk_->block(), remaining.front());
+  const int before = wanted_.count;
+  if (remaining.size() > 1) {
+    add_bias(walk_->block(), remaining[1]);
   } else if (!walk_->coming().empty()) {
     last_panel(walk_->block(), walk_->coming());
   } else if (!upcoming_keys_.empty()) {
     last_panel(*upcoming_, upcoming_keys_);
   }
+  wanted_.pace = pace_ + pace_for(before, remaining.front().scores());
 }
 
 void Lookahead::add_bias(const Block& block, const Tile& tile) {
@@ -94,8 +113,8 @@ void Lookahead::add_bias(const Block& block, const Tile& tile) {
     for (int s = tile.first_strip; view->given() && s < tile.end_strip; ++s) {
       const Strip strip = block.strip(s);
       strip.for_each_head([&](int64_t head, int) {
-        add(scores_at(*view, block.sequence.batch, head, strip.queries, tile.slots.begin),
-            strip.queries.size(), tile.slots.size());
+        push(scores_at(*view, block.sequence.batch, head, strip.queries, tile.slots.begin),
+             strip.queries.size(), tile.slots.size());
       });
     }
   }
@@ -116,7 +135,7 @@ void Lookahead::add_keys(const Block& block, Range keys) {
        {Tensor{problem_.v, problem_.value_dim}, Tensor{problem_.k, problem_.head_dim}}) {
     if (!cache.view.given()) continue;
     for_each_stretch(problem_, cache.view, block.sequence, block.kv_head, keys,
-                     [&](int32_t, int count, const Matrix& rows) { add(rows, count, cache.columns); });
+                     [&](int32_t, int count, const Matrix& rows) { push(rows, count, cache.columns); });
   }
 }
 

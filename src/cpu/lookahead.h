@@ -18,20 +18,23 @@ class Lookahead {
 
   // What a block touches besides K, V and the bias.
   struct Tensors {
-    std::array<Tensor, 3> inputs;  // a row for each query, read at the start
-    Tensor result;                 // likewise, written at the end
+    std::array<Tensor, 5> inputs;   // a row for each query, read at the start
+    std::array<Tensor, 3> results;  // likewise, written at the end
     View d_bias;
   };
 
-  Lookahead(const Problem& problem, const Tensors& tensors) : problem_(problem), tensors_(tensors) {}
+  // The products take `terms` multiply-adds of words for each score.
+  Lookahead(const Problem& problem, const Tensors& tensors, int64_t terms)
+      : problem_(problem), tensors_(tensors), terms_(terms) {}
 
   // The walk has begun its block. `upcoming` is this worker's next block, or null.
   void begin(const Walk& walk, const Block* upcoming);
 
   // The walk has taken a step, whose tiles are about to be worked on.
-  void step();
+  void step(std::span<const Tile> tiles);
 
-  // For the first of the step's remaining tiles. The cache could not hold a whole step's bias.
+  // The first of the step's remaining tiles is next, and fetches the bias of the one after it. The cache
+  // could not hold a whole step's.
   void add_bias(std::span<const Tile> remaining);
 
   // Comes before all that was asked for so far, and lapses at the next step.
@@ -40,6 +43,8 @@ class Lookahead {
   Wanted* wanted() { return &wanted_; }
 
  private:
+  int64_t pace_for(int first_stretch, int64_t scores) const;
+  void push(const Matrix& matrix, int rows, int columns);
   void add_queries(const Block& block, const Tensor& tensor);
   void add_keys(const Block& block, Range keys);
   void add_short_list(const Block& block);
@@ -47,12 +52,15 @@ class Lookahead {
 
   const Problem& problem_;
   Tensors tensors_;
+  int64_t terms_;
   const Walk* walk_ = nullptr;
   const Block* upcoming_ = nullptr;
   Range upcoming_keys_;  // its first tile
   bool near_end_ = false;
   bool at_end_ = false;
-  int lasting_ = 0;  // stretches that outlast a step
+  int lasting_ = 0;     // stretches that outlast a step
+  int64_t scores_ = 0;  // of the step
+  int64_t pace_ = 0;    // of the step, without the bias
   Wanted wanted_{};
 };
 

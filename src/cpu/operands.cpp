@@ -1,5 +1,7 @@
 #include "cpu/operands.h"
 
+#include <algorithm>
+
 namespace heedful::cpu {
 
 template <class Real>
@@ -18,18 +20,24 @@ Rows<Real> QueryOperand<Real>::load(const View& view, const Sequence& sequence, 
                                     const Real* lse) const {
   const bool stacks = stacked_.data != nullptr;
   const int count = strip.lanes();
-  Rows<Real> rows = stacks && kernels_.per_word == 1 ? stacked(index) : staging_;
+  const bool stacks_a_copy = stacks && kernels_.per_word == 1;
+  const bool has_empty_row = lse != nullptr && std::count(lse, lse + kStrip, kInfinity<Real>) > 0;
+  Rows<Real> rows = stacks_a_copy ? stacked(index) : staging_;
   const Matrix first =
       matrix_at(view, sequence.batch, strip.head, sequence.q_first_row + strip.queries.begin);
   if (const auto own = in_place<Real>(first, kernels_.per_word, columns_, kStrip);
-      own && !stacks && strip.queries.size() == kStrip) {
+      own && !has_empty_row && strip.queries.size() == kStrip) {
+    if (stacks_a_copy) {
+      kernels_.copy_and_transpose(*own, columns_, rows, transposed(index));
+      return rows;
+    }
     rows = *own;
   } else {
     for_each_matrix(view, sequence, strip, [&](const Matrix& from, int lane) {
       kernels_.load_words(from, strip.queries.size(), columns_, from_row(rows, lane));
     });
     clear(from_row(rows, count), kStrip - count);
-    for (int i = 0; lse != nullptr && i < count; ++i) {
+    for (int i = 0; has_empty_row && i < count; ++i) {
       if (lse[i] == kInfinity<Real>) clear(from_row(rows, i), 1);
     }
   }
@@ -92,15 +100,15 @@ void KeyOperand<Real>::times(Range slots, Rows<Real> b, int lanes, Real scale, R
                      .rows = slots.size(),
                      .lanes = lanes,
                      .depth = ceil_div(columns_, kernels_.per_word),
-                     .update = Update::kAssign,
+                     .update = scale == 1 ? Update::kAssign : Update::kScale,
                      .scale = scale,
                      .rescale = nullptr,
                      .wanted = wanted_});
 }
 
 template <class Real>
-void KeyOperand<Real>::transposed_times(Range slots, Rows<Real> b, int lanes, const Real* rescale,
-                                        Rows<Real> c) const {
+void KeyOperand<Real>::transposed_times(Range slots, Rows<Real> b, int lanes, Update update,
+                                        const Real* rescale, Rows<Real> c) const {
   const int word = (slots.begin - first_) / kernels_.per_word;
   const bool by_rows = kernels_.needs_rows_of_a;
   kernels_.multiply({.a = by_rows ? transposed_.data + word : from_row(stacked_, word).data,
@@ -111,12 +119,65 @@ void KeyOperand<Real>::transposed_times(Range slots, Rows<Real> b, int lanes, co
                      .rows = columns_,
                      .lanes = lanes,
                      .depth = ceil_div(slots.size(), kernels_.per_word),
-                     .update = rescale != nullptr ? Update::kRescale : Update::kAdd,
+                     .update = update,
                      .scale = 1,
                      .rescale = rescale,
                      .wanted = wanted_});
 }
 
+template <class Real>
+void QuerySums<Real>::add(const KeyOperand<Real>& keys, const Tile& tile, Rows<Real> b, const Real* rescale) {
+  bool all_empty = true;
+  for (int s = tile.first_strip; s < tile.end_strip; ++s) all_empty &= empty_[s];
+  for (int s = tile.first_strip; s < tile.end_strip; ++s) {
+    if (all_empty) {
+      empty_[s] = false;
+    } else {
+      of(s);
+    }
+  }
+  const Update update = all_empty ? Update::kAssign : (rescale != nullptr ? Update::kRescale : Update::kAdd);
+  keys.transposed_times(tile.slots, b, tile.lanes(), update, rescale, sums_.from(tile.first_strip));
+}
+
+template <class Real>
+Rows<Real> QuerySums<Real>::of(int strip) {
+  const Rows<Real> lines = sums_.from(strip);
+  for (int line = 0; empty_[strip] && line < columns_; ++line)
+    std::fill_n(from_row(lines, line).data, kStrip, 0);
+  empty_[strip] = false;
+  return lines;
+}
+
+template <class Real>
+Rows<Real> QuerySums<Real>::rows_of(int strip) {
+  kernels_.transpose(of(strip), columns_, kStrip, staging_);
+  return staging_;
+}
+
+template <class Real>
+void QuerySums<Real>::store(const Walk& walk, int strip, const Real* scales, const View& view) {
+  const Strip& place = walk.strips()[strip];
+  const bool direct = place.heads == 1 && view.column == 1 && columns_ >= kStrip;
+  const Rows<Real> from = direct ? of(strip) : rows_of(strip);
+  for_each_matrix(view, walk.sequence(), place, [&](const Matrix& to, int lane) {
+    if (direct) {
+      kernels_.store_transposed({from.data, from.pitch, columns_}, place.queries.size(), scales, to);
+    } else {
+      kernels_.store(from_row(from, lane), place.queries.size(), columns_, scales + lane, 1, to);
+    }
+  });
+}
+
+template <class Real>
+void QuerySums<Real>::store(const Walk& walk, int strip, double scale, const View& view) {
+  std::array<Real, kStrip> scales;
+  scales.fill(static_cast<Real>(scale));
+  store(walk, strip, scales.data(), view);
+}
+
+template class QuerySums<float>;
+template class QuerySums<double>;
 template class QueryOperand<float>;
 template class QueryOperand<double>;
 template class KeyOperand<float>;

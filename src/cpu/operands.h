@@ -2,6 +2,8 @@
 // stride and page gets the same inner loop. Nothing outside the lengths is read.
 #pragma once
 
+#include <bitset>
+
 #include "cpu/rows.h"
 #include "cpu/walk.h"
 
@@ -20,11 +22,6 @@ class Transposed {
   // From this strip to the end of its panel.
   Rows<Real> from(int strip) const {
     return {data_ + int64_t{strip / kPanelStrips} * lines_ * kPanel + strip % kPanelStrips * kStrip, kPanel};
-  }
-
-  void clear(int strips) const { cpu::clear(from(0), int64_t{ceil_div(strips, kPanelStrips)} * lines_); }
-  void clear_one(int strip) const {
-    for (int line = 0; line < lines_; ++line) std::fill_n(from_row(from(strip), line).data, kStrip, 0);
   }
 
  private:
@@ -67,8 +64,9 @@ class KeyOperand {
   // c = scale * keys * b, where b has a line for each word.
   void times(Range slots, Rows<Real> b, int lanes, Real scale, Rows<Real> c) const;
 
-  // c = rescale * c + transposed keys * b, where b is stacked. `rescale` may be null.
-  void transposed_times(Range slots, Rows<Real> b, int lanes, const Real* rescale, Rows<Real> c) const;
+  // Updates c with transposed keys * b, where b is stacked.
+  void transposed_times(Range slots, Rows<Real> b, int lanes, Update update, const Real* rescale,
+                        Rows<Real> c) const;
 
  private:
   const Kernels<Real>& kernels_;
@@ -80,6 +78,38 @@ class KeyOperand {
   Rows<Real> words_;  // the copy, or the tensor itself
   Rows<Real> stacked_;
   Rows<Real> transposed_;  // of the stacked rows, if the product needs that
+};
+
+// Sums over the keys, with queries across the lanes. A strip's first product overwrites it, which spares a
+// clearing.
+template <class Real>
+class QuerySums {
+ public:
+  QuerySums(const Kernels<Real>& kernels, Call& call, int panels, int columns)
+      : kernels_(kernels),
+        columns_(columns),
+        sums_(call, panels, columns),
+        staging_(take_rows<Real>(call, kStrip, pitch_for(columns))) {}
+
+  void clear() { empty_.set(); }
+  void clear(int strip) { empty_.set(strip); }
+
+  // sums = rescale * sums + transposed keys * b, where b is stacked. `rescale` may be null.
+  void add(const KeyOperand<Real>& keys, const Tile& tile, Rows<Real> b, const Real* rescale = nullptr);
+
+  Rows<Real> of(int strip);
+  // A row for each lane, until the next call.
+  Rows<Real> rows_of(int strip);
+  // To a tensor like q, times each lane's scale.
+  void store(const Walk& walk, int strip, const Real* scales, const View& view);
+  void store(const Walk& walk, int strip, double scale, const View& view);
+
+ private:
+  const Kernels<Real>& kernels_;
+  int columns_;
+  Transposed<Real> sums_;
+  Rows<Real> staging_;
+  std::bitset<kMostStrips> empty_;  // their memory may hold anything
 };
 
 }  // namespace heedful::cpu

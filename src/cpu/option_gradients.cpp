@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/fresh_pages.h"
 #include "cpu/padding.h"
 
 namespace heedful::cpu {
@@ -38,6 +39,7 @@ BiasGradient<Real>::BiasGradient(const Shared<Real>& shared, const View& d_bias,
 template <class Real>
 void BiasGradient<Real>::clear() const {
   if (!given()) return;
+  map_fresh_pages(shared_.team, d_bias_, extent_, columns_);
   for (int64_t copy = 0; copy < copies_; ++copy) {
     View view = sums_;
     view.data = static_cast<Real*>(sums_.data) + copy * extent_.total_rows() * columns_;

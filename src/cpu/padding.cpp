@@ -20,18 +20,32 @@ void fill_row(const Filling& filling, BatchIndex batch, int64_t head, int64_t ro
   }
 }
 
+// Rows that lie end to end take one memset, which need not read the memory first.
+void fill_rows(const Filling& filling, BatchIndex batch, int64_t head, Range rows) {
+  const View& view = filling.view;
+  if (!filling.minus_infinity && view.row == filling.columns && (view.column == 1 || filling.columns == 1)) {
+    if (!rows.empty())
+      std::memset(matrix_at(view, batch, head, rows.begin).data, 0,
+                  rows.size() * view.row * size_of(view.dtype));
+    return;
+  }
+  for (int32_t row = rows.begin; row < rows.end; ++row) fill_row(filling, batch, head, row);
+}
+
 // In the order of memory.
 void fill(std::initializer_list<Filling> tensors, BatchIndex batch, int64_t heads, Range rows) {
   for (const Filling& filling : tensors) {
-    if (!filling.view.given()) continue;
-    if (filling.view.head < filling.view.row) {
+    const View& view = filling.view;
+    if (!view.given()) continue;
+    if (!filling.minus_infinity && view.column == 1 && view.head == filling.columns &&
+        heads * view.head <= INT32_MAX) {
+      fill_rows({view, static_cast<int>(heads * view.head)}, batch, 0, rows);
+    } else if (view.head < view.row) {
       for (int32_t row = rows.begin; row < rows.end; ++row) {
         for (int64_t head = 0; head < heads; ++head) fill_row(filling, batch, head, row);
       }
     } else {
-      for (int64_t head = 0; head < heads; ++head) {
-        for (int32_t row = rows.begin; row < rows.end; ++row) fill_row(filling, batch, head, row);
-      }
+      for (int64_t head = 0; head < heads; ++head) fill_rows(filling, batch, head, rows);
     }
   }
 }
@@ -74,8 +88,7 @@ void fill_with_zeros(const Team& team, const View& view, const Extent& extent, i
   if (columns == 0) return;
   team.for_each_run(extent, ceil_div(kElementsPerRun, columns),
                     [&](int, BatchIndex batch, int64_t head, Range rows) {
-                      for (int32_t row = rows.begin; row < rows.end; ++row)
-                        fill_row({view, columns}, batch, head, row);
+                      fill_rows({view, columns}, batch, head, rows);
                     });
 }
 

@@ -31,6 +31,16 @@ struct RowNumbers {
   bool given() const { return first != nullptr; }
   Real& operator[](int64_t row) const { return first[row * stride]; }
 
+  // A constant size makes a whole strip a few moves.
+  void read(int64_t row, int count, std::remove_const_t<Real>* to) const {
+    if (stride == 1 && count == kStrip) return void(std::memcpy(to, first + row, kStrip * sizeof(Real)));
+    for (int i = 0; i < count; ++i) to[i] = (*this)[row + i];
+  }
+  void write(int64_t row, int count, const Real* from) const {
+    if (stride == 1 && count == kStrip) return void(std::memcpy(first + row, from, kStrip * sizeof(Real)));
+    for (int i = 0; i < count; ++i) (*this)[row + i] = from[i];
+  }
+
   Real* first;
   int64_t stride;
 };
@@ -48,17 +58,7 @@ class RowEnds {
   // Takes the total over the keys. Writes the row's lse and largest logit, and returns the factor that
   // normalises its weights.
   Real finish(int64_t row, RowTotal<Real> total) const {
-    if (max_logits_.given()) {
-      // The maximum may have passed over a NaN.
-      const bool has_nan = std::isnan(total.sum) && total.maximum != kInfinity<Real>;
-      max_logits_[row] = has_nan ? total.sum : total.maximum;
-    }
-    Real rescale = 1;
-    if (sink_ != -kInfinity<Real>) {
-      const Real maximum = greater(total.maximum, sink_);
-      rescale = std::exp(total.maximum - maximum);
-      total = {maximum, total.sum * rescale + std::exp(sink_ - maximum)};
-    }
+    const Real rescale = add_sink(row, total);
     if (lse_.given() || residual_.given()) {
       const SplitLse<Real> split = split_lse(total.maximum, total.sum == 0 ? 0 : std::log(total.sum));
       if (lse_.given()) lse_[row] = split.lse;
@@ -67,7 +67,39 @@ class RowEnds {
     return total.sum == 0 ? 0 : rescale / total.sum;
   }
 
+  // The same for up to kStrip rows, with vectors. It reads and writes kStrip numbers of each array.
+  void finish(const Kernels<Real>& kernels, int64_t first, int rows, Running<Real> totals,
+              Real* factors) const {
+    Real maximum[kStrip], sum[kStrip];
+    std::copy_n(totals.maximum, kStrip, maximum);
+    std::copy_n(totals.sum, kStrip, sum);
+    std::fill_n(factors, kStrip, 1);
+    for (int i = 0; i < rows && (max_logits_.given() || sink_ != -kInfinity<Real>); ++i) {
+      RowTotal<Real> total{maximum[i], sum[i]};
+      factors[i] = add_sink(first + i, total);
+      maximum[i] = total.maximum;
+      sum[i] = total.sum;
+    }
+    kernels.softmax_end(maximum, sum, factors);
+    if (lse_.given()) lse_.write(first, rows, maximum);
+    if (residual_.given()) residual_.write(first, rows, sum);
+  }
+
  private:
+  // Writes the largest logit first. Returns what the sink did to the weights.
+  Real add_sink(int64_t row, RowTotal<Real>& total) const {
+    if (max_logits_.given()) {
+      // The maximum may have passed over a NaN.
+      const bool has_nan = std::isnan(total.sum) && total.maximum != kInfinity<Real>;
+      max_logits_[row] = has_nan ? total.sum : total.maximum;
+    }
+    if (sink_ == -kInfinity<Real>) return 1;
+    const Real maximum = greater(total.maximum, sink_);
+    const Real rescale = std::exp(total.maximum - maximum);
+    total = {maximum, total.sum * rescale + std::exp(sink_ - maximum)};
+    return rescale;
+  }
+
   RowNumbers<Real> lse_, residual_, max_logits_;
   Real sink_;
 };
@@ -75,7 +107,7 @@ class RowEnds {
 // What rebuilds the weights of a block, and their gradients.
 template <class Real>
 struct SavedRows {
-  using Lanes = std::array<Real, size_t{kMostStrips} * kStrip>;
+  using Lanes = std::array<Real, size_t{kMostStrips + 1} * kStrip>;  // a strip may be read from any lane on
   Lanes lse, residual, delta;
 
   // Leaves the deltas at 0, and has the walk keep the faint keys that have weight.
@@ -87,16 +119,21 @@ struct SavedRows {
     std::fill_n(delta.begin(), lanes, 0);
     for (int s = 0; s < logits.block().strips; ++s) {
       const Strip& strip = logits.strips()[s];
+      const int64_t row = sequence.q_first_row + strip.queries.begin;
       strip.for_each_head([&](int64_t head, int first) {
-        const RowNumbers<const Real> saved_lse(results.lse, sequence.batch, head);
-        const RowNumbers<const Real> saved_residual(results.lse_residual, sequence.batch, head);
-        for (int i = 0; i < strip.queries.size(); ++i) {
-          const int64_t row = sequence.q_first_row + strip.queries.begin + i;
-          if (saved_lse[row] == -kInfinity<Real>) continue;
-          lse[s * kStrip + first + i] = saved_lse[row];
-          if (saved_residual.given()) residual[s * kStrip + first + i] = saved_residual[row];
-        }
+        RowNumbers<const Real>(results.lse, sequence.batch, head)
+            .read(row, strip.queries.size(), &lse[s * kStrip + first]);
+        if (!results.lse_residual.given()) return;
+        RowNumbers<const Real>(results.lse_residual, sequence.batch, head)
+            .read(row, strip.queries.size(), &residual[s * kStrip + first]);
       });
+    }
+    for (size_t lane = 0; lane < lanes; ++lane) {
+      const bool empty = lse[lane] == -kInfinity<Real>;
+      lse[lane] = empty ? kInfinity<Real> : lse[lane];
+      residual[lane] = empty ? 0 : residual[lane];
+    }
+    for (int s = 0; s < logits.block().strips; ++s) {
       if (logits.needs_faint(s, of(s).lse)) logits.keep_faint(s);
     }
   }

@@ -153,11 +153,10 @@ void Weights<Real>::multiply_both(const Tile& tile, const KeyOperand<Real>& a_ke
 
 template <class Real>
 void Weights<Real>::add_over_keys(const Tile& tile, Rows<Real> scores, const KeyOperand<Real>& rows,
-                                  const Transposed<Real>& sums) const {
+                                  QuerySums<Real>& sums) const {
   const bool narrows = shared_.kernels.per_word == 2;
   if (narrows) shared_.kernels.load_stacked(as_matrix(scores), tile.slots.size(), tile.lanes(), spare_);
-  rows.transposed_times(tile.slots, narrows ? spare_ : scores, tile.lanes(), nullptr,
-                        sums.from(tile.first_strip));
+  sums.add(rows, tile, narrows ? spare_ : scores);
 }
 
 template <class Real>

@@ -80,7 +80,7 @@ class Weights : public Logits<Real> {
                      Rows<Real> to) const;
   // sums += the keys' rows, weighed by the scores.
   void add_over_keys(const Tile& tile, Rows<Real> scores, const KeyOperand<Real>& rows,
-                     const Transposed<Real>& sums) const;
+                     QuerySums<Real>& sums) const;
 
  private:
   void find_logits_and_slopes(const Tile& tile, int strip);

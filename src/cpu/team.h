@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <thread>
 
 #include "core/backend.h"
@@ -28,6 +29,29 @@ void move_to(std::atomic<T>& extreme, T value) {
   for (T old = extreme; Order()(value, old) && !extreme.compare_exchange_weak(old, value);) {
   }
 }
+
+// Tasks in a row that one worker has taken from a shared counter.
+class Claim {
+ public:
+  bool has_more() const { return next_ < end_; }
+
+  // If it has none left, it takes size(first) more, of `count` in all.
+  template <class Size>
+  std::optional<int64_t> next(std::atomic<int64_t>& ticket, int64_t count, Size size) {
+    for (int64_t first = has_more() ? 0 : ticket.load(); !has_more();) {
+      if (first >= count) return std::nullopt;
+      if (const int64_t end = first + size(first); ticket.compare_exchange_weak(first, end)) {
+        next_ = first;
+        end_ = end;
+      }
+    }
+    return next_++;
+  }
+
+ private:
+  int64_t next_ = 0;
+  int64_t end_ = 0;
+};
 
 // On x86, while it lasts, this thread rounds to nearest and flushes subnormal results to zero. Tiny weights
 // would otherwise cost some processors a hundred cycles an operation, and the bits would depend on the modes

@@ -65,6 +65,11 @@ void Visibility::apply_mask(const Sequence& sequence, const Strip& strip, Range 
   const int32_t first = keys.begin / block_keys;
   const int entries = (keys.end - 1) / block_keys + 1 - first;
 
+  // The summary has read these long ago, and each row lies in a page of its own.
+  for (int32_t row = strip.queries.begin; block_rows == 1 && row < strip.queries.end; ++row) {
+    for (const int entry : {0, entries / 2, entries - 1})
+      __builtin_prefetch(mask.at<const uint8_t>(sequence.batch, mask.slice(strip.head), row, first + entry));
+  }
   uint16_t lanes[kKeyTile] = {};  // for each entry
   strip.for_each_head([&](int64_t head, int lane) {
     for (int32_t query = strip.queries.begin; query < strip.queries.end;) {

@@ -15,6 +15,9 @@ class Visibility {
 
   const CellFlags& bias() const { return bias_; }
 
+  // Whether hides_any does.
+  bool differs_by_head() const { return problem_.mask.head != 0; }
+
   // The first run of `keys` that the summaries do not show to be hidden. It may end before they do.
   Range first_run(const Sequence& sequence, const Strip& strip, Range keys, Faint faint) const;
 

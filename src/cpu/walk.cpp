@@ -4,6 +4,7 @@ namespace heedful::cpu {
 
 void Walk::begin(const Block& block, Faint faint) {
   block_ = block;
+  last_.question = {};
   list_.load(block);
   origin_ = list_.slot_at(block.sequence.kv_start);
   const Range piece = block.pieces > 1 ? keys_of_piece() : used_keys(block.sequence);
@@ -77,6 +78,12 @@ Range Walk::apply_mask_mod(int strip, Range slots) {
 
 bool Walk::options_hide_any(int strip, Range slots, uint16_t* seen) const {
   if (visibility_.shows_all(sequence(), strips_[strip].queries, list_.hull_of(slots))) return false;
+  const Strip& place = strips_[strip];
+  const std::array question = {place.queries.begin, place.queries.end, place.heads, slots.begin, slots.end};
+  if (question == last_.question) {
+    if (last_.hides) std::copy_n(last_.seen.begin(), slots.size(), seen);
+    return last_.hides;
+  }
   bool hides = false;
   list_.for_each_run(slots, [&](Range keys, int line) {
     if (visibility_.hides_any(sequence(), strips_[strip], keys, seen + line)) {
@@ -85,6 +92,11 @@ bool Walk::options_hide_any(int strip, Range slots, uint16_t* seen) const {
       std::fill_n(seen + line, keys.size(), kAllLanes);
     }
   });
+  if (block_.heads > place.heads && !visibility_.differs_by_head()) {
+    last_.question = question;
+    last_.hides = hides;
+    if (hides) std::copy_n(seen, slots.size(), last_.seen.begin());
+  }
   return hides;
 }
 
@@ -106,6 +118,15 @@ void Walk::find_coming(int32_t from) {
   for (int s = 0; s < block_.strips; ++s) rest = hull(rest, cursors_[s].run);
   rest.begin = greater(rest.begin, from);
   coming_ = rest.empty() ? Range{} : intersection(rest, key_tile_of(rest.begin));
+}
+
+int64_t Walk::scores_left() const {
+  int64_t slots = 0;
+  for (int s = 0; s < block_.strips && !coming_.empty(); ++s) {
+    const Range run = cursors_[s].run;
+    slots += greater(0, run.end - greater(run.begin, coming_.begin));
+  }
+  return slots * kStrip;
 }
 
 std::span<const Tile> Walk::step() {

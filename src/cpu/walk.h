@@ -22,6 +22,7 @@ struct Tile {
   Range slots;
 
   int lanes() const { return (end_strip - first_strip) * kStrip; }
+  int scores() const { return lanes() * slots.size(); }
 };
 
 class Walk {
@@ -57,6 +58,9 @@ class Walk {
   Range present() const { return present_; }
   Range coming() const { return coming_; }
 
+  // The scores of the later steps, as far as each strip's next run of keys goes.
+  int64_t scores_left() const;
+
   // False if the strip surely sees all the slots of its tile. Otherwise sets bit i of seen[j] if lane i sees
   // the jth of them.
   bool hides_any(int strip, Range slots, uint16_t* seen) const;
@@ -66,6 +70,13 @@ class Walk {
     Range keys;  // that the strip sees by position
     Range run;   // its next slots; empty at the end
     Faint faint = Faint::kKept;
+  };
+
+  // What options_hide_any last found. It also serves the same queries of the group's other heads.
+  struct Answer {
+    std::array<int32_t, 5> question{};
+    bool hides = false;
+    std::array<uint16_t, kKeyTile> seen{};
   };
 
   Range keys_of_piece() const;
@@ -86,6 +97,7 @@ class Walk {
   std::array<Tile, kMostStrips> tiles_;
   int32_t origin_ = 0;  // of the key tiles
   Range slots_, present_, coming_;
+  mutable Answer last_;
 };
 
 }  // namespace heedful::cpu

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cfenv>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <thread>
@@ -105,6 +106,31 @@ TEST_P(EachIsa, DecodesEveryGroupSizeAndHeadSize) {
   }
 }
 
+// With equal logits a row's sum is its count of keys.
+TEST_P(EachIsa, TakesLogarithmsWithinAnUlp) {
+  for (const auto& [dtype, digits] : {std::pair{"bf16", 24}, {"fp32", 24}, {"fp64", 53}}) {
+    const Array lse =
+        results_of(inputs_of(text("T=400 D=2 causal=1 scale=0 backward=0 dtype=", dtype))).at("lse");
+    EXPECT_EQ(lse.values.front(), 0);
+    for (size_t keys = 2; keys <= lse.values.size(); ++keys) {
+      const long double exact = std::log(static_cast<long double>(keys));
+      ASSERT_LT(std::abs(lse.values[keys - 1] - exact), std::ldexp(1.0, std::ilogb(exact) + 1 - digits))
+          << dtype << ", " << keys;
+    }
+  }
+}
+
+// Each width of a block has its own counts of rows.
+TEST_P(EachIsa, MultipliesBlocksOfEveryShape) {
+  for (const char* words :
+       {"T=5 S=23 D=15 Dv=80", "T=32 S=119 D=31 Dv=40", "T=48 S=15 D=47 Dv=16", "T=80 S=20 D=32 Dv=71"}) {
+    for (const char* dtype : {"bf16", "fp32", "fp64"}) {
+      const Verdict verdict = check(inputs_of(text("H=2 dtype=", dtype, " ", words)));
+      EXPECT_EQ(verdict.outcome, Outcome::kPassed) << verdict.report;
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Cpu, EachIsa,
                          testing::Values("amx", "avx512_bf16", "avx512", "avx2", "neon", "generic"),
                          [](const auto& test) { return test.param; });
@@ -126,6 +152,7 @@ TEST_P(Schedules, GiveTheSameBitsAtAnyThreadCount) {
 INSTANTIATE_TEST_SUITE_P(
     Cpu, Schedules,
     testing::Values("T=1300", "T=1300 causal=1 left=150 kv_starts=33", "T=1300 segments=5 sinks=H",
+                    "B=9 T=40 H=12 q_lengths=random kv_lengths=random",
                     "T=700 H=3 Hk=1 mask=1,H,T,S bias=1,1,T,1", "T=1100 B=2 bias=1,1,T,S causal=1 dtype=fp32",
                     "N=2 B=40 T=70 H=2 bias=N,1,H,T,S q_lengths=random kv_lengths=random",
                     "B=5 T=500 H=2 Hk=1 q_packed=random kv_packed=random margin=3 dropout=0.2",
@@ -146,6 +173,29 @@ TEST(Splits, FewQueriesShareOutLongKeys) {
         "T=20 indices=1,H index_rows=16 index_keys=64 K=30 causal=1"}) {
     const Verdict verdict = check(
         inputs_of(text("H=4 Hk=2 S=2500 D=16 dtype=fp32 backward=0 omit=lse_residual threads=3 ", words)));
+    EXPECT_EQ(verdict.outcome, Outcome::kPassed) << words << "\n" << verdict.report;
+  }
+}
+
+// The walk drops the hidden quarters of a run's first and last cell, and the summary takes 4,096 keys at a
+// time.
+TEST(DenseMasks, RunsBeginAndEndAtAnyKey) {
+  for (const char* words : {"H=4 Hk=1", "causal=1 left=4000 kv_starts=21"}) {
+    Inputs inputs = inputs_of(text("T=150 S=4210 D=8 mask=1,1,T,S ", words));
+    inputs.arrays["mask"].fill([](const Index& at) {
+      const int64_t strip = at[kRow] / 16;
+      return (at[kColumn] + 5 * strip) % 203 < 1 + 11 * strip && at[kRow] % 16 >= strip ? 1 : 0;
+    });
+    const Verdict verdict = check(inputs);
+    EXPECT_EQ(verdict.outcome, Outcome::kPassed) << verdict.report;
+  }
+}
+
+// Results of a megabyte or more are probed for new pages, which must spare their gaps.
+TEST(Pages, LargeResultsAreRightInAnyLayout) {
+  for (const char* words :
+       {"B=70 T=8", "B=70 T=8 layout=odd", "B=70 T=16 q_packed=random kv_packed=random margin=3"}) {
+    const Verdict verdict = check(inputs_of(text("H=8 D=64 dtype=fp32 threads=2 ", words)));
     EXPECT_EQ(verdict.outcome, Outcome::kPassed) << words << "\n" << verdict.report;
   }
 }

@@ -112,7 +112,9 @@ class Panel {
     const int64_t pitch = p_.c.pitch;
     const int lane = lane_;
     float* c = p_.c.data + first * pitch;
-    fetch<Amx>(*p_.wanted, rows * kColumns * kStrip);
+    DueLines<Amx> due;
+    const int lines = due.take(*p_.wanted, int64_t{rows} * kColumns * kStrip * p_.depth, due.kMost);
+    for (int i = 0; i < lines; ++i) __builtin_prefetch(due.lines[i], 0, 2);
     for (int row = 0; row < rows; ++row, c += pitch) {
       HEEDFUL_UNROLLED for (int n = 0; n < kColumns; ++n) {
         update<Amx, kUpdate>(c, Amx::load(sums_[row / kSide * 2 + n].words[row % kSide]), scale, rescale,

@@ -12,17 +12,30 @@ struct Avx512Bf16 : Avx512Floats<Avx512Bf16> {
     return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }
 
+  // Flushes subnormals, as the arithmetic before it does.
+  static HEEDFUL_FORCE_INLINE Halves to_bfloat16(Floats x) {
+    return __builtin_bit_cast(Halves, _mm512_maskz_cvtneps_pbh(kAll, x));
+  }
+
   // The words (a0, a1), (a2, a3), ..., (b14, b15).
   static HEEDFUL_FORCE_INLINE Vec side_by_side(Vec a, Vec b) {
     return __builtin_bit_cast(Vec, _mm512_cvtne2ps_pbh(b, a));
   }
 
-  // The words (a0, b0), (a1, b1), ...
-  static HEEDFUL_FORCE_INLINE Vec stacked(Vec a, Vec b) {
+  // Of those, a's words or b's.
+  template <int kWhich>
+  static HEEDFUL_FORCE_INLINE __m256 half(Vec words) {
+    return _mm512_maskz_extractf32x8_ps(0xff, words, kWhich);
+  }
+
+  // Turns them into the words (a0, b0), (a1, b1), ...
+  static HEEDFUL_FORCE_INLINE Vec restacked(Vec words) {
     const Words order = lane_numbers<Words>() * 0x10001 + (kWidth << 16);
     return __builtin_bit_cast(Vec, _mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, order),
-                                                            __builtin_bit_cast(__m512i, side_by_side(a, b))));
+                                                            __builtin_bit_cast(__m512i, words)));
   }
+
+  static HEEDFUL_FORCE_INLINE Vec stacked(Vec a, Vec b) { return restacked(side_by_side(a, b)); }
 
   // Makes stacked words of two rows of 32, the quick way: a gets columns 0-3, 8-11, ... and b the others.
   static HEEDFUL_FORCE_INLINE void stack_unordered(Vec& a, Vec& b) {

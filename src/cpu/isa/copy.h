@@ -93,8 +93,7 @@ class Copies {
     for (int r = 0; r < round_up(rows, kStrip); r += kWidth) {
       for (int c = 0; c < round_up(columns, kStrip); c += kWidth) {
         Vec block[kWidth];
-        const Real* source = from.data + r * from.pitch + c;
-        HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, source += from.pitch) block[i] = Isa::load(source);
+        load_block(from.data + r * from.pitch + c, from.pitch, block);
         Isa::transpose(block);
         Real* target = to.data + c * to.pitch + r;
         HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, target += to.pitch) {
@@ -102,6 +101,38 @@ class Copies {
         }
       }
     }
+  }
+
+  static void copy_and_transpose(Rows<Real> from, int columns, Rows<Real> copy, Rows<Real> to) {
+    for (int r = 0; r < kStrip; r += kWidth) {
+      for (int c = 0; c < columns; c += kWidth) {
+        Vec block[kWidth];
+        load_block(from.data + r * from.pitch + c, from.pitch, block);
+        store_block(block, copy.data + r * copy.pitch + c, copy.pitch);
+        Isa::transpose(block);
+        store_block(block, to.data + c * to.pitch + r, to.pitch);
+      }
+    }
+  }
+
+  static void store_transposed(Lines<Real> from, int rows, const Real* scales, const Matrix& to) {
+    with_element<Real>(to.dtype, [&]<class T>(T) {
+      const Matrix target = to;
+      for (int r = 0; r < rows; r += kWidth) {
+        const Vec scale = Isa::load(scales + r);
+        for (int next = 0; next < from.count; next += kWidth) {
+          const int c = lesser(next, from.count - kWidth);  // the last block may overlap the one before
+          Vec block[kWidth];
+          load_block(from.data + c * from.pitch + r, from.pitch, block);
+          HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i) block[i] *= scale;
+          Isa::transpose(block);
+          T* row = static_cast<T*>(target.data) + r * target.row + c;
+          HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, row += target.row) {
+            if (r + i < rows) Isa::write(row, block[i]);
+          }
+        }
+      }
+    });
   }
 
   static void add(Rows<Real> from, int rows, int columns, Rows<Real> to) {
@@ -116,12 +147,15 @@ class Copies {
     }
   }
 
+  template <bool kOfPairs>
   static void row_dots(Rows<Real> a, Rows<Real> b, int columns, Real* dots) {
     for (int r = 0; r < kStrip; r += kWidth) {
       Vec sums[kWidth] = {};
       for (int c = 0; c < columns; c += kWidth) {
         HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i) {
-          sums[i] += Isa::load(a.data + (r + i) * a.pitch + c) * Isa::load(b.data + (r + i) * b.pitch + c);
+          const Vec x = Isa::load(a.data + (r + i) * a.pitch + c);
+          const Vec y = Isa::load(b.data + (r + i) * b.pitch + c);
+          sums[i] = kOfPairs ? Isa::dot(sums[i], x, y) : sums[i] + x * y;
         }
       }
       Isa::store(dots + r, Isa::lane_sums(sums));
@@ -130,6 +164,14 @@ class Copies {
 
  private:
   static constexpr int kWidth = Isa::kWidth;
+
+  static HEEDFUL_FORCE_INLINE void load_block(const Real* from, int64_t pitch, Vec* block) {
+    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, from += pitch) block[i] = Isa::load(from);
+  }
+
+  static HEEDFUL_FORCE_INLINE void store_block(const Vec* block, Real* to, int64_t pitch) {
+    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, to += pitch) Isa::store(to, block[i]);
+  }
 
   // Calls visit(first) for runs of kCount that cover at least as many. The last may overlap the one before
   // it, which spares odd sizes a loop over single elements.

@@ -1,4 +1,4 @@
-// exp and tanh of vectors.
+// exp, log and tanh of vectors.
 #pragma once
 
 #include <limits>
@@ -52,6 +52,32 @@ class Exponential {
     Vec one[] = {x};
     exp(one);
     return one[0];
+  }
+
+  // For a positive, normal x, within an ulp. Exactly 0 at 1, and NaN for NaN.
+  static HEEDFUL_FORCE_INLINE Vec log(Vec x) {
+    using Bits = typename Isa::Bits;
+    constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
+    constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
+    constexpr auto kUnits = static_cast<Real>(int64_t{1} << kMantissaBits);  // its lowest bit counts 1
+    constexpr double kLn2High = 0x1.62e4p-1;  // short, so its multiples are exact
+    constexpr double kLn2Low = 0x1.7f7d1cf79abcap-20;
+    constexpr int kTerms = sizeof(Real) == 8 ? 10 : 4;
+    const auto bits = [](Vec y) { return __builtin_bit_cast(Bits, y); };
+
+    // x = 2^power * (1 + f), where 1 + f is within a factor of sqrt(2) of 1.
+    const Bits one = bits(Isa::splat(1));
+    const Bits biased = (bits(x) + one - bits(Isa::splat(std::numbers::sqrt2_v<Real> / 2))) >> kMantissaBits;
+    const Vec power = __builtin_bit_cast(Vec, biased | bits(Isa::splat(kUnits))) - (kUnits + kBias);
+    const Vec f = __builtin_bit_cast(Vec, bits(x) + one - (biased << kMantissaBits)) - 1;
+    // log(1 + f) = 2 atanh(s) = 2s + s * rest, and 2s = f - s * f.
+    const Vec s = f / (f + 2);
+    Vec rest{};
+    HEEDFUL_UNROLLED for (int n = kTerms; n > 0; --n) rest =
+        (rest + Real{2} / static_cast<Real>(2 * n + 1)) * (s * s);
+    const Vec result =
+        power * static_cast<Real>(kLn2High) + (f - (s * (f - rest) - power * static_cast<Real>(kLn2Low)));
+    return x > 0 ? result : x;
   }
 
   // With a small relative error near 0 too, since a large cap magnifies it.

@@ -74,6 +74,19 @@ class Softmax {
     });
   }
 
+  // As split_lse does for one row.
+  static void softmax_end(Real* maximum, Real* sum, Real* scales) {
+    for (int lane = 0; lane < kStrip; lane += kWidth) {
+      const Vec largest = Isa::load(maximum + lane);
+      const Vec total = Isa::load(sum + lane);
+      const Vec log_sum = total == 0 ? Vec{} : Exponential<Isa>::log(total);
+      const Vec lse = largest + log_sum;
+      Isa::store(maximum + lane, lse);
+      Isa::store(sum + lane, lse * 0 == 0 ? (largest - lse) + log_sum : Vec{});
+      Isa::store(scales + lane, total == 0 ? Vec{} : Isa::load(scales + lane) / total);
+    }
+  }
+
   static void gradient_step(Lines<Real> logits, Real* gradient, Saved<Real> saved,
                             const DropoutTile& dropout) {
     with_dropout(dropout, logits.count, [&](int lane, auto keep) {
@@ -85,11 +98,7 @@ class Softmax {
       const int64_t pitch = logits.pitch;
       in_batches(logits.count, [&]<int kCount>(int line, Count<kCount>) __attribute__((always_inline)) {
         Vec x[kCount];
-        // No weight exceeds 1, even if the caller's lse has lost its residual.
-        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
-          x[i] = Isa::min(Vec{}, (Isa::load(score + (line + i) * pitch) - lse) - residual);
-        }
-        Exponential<Isa>::exp(x);
+        rebuild_weights({score + line * pitch, pitch}, lse, residual, x);
         HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
           const int64_t at = (line + i) * pitch;
           Isa::store(score + at, keep(line + i, x[i]));
@@ -97,6 +106,37 @@ class Softmax {
         }
       });
     });
+  }
+
+  static void gradient_words(Lines<Real> logits, const Real* gradient, Saved<Real> saved,
+                             const ScoreWords<Real>& to) {
+    if constexpr (Isa::kPerWord == 2) {
+      static_assert(kWidth == kStrip);
+      const Vec lse = Isa::load(saved.lse);
+      const Vec residual = Isa::load(saved.residual);
+      const Vec delta = Isa::load(saved.delta);
+      const int64_t pitch = logits.pitch;
+      const ScoreWords<Real> words = to;
+      in_batches(logits.count, [&]<int kCount>(int line, Count<kCount>) __attribute__((always_inline)) {
+        Vec x[kCount];
+        rebuild_weights({logits.data + line * pitch, pitch}, lse, residual, x);
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; i += 2) {
+          const int64_t at = line + i;
+          const auto store_lines = [&](Rows<Real> rows, Vec both) {
+            Isa::store(rows.data + at * rows.pitch, Isa::template half<0>(both));
+            if (kCount > 1) Isa::store(rows.data + (at + 1) * rows.pitch, Isa::template half<1>(both));
+          };
+          const Vec second = x[(i + 1) % kCount];
+          const Vec d_scores = Isa::side_by_side(
+              x[i] * (Isa::load(gradient + at * pitch) - delta),
+              kCount > 1 ? second * (Isa::load(gradient + (at + 1) * pitch) - delta) : Vec{});
+          store_lines(words.weights, Isa::side_by_side(x[i], second));
+          store_lines(words.gradient, d_scores);
+          Isa::store(words.stacked_gradient.data + (at >> 1) * words.stacked_gradient.pitch,
+                     Isa::restacked(d_scores));
+        }
+      });
+    }
   }
 
   static void sum_weights(Lines<Real> logits, Saved<Real> saved, Real* sums) {
@@ -127,6 +167,16 @@ class Softmax {
       for (; line + 2 <= lines; line += 2) visit(line, Count<2>{});
     }
     for (; line < lines; ++line) visit(line, Count<1>{});
+  }
+
+  // No weight exceeds 1, even if the caller's lse has lost its residual.
+  template <int kCount>
+  static HEEDFUL_FORCE_INLINE void rebuild_weights(Rows<Real> logits, Vec lse, Vec residual,
+                                                   Vec (&x)[kCount]) {
+    HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+      x[i] = Isa::min(Vec{}, (Isa::load(logits.data + i * logits.pitch) - lse) - residual);
+    }
+    Exponential<Isa>::exp(x);
   }
 
   static HEEDFUL_FORCE_INLINE Vec maximum_of(Lines<Real> lines, Vec start) {

@@ -67,6 +67,16 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
     return x;
   }
 
+  // Also keeps what is done with x from moving to an earlier place.
+  static HEEDFUL_FORCE_INLINE Vec pinned(Vec x) {
+#ifdef __x86_64__
+    asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(x));
+#endif
+    return x;
+  }
+
   // 0, 1, 2, ...
   template <class T>
   static HEEDFUL_FORCE_INLINE T lane_numbers() {
