@@ -16,6 +16,7 @@ from heedful import _abi
 from heedful._bench.workloads import DTYPES, Workload
 
 Step: TypeAlias = Callable[[], Any]
+Limits: TypeAlias = tuple[float, float]  # FLOP/s and bytes/s
 
 # A large bf16 matrix product in FLOP/s, and a copy in bytes/s, as recorded beside the peers' times.
 _RECORDED_LIMITS = {"H100": (790e12, 3.0e12), "H200": (790e12, 4.3e12)}
@@ -64,6 +65,9 @@ class Gpu:
         """The median time of each on the device, with a cold L2."""
         return [self._time(step) for step in steps]
 
+    def times_and_limits(self, steps: Sequence[Step], workload: Workload) -> tuple[list[float], Limits]:
+        return self.times(steps), self.limits(workload)
+
     def kernel_times(self, step: Step) -> dict[str, float]:
         calls = 3
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -90,33 +94,45 @@ class Cpu:
             (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU"
         )
         self.description = f"{name}, {self._threads} thread{'s' * (self._threads > 1)}"
+        self._pool = ThreadPoolExecutor(self._threads)
+        self._loops = ctypes.CDLL(str(Path(__file__).parents[1] / "_core_limits.so"))
+        self._loops.multiply_in_registers.restype = ctypes.c_double
 
-    def _best_rate(self, work: Callable[[int], float]) -> float:
-        """`work` runs on each thread at once, and returns how much it did."""
-        rates = []
-        with ThreadPoolExecutor(self._threads) as pool:
-            for _ in range(7):
-                start = time.perf_counter()
-                rates.append(sum(pool.map(work, range(self._threads))) / (time.perf_counter() - start))
-        return max(rates)
+    def _on_each_thread(self, work: Callable[[int], float]) -> float:
+        """`work` returns how much it did."""
+        return work(0) if self._threads == 1 else sum(self._pool.map(work, range(self._threads)))
 
-    def limits(self, workload: Workload) -> tuple[float, float]:
-        """FLOP/s in registers, and bytes/s of a read as large as the forward pass's, measured now."""
-        loops = ctypes.CDLL(str(Path(__file__).parents[1] / "_core_limits.so"))
-        loops.multiply_in_registers.restype = ctypes.c_double
-        dtype = _abi.DTYPES[DTYPES[workload.dtype]]
-        parts = torch.ones(self._threads, workload.bytes[0] // self._threads + 64, dtype=torch.uint8)
+    def _read_rate(self, size: int) -> float:
+        parts = torch.ones(self._threads, size // self._threads + 64, dtype=torch.uint8)
         size = parts.shape[1]
         passes = min(1000, 1 + (128 << 20) // size)
 
         def read(thread: int) -> float:
             address = parts[thread].data_ptr()
             for _ in range(passes):
-                loops.read_in_order(ctypes.c_void_p(address), ctypes.c_size_t(size))
+                self._loops.read_in_order(ctypes.c_void_p(address), ctypes.c_size_t(size))
             return size * passes
 
-        rounds = ctypes.c_int64(1 << 20)
-        return self._best_rate(lambda _: loops.multiply_in_registers(dtype, rounds)), self._best_rate(read)
+        rates = []
+        for _ in range(7):
+            start = time.perf_counter()
+            rates.append(self._on_each_thread(read) / (time.perf_counter() - start))
+        return max(rates)
+
+    def times_and_limits(self, steps: Sequence[Step], workload: Workload) -> tuple[list[float], Limits]:
+        """The limits are FLOP/s in registers, and bytes/s of a read as large as the forward pass's.
+
+        The loop in registers takes turns with the steps, since a shared core's speed changes from one moment
+        to the next.
+        """
+        dtype, rounds = _abi.DTYPES[DTYPES[workload.dtype]], ctypes.c_int64(1 << 21)
+
+        def multiply() -> float:
+            return self._on_each_thread(lambda _: self._loops.multiply_in_registers(dtype, rounds))
+
+        flop = multiply()
+        *times, seconds = self.times([*steps, multiply])
+        return times, (flop / seconds, self._read_rate(workload.bytes[0]))
 
     def times(self, steps: Sequence[Step]) -> list[float]:
         """The median time of each. They take turns, so that other load on the machine hits all alike."""

@@ -109,7 +109,11 @@ class _Benchmark:
             rows[0].note = f"{_SKIPPED}: {reasons}"
             return []
         contenders = self._contenders(inputs, rows)
-        times = iter(self.machine.times([step for contender in contenders for step in contender.passes]))
+        steps = [step for contender in contenders for step in contender.passes]
+        measured, (peak, bandwidth) = self.machine.times_and_limits(steps, workload)
+        if contenders and contenders[0].row is rows[0]:
+            rows[0].limit_tflops, rows[0].limit_gb_per_s = peak / 1e12, bandwidth / 1e9
+        times = iter(measured)
         lines = []
         for contender in contenders:
             row = contender.row
@@ -133,11 +137,11 @@ class _Benchmark:
         for row in timed:
             if self.machine.card and (row.workload, row.implementation) == recorded.CALIBRATION:
                 self.drift = row.total_us / recorded.calibration_us(self.machine.card)
-        if not ours.total_us:
+        if not (ours.total_us and ours.limit_tflops and ours.limit_gb_per_s):
             return
-        flops, bandwidth = self.machine.limits(workload)
-        ours.limit_tflops, ours.limit_gb_per_s = flops / 1e12, bandwidth / 1e9
-        floor = max(sum(workload.flops) / flops, sum(workload.bytes) / bandwidth)
+        floor = max(
+            sum(workload.flops) / ours.limit_tflops / 1e12, sum(workload.bytes) / ours.limit_gb_per_s / 1e9
+        )
         ours.speed_vs_floor = floor * 1e6 / ours.total_us
         if whole := [row for row in timed if row.has_passes_of(ours)]:
             best = min(whole, key=lambda row: row.total_us)
