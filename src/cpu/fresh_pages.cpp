@@ -4,6 +4,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace heedful::cpu {
 namespace {
 
@@ -20,8 +22,8 @@ bool faults_on_write(volatile char* byte) {
 
 void map_fresh_pages(const Team& team, const View& view, const Extent& extent, int columns) {
   constexpr int64_t kPieceBytes = 1 << 20;
-  constexpr int kPopulateWrite =
-      23;  // MADV_POPULATE_WRITE, which older headers lack; before Linux 5.14 it only fails
+  // MADV_POPULATE_WRITE, which older headers lack. Before Linux 5.14 it only fails.
+  constexpr int kPopulateWrite = 23;
   static const int64_t kPage = sysconf(_SC_PAGESIZE);
   if (!view.given()) return;
   const int64_t elements = extent.total_rows() * columns;
@@ -29,6 +31,7 @@ void map_fresh_pages(const Team& team, const View& view, const Extent& extent, i
   const int64_t bytes = (elements * size_of(view.dtype) - skipped) / kPage * kPage;
   if (bytes < kPieceBytes) return;
   // What lies in a result's gaps is not ours.
+  if (std::min({view.outer, view.inner, view.head, view.row, view.column}) < 0) return;
   if (view.offset({extent.outer - 1, extent.inner - 1}, extent.heads - 1, extent.rows - 1, columns - 1) !=
       elements - 1)
     return;
