@@ -106,14 +106,17 @@ void emulated::load_matrices(uint32_t* m, uint32_t address, bool transposed) {
   });
 }
 
-void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
+void emulated::store_matrices(uint32_t address, const uint32_t* m, bool transposed) {
   Matrices own{const_cast<uint32_t*>(m), address};
-  all_together("store_matrices", &own, [](Warp& warp) {
+  all_together("store_matrices", &own, [&](Warp& warp) {
     const Site site = running_site();
     for (int lane = 0; lane < kLanes; ++lane) {
-      std::array<uint32_t, 4> row{};
-      for (int pair = 0; pair < 4; ++pair)
-        row[pair] = warp.operands<Matrices>(lane % 8 * 4 + pair).registers[lane / 8];
+      const auto element = [&](int row, int column) {
+        const uint32_t pair = warp.operands<Matrices>(4 * row + column / 2).registers[lane / 8];
+        return static_cast<uint16_t>(pair >> column % 2 * 16);
+      };
+      std::array<uint16_t, 8> row{};
+      for (int n = 0; n < 8; ++n) row[n] = transposed ? element(n, lane % 8) : element(lane % 8, n);
       std::memcpy(touch_shared(row_address(warp, lane), 16, Access::Kind::kStore, site), row.data(), 16);
     }
   });

@@ -26,8 +26,8 @@ TEST_F(Warps, LoadAndStoreMatrices) {
     }
     const KernelSpec load = KernelSpec(kWarps, "primitives::LoadMatrices").set("kTransposed", transposed);
     EXPECT_EQ(apply(load, {1, 32, 512}, rows, blank), registers);
-    if (transposed) continue;
-    EXPECT_EQ(apply({kWarps, "primitives::StoreMatrices"}, {1, 32, 512}, registers, blank), rows);
+    const KernelSpec store = KernelSpec(kWarps, "primitives::StoreMatrices").set("kTransposed", transposed);
+    EXPECT_EQ(apply(store, {1, 32, 512}, registers, blank), rows);
   }
 }
 

@@ -36,7 +36,7 @@ struct StoreMatrices : OneWarp {
     const int lane = thread_index();
     uint32_t m[4];
     for (int i = 0; i < 4; ++i) m[i] = params.in[4 * lane + i];
-    store_matrices(shared_address(&words[4 * (31 - lane)]), m);
+    store_matrices<Config::kTransposed>(shared_address(&words[4 * (31 - lane)]), m);
     sync_warp();
     for (int i = lane; i < 128; i += 32) params.out[i] = words[i];
   }

@@ -10,6 +10,7 @@ namespace heedful::cuda {
 namespace emulated {
 void set_registers(int count, bool grows);
 void bulk_wait(int pending, bool written);
+void store_matrices(uint32_t address, const uint32_t* m, bool transposed);
 }  // namespace emulated
 
 struct alignas(8) Mbarrier {
@@ -19,7 +20,10 @@ struct alignas(8) Mbarrier {
 enum class Eviction : uint64_t { kNormal, kFirst, kLast };
 
 bool elect_one();
-void store_matrices(uint32_t address, const uint32_t (&m)[4]);
+template <bool kTransposed = false>
+void store_matrices(uint32_t address, const uint32_t (&m)[4]) {
+  emulated::store_matrices(address, m, kTransposed);
+}
 
 void mbarrier_init(Mbarrier& barrier, int arrivals);
 void mbarrier_arrive(Mbarrier& barrier);
