@@ -176,6 +176,8 @@ struct Schedule {
   int32_t key_tiles = 0;
   bool reads_lengths = false;  // in place of `sequence`; the two above are then the most that one can have
 
+  bool by_key_heads = false;  // a key head of all of a bin's sequences comes before the next key head
+
   HEEDFUL_INLINE void place(PlacedSequence& placed, const Problem& problem, uint32_t index) const {
     if (planned != nullptr) {
       placed = sorted[index];

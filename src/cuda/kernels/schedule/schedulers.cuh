@@ -79,7 +79,8 @@ class BinScheduler {
     index -= first_unit * bin.tiles;
     const auto rank = static_cast<int32_t>(index / units);
     const uint32_t unit = first_unit + index % units;
-    const uint32_t head = band.first_head + unit / band.query_parts * band.heads_per_unit;
+    const uint32_t in_band = unit / band.query_parts * band.heads_per_unit;
+    const uint32_t head = head_at(band.first_head + in_band, bin);
     work.part = static_cast<int16_t>(unit % band.query_parts);
     work.parts = static_cast<int16_t>(band.query_parts);
 
@@ -98,9 +99,20 @@ class BinScheduler {
     }
     if (kTakesPieces && tiling_.by_keys && in_tail && tables.tail_cut > 0) {
       work.partial = tables.first_tail_slot + work.tile +
-                     static_cast<int32_t>(head - band.first_head) / schedule_.group * schedule_.key_tiles;
+                     static_cast<int32_t>(in_band) / schedule_.group * schedule_.key_tiles;
     }
     return true;
+  }
+
+  // The head at this place in the bin's order, counted over its sequences.
+  HEEDFUL_DEVICE uint32_t head_at(uint32_t place, const Bin& bin) const {
+    if (!tiling_.by_keys || !schedule_.by_key_heads) return place;
+    const Band& tail = bin.tail;
+    const uint32_t sequences =
+        (tail.first_head + tail.units / tail.query_parts * tail.heads_per_unit) / schedule_.heads;
+    const uint32_t group = place / schedule_.group;
+    return group % sequences * schedule_.heads + group / sequences * schedule_.group +
+           place % schedule_.group;
   }
 
   // `head` counts over the sequences.
