@@ -18,7 +18,8 @@ add_executable(attention_case attention_case.cpp)
 target_link_libraries(attention_case PRIVATE attention_harness)
 
 add_executable(attention_tests
-  edges_test.cpp fp32_test.cpp fp8_test.cpp functions_test.cpp harness_test.cpp invariance_test.cpp property_test.cpp
+  bias_gradient_test.cpp edges_test.cpp fp32_test.cpp fp8_test.cpp functions_test.cpp harness_test.cpp
+  invariance_test.cpp property_test.cpp
   resources_test.cpp shapes_test.cpp short_test.cpp sparsity_test.cpp splitting_test.cpp target.cpp
   values_test.cpp)
 target_link_libraries(attention_tests PRIVATE attention_harness GTest::gtest)
@@ -63,16 +64,17 @@ endif()
 if(HEEDFUL_EMULATOR_ENVIRONMENT)
   add_dependencies(attention_tests heedful_emulator)
   foreach(backend hopper portable)
-    # Without the kernel for short sequences, which has a variant for each 16 keys and its own test below.
+    # Without the kernels for short sequences, which have a variant for each 16 keys and their own test below.
     add_attention_test(emulated.${backend} ${backend} Options/Pairs.*:Workspace.*
-      LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_HOPPER_TUNE=backward.short.cost_factor=1e9)
+      LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT}
+      "HEEDFUL_HOPPER_TUNE=backward.short.cost_factor=1e9 backward.whole.time=1e9")
     add_attention_test(emulated.${backend}.more ${backend}
       Shapes*:*Values.*:Conventions.*:Splitting.*:Sparsity.*:Draws/*
       LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT} HEEDFUL_TEST_DRAWS=20)
   endforeach()
   add_attention_test(emulated.hopper.functions hopper */Functions.*:MaxLogits.*
     LABELS emulated slow ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
-  add_attention_test(emulated.hopper.short hopper ShortSequences.*
+  add_attention_test(emulated.hopper.short hopper ShortSequences.*:BiasGradient.*
     LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})
   add_attention_test(emulated.hopper.fp32 hopper Fp32.*
     LABELS emulated ENVIRONMENT ${HEEDFUL_EMULATOR_ENVIRONMENT})

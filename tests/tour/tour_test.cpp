@@ -12,17 +12,18 @@ TEST_P(Tour, Case) { expect_right(text("B=2 H=2 T=200 S=330 ", GetParam())); }
 INSTANTIATE_TEST_SUITE_P(Sizes, Tour,
                          testing::Values("D=64", "D=128 causal=1 H=4 Hk=1", "D=32 dtype=fp16",
                                          "D=80 layout=bhtd", "D=192 Dv=128", "D=256 causal=1",
-                                         "D=512 T=100 S=130", "D=37 Dv=20 dtype=fp32 layout=odd",
-                                         "dtype=fp32 tf32=1 T=300", "dtype=fp32 T=300 causal=1 bias=1,H,T,S",
-                                         "B=9 T=29 S=29 H=4 Hk=1", "T=700 S=40",
-                                         "B=1 H=1 T=2100 S=2100 causal=1",
+                                         "D=256 T=1100 S=1100 H=8", "D=512 T=100 S=130",
+                                         "D=37 Dv=20 dtype=fp32 layout=odd", "dtype=fp32 tf32=1 T=300",
+                                         "dtype=fp32 T=300 causal=1 bias=1,H,T,S", "B=9 T=29 S=29 H=4 Hk=1",
+                                         "T=700 S=40", "B=1 H=1 T=2100 S=2100 causal=1",
                                          "N=2 expand=k,v,d_out layout=random"));
 
 INSTANTIATE_TEST_SUITE_P(
     Options, Tour,
     testing::Values(
         "scale=-0.1 softcap=5 left=100 right=40", "alibi=H sinks=H diagonal=0 causal=1", "bias=1,H,T,S",
-        "bias=B,1,1,S fp32=bias,d_bias", "bias=B,Hk,T,S mask=1,Hk,T,S H=4 Hk=2", "bias=1,H,T,1 d_lse=1",
+        "bias=B,1,1,S fp32=bias,d_bias", "bias=B,Hk,T,S mask=1,Hk,T,S H=4 Hk=2",
+        "bias=B,H,T,S S=328 causal=1", "B=40 T=49 S=49 D=32 bias=1,H,T,S", "bias=1,H,T,1 d_lse=1",
         "dropout=0.25 seeds=B origin=5,3,70,1000",
         "q_lengths=random kv_lengths=random kv_starts=random diagonals=B lookback=B causal=1 int64=all",
         "q_packed=random kv_packed=random margin=3 max_q_len=200 max_kv_len=330 causal=1",

@@ -120,7 +120,7 @@ class Hopper final : public Backend {
     const Problem problem = with_function_tables(launcher, given);
     if (problem.dtype() == DType::kFloat32)
       return hopper::backward(launcher, problem, results, given_gradients, false);
-    if (const auto tiles = choose_short_tiles(problem, given_gradients, launcher.device()))
+    if (const auto tiles = choose_short_tiles(problem, results, given_gradients, launcher.device()))
       return backward_of_short(launcher, problem, results, given_gradients, *tiles);
     // The prologue mends such rows, which spares a launch.
     const bool unrounds =

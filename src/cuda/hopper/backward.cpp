@@ -2,9 +2,13 @@
 
 #include "cuda/hopper/backward_tuning.h"
 #include "cuda/hopper/fp32.h"
+#include "cuda/hopper/fused_bias_gradient.h"
 #include "cuda/hopper/passes.h"
 #include "cuda/hopper/planner.h"
+#include "cuda/hopper/short_tuning.h"
+#include "cuda/hopper/stored_scores.h"
 #include "cuda/hopper/variants.h"
+#include "cuda/hopper/whole_backward.h"
 #include "cuda/support/destination.h"
 #include "cuda/support/tile_lists.h"
 #include "cuda/support/tile_map.h"
@@ -44,8 +48,12 @@ Range shared_key_entries(const Problem& problem, const Planned& planned, const P
 BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
                                 const Planned& planned) {
   const int64_t entries = planned.query_slots * problem.heads;
-  return {.statistics = call.take<char>(entries * statistics_bytes(tiles.query_tile, tiles.statistics_tile)),
-          .query_states = call.take<SumState>(entries)};
+  // With lengths on the device the entries cannot follow that order, and the sums of dQ have no ring.
+  const bool in_order = tiles.by_key_heads && !problem.ragged();
+  const int bytes = statistics_bytes(tiles.query_tile, tiles.statistics_tile, problem.dropout.threshold > 0);
+  return {.statistics = call.take<char>(entries * bytes),
+          .query_states = call.take<SumState>(entries),
+          .sequences_together = in_order ? static_cast<int32_t>(problem.sequences()) : 1};
 }
 
 void take_sums(Launcher& launcher, BackwardParams& params, const BackwardTiles& tiles, const Planned& planned,
@@ -67,7 +75,7 @@ void take_sums(Launcher& launcher, BackwardParams& params, const BackwardTiles& 
   scratch.key_sums = call.take<float>(int64_t{shared.size()} * floats);
   scratch.first_key_entry = shared.begin;
   scratch.key_entries = shared.size();
-  scratch.has_key_slots = planned.schedule.tables.slots > 0 && policy.fixed_heads_per_unit == policy.group;
+  params.has_key_slots = planned.schedule.tables.slots > 0 && policy.fixed_heads_per_unit == policy.group;
 }
 
 // Where the lists' real lengths cut the work, they replace the host's cuts.
@@ -100,6 +108,7 @@ Planned plan_key_work(Launcher& launcher, BackwardParams& params, const Backward
   const Planned planned = plan(launcher, params.problem, policy, tables);
   set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
   params.schedule = planned.schedule;
+  params.schedule.by_key_heads = tiles.by_key_heads;
   params.scratch = take_statistics(launcher.call(), params.problem, tiles, planned);
   params.heads_outer = tiles.heads_outer;
   params.lse_factor =
@@ -107,16 +116,21 @@ Planned plan_key_work(Launcher& launcher, BackwardParams& params, const Backward
   return planned;
 }
 
-void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
+// Returns whether it has found the bias's gradient too.
+bool run_fused(Launcher& launcher, const BackwardParams& common, DType type) {
+  FusedParams params{common, {}};
   const Problem& problem = params.problem;
-  const BackwardTiles tiles = choose_backward_tiles(problem);
-  Policy policy = choose_policy(problem, launcher.device(), tiles.tiling());
-  const Planned planned = plan_key_work(launcher, params, tiles, policy);
   const bool wanted =
       params.gradients.d_q.given() || params.gradients.d_k.given() || params.gradients.d_v.given();
+  const BackwardTiles tiles =
+      choose_backward_tiles(problem, launcher.device(), wanted ? params.gradients.d_bias : View{});
+  Policy policy = choose_policy(problem, launcher.device(), tiles);
+  const FusedBiasGradient bias_gradient(launcher, params, tiles);
+  const Planned planned = plan_key_work(launcher, params, tiles, policy);
+  params.scratch.stored_scores = bias_gradient.stored_tiles();
   if (wanted) take_sums(launcher, params, tiles, planned, policy);
   launch_prologue(launcher, params, tiles, planned);
-  if (!wanted) return;
+  if (!wanted) return false;
 
   const Gradients& to = params.gradients;
   const bool writes_tiles =
@@ -133,20 +147,34 @@ void run_fused(Launcher& launcher, BackwardParams& params, DType type) {
       .set("kValuePieces", tiles.value_pieces)
       .set("kInitializesScores", tiles.initializes_scores)
       .set("kStatisticsTile", tiles.statistics_tile)
+      .set("kBiasGradient", tiles.bias_gradient)
+      .set("kStaggers", tiles.staggers)
       .set("kSumsDiagonals", may_sum_diagonals(problem))
       .set("kDeterministic", problem.deterministic);
   launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
+  bias_gradient.finish(launcher);
+  return tiles.bias_gradient != kBiasGradientApart;
 }
 
-void run_key_gradients(Launcher& launcher, const BackwardParams& common, DType type) {
+// Returns whether it has found dQ too.
+bool run_key_gradients(Launcher& launcher, const BackwardParams& common, DType type) {
   BackwardParams params = common;
   const Problem& problem = params.problem;
-  const BackwardTiles tiles = choose_backward_tiles(problem);
-  Policy policy = choose_policy(problem, launcher.device(), tiles.tiling());
+  const BackwardTiles tiles = choose_backward_tiles(problem, launcher.device(), {});
+  Policy policy = choose_policy(problem, launcher.device(), tiles);
+  Gradients& gradients = params.gradients;
+  const bool wanted = gradients.d_k.given() || gradients.d_v.given();
+  const auto chunks =
+      wanted ? choose_score_chunks(problem, gradients, policy, launcher.device()) : std::nullopt;
+  uint32_t* counters = nullptr;
+  if (chunks) {
+    const int64_t count = 2 * ceil_div<int64_t>(problem.sequences() * problem.heads, chunks->heads);
+    counters = launcher.call().take<uint32_t>(count);
+    launcher.zero(counters, count * sizeof(uint32_t));
+  }
   const Planned planned = plan_key_work(launcher, params, tiles, policy);
   launch_prologue(launcher, params, tiles, planned);
-  Gradients& gradients = params.gradients;
-  if (!gradients.d_k.given() && !gradients.d_v.given()) return;
+  if (!wanted) return false;
 
   const int parts = policy.group / policy.fixed_heads_per_unit;
   Call& call = launcher.call();
@@ -159,10 +187,16 @@ void run_key_gradients(Launcher& launcher, const BackwardParams& common, DType t
       .set("kInitializesScores", tiles.initializes_scores)
       .set("kStatisticsTile", tiles.statistics_tile)
       .set("kKeyStages", tiles.key_stages)
+      .set("kStoresScores", chunks.has_value())
       .set("kDeterministic", false);
-  launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
+  if (chunks) {
+    run_score_chunks(launcher, spec, params, policy, *chunks, counters);
+  } else {
+    launcher.launch(spec, persistent_grid(planned.blocks, 2), KeyGradientParams{params, {}});
+  }
   d_k.finish(launcher);
   d_v.finish(launcher);
+  return chunks.has_value();
 }
 
 void run_query_gradient(Launcher& launcher, const BackwardParams& common, DType type) {
@@ -188,6 +222,12 @@ void run_query_gradient(Launcher& launcher, const BackwardParams& common, DType 
   d_q.finish(launcher);
 }
 
+std::optional<WholeTiles> whole_tiles_if_faster(const Problem& problem, const Results& results,
+                                                const Gradients& gradients, const DeviceInfo& device) {
+  const auto tiles = choose_whole_tiles(problem, results, gradients, device);
+  return tiles && tiles->time < time_in_tiled_kernels(problem, gradients, device) ? tiles : std::nullopt;
+}
+
 }  // namespace
 
 void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
@@ -206,6 +246,7 @@ void launch_prologue(Launcher& launcher, const BackwardParams& params, const Bac
       .set("kLists", problem.kv_indices.given())
       .set("kSegments", problem.queries.segments.given())
       .set("kStatisticsTile", tiles.statistics_tile)
+      .set("kDropout", problem.dropout.threshold > 0)
       .set("kSumsQueries", !takes_two_kernels(problem));
   set_mask_mod(spec, problem);
   const int64_t blocks = greater<int64_t>(planned.query_slots * problem.heads, 1);
@@ -221,7 +262,12 @@ bool sums_diagonals(const Problem& problem, const Gradients& gradients) {
 void backward(Launcher& launcher, const Problem& given, const Results& given_results,
               const Gradients& given_gradients, bool unrounds_lone_values) {
   Call& call = launcher.call();
-  const Problem problem = readable(launcher, given);
+  const auto whole = whole_tiles_if_faster(given, given_results, given_gradients, launcher.device());
+  // That kernel reads the bias as it is.
+  Problem problem = given;
+  if (whole) problem.bias = {};
+  problem = readable(launcher, problem);
+  if (whole) problem.bias = given.bias;
   const Extents out_extents = query_extents(problem, problem.value_dim);
   Results results = given_results;
   results.out = readable(launcher, results.out, results.out.dtype, out_extents);
@@ -237,7 +283,7 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   gradients.d_v = with_row_stride(d_v.view(), key_extents(problem, problem.value_dim));
 
   const bool needs_deltas =
-      gradients.d_sinks.given() || gradients.d_bias.given() || takes_two_kernels(problem);
+      gradients.d_sinks.given() || (gradients.d_bias.given() && !whole) || takes_two_kernels(problem);
   BackwardParams params;
   params.problem = problem;
   params.results = results;
@@ -248,25 +294,29 @@ void backward(Launcher& launcher, const Problem& given, const Results& given_res
   if (sums_diagonals(given, given_gradients))
     params.diagonals = take_diagonal_sums(launcher, given, gradients);
   const bool wide = widest(problem) > 256;
-  params.tiles = scan_tiles(launcher, problem, !wide && bias_is_worth_scanning(problem, launcher.device()));
-  if (wide && gathers_keys(problem)) {
+  if (!whole)
+    params.tiles = scan_tiles(launcher, problem, !wide && bias_is_worth_scanning(problem, launcher.device()));
+  bool has_bias_gradient = whole.has_value();
+  if (whole) {
+    whole_backward(launcher, params, type, *whole);
+  } else if (wide && gathers_keys(problem)) {
     token_backward(launcher, params, type);
   } else if (wide) {
     wide_backward(launcher, params, type);
   } else if (problem.dtype() == DType::kFloat32) {
     fp32::backward(launcher, params);
-    gradients.d_bias = {};
+    has_bias_gradient = true;
   } else if (takes_two_kernels(problem)) {
-    run_key_gradients(launcher, params, type);
-    if (gradients.d_q.given()) run_query_gradient(launcher, params, type);
+    if (!run_key_gradients(launcher, params, type) && gradients.d_q.given())
+      run_query_gradient(launcher, params, type);
   } else {
-    run_fused(launcher, params, type);
+    has_bias_gradient = run_fused(launcher, params, type);
   }
-  const bool overlaps = !wide && (gradients.d_q.given() || !takes_two_kernels(problem));
+  const bool overlaps = !whole && !wide && (gradients.d_q.given() || !takes_two_kernels(problem));
   fill_query_padding(launcher, given, gradients.d_q, problem.head_dim, {}, {}, overlaps);
   fill_key_padding(launcher, given, gradients.d_k, gradients.d_v, overlaps);
   if (params.diagonals.length > 0) scatter_diagonal_sums(launcher, given, params.diagonals, gradients);
-  if (gradients.d_bias.given()) bias_gradient(launcher, params, given);
+  if (gradients.d_bias.given() && !has_bias_gradient) bias_gradient(launcher, params, given);
   sinks_gradient_from_deltas(launcher, given, results, params.deltas, gradients.d_sinks);
   for (const Destination* destination : {&d_q, &d_k, &d_v}) destination->finish(launcher);
 }

@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "cuda/hopper/fused_bias_gradient.h"
 #include "cuda/hopper/planner.h"
 #include "cuda/hopper/sweep.h"
 #include "cuda/support/tile_lists.h"
@@ -38,6 +39,7 @@ void for_each_choice(BackwardTiles& tiles, Visit visit) {
   visit("value_pieces", tiles.value_pieces);
   visit("heads_outer", tiles.heads_outer);
   visit("helper_registers", tiles.helper_registers);
+  visit("staggers", tiles.staggers);
 }
 
 namespace {
@@ -54,8 +56,8 @@ bool can_initialize_scores(const Problem& problem) {
 // The options must leave the registers for that, and blocks of 64 would fill only half of such a tile.
 bool takes_128_queries(const Problem& problem) {
   const bool has_blocks = problem.kv_indices.given() || (problem.mask.given() && problem.mask_block_rows > 1);
-  return !has_blocks && !problem.modifiers.change_slope() && problem.dropout.threshold == 0 &&
-         !has_heavy_score_mod(problem, true) && (!problem.bias.given() || bias_is_tiled(problem));
+  return !has_blocks && !problem.modifiers.change_slope() && !has_heavy_score_mod(problem, true) &&
+         (!problem.bias.given() || bias_is_tiled(problem));
 }
 
 int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
@@ -65,10 +67,11 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
   const int scores = tile_bytes(tiles.query_tile, tiles.key_tile);
   const int streamed =
       both(tiles.key_tile) + (tiles.key_stages - 1) * tile_bytes(tiles.key_tile, problem.head_dim) +
-      tiles.stages * (both(tiles.query_tile) + statistics_bytes(tiles.query_tile, tiles.statistics_tile)) +
+      tiles.stages * (both(tiles.query_tile) + statistics_bytes(tiles.query_tile, tiles.statistics_tile,
+                                                                problem.dropout.threshold > 0)) +
       bias_tile_bytes(problem, tiles.query_tile, tiles.key_tile);
   if (takes_two_kernels(problem)) return streamed + 2 * scores;
-  return streamed + scores + 2 * reduction_stage_bytes(widest(problem));
+  return streamed + scores + 2 * reduction_stage_bytes(widest(problem), tiles.bias_gradient);
 }
 
 }  // namespace
@@ -118,8 +121,10 @@ KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
   return tiles;
 }
 
-BackwardTiles choose_backward_tiles(const Problem& problem) {
+BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& device, const View& d_bias) {
   BackwardTiles tiles;
+  tiles.bias_gradient = choose_bias_gradient(problem, device, d_bias).way;
+  tiles.by_key_heads = tiles.bias_gradient == kBiasGradientAdded && d_bias.head != 0 && d_bias.inner == 0;
   if (takes_two_kernels(problem)) tiles.key_tile = 64;
   if (widest(problem) <= 64 && takes_128_queries(problem)) tiles.query_tile = 128;
   if (shared_bytes(problem, tiles) > kTileBytes) tiles.query_tile = 64;
@@ -143,10 +148,16 @@ BackwardTiles choose_backward_tiles(const Problem& problem) {
   // Under a window all work tiles are as long, so neighbours stay on the same head.
   tiles.heads_outer =
       problem.window_left < problem.keys.typical / 2 && problem.window_right < problem.keys.typical / 2;
+  // On an H200 that gains up to 4%, but loses up to 8% where the second panel is partly filled. It has not
+  // been timed with options.
+  tiles.staggers = (widest(problem) <= kPanelColumns || widest(problem) == 2 * kPanelColumns) &&
+                   tiles.initializes_scores && !has_heavy_options(problem) && !problem.bias.given() &&
+                   !problem.modifiers.any();
   return swept("backward", tiles);
 }
 
-Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
+Policy choose_policy(const Problem& problem, const DeviceInfo& device, const BackwardTiles& tiles) {
+  const Tiling tiling = tiles.tiling();
   Policy policy{.tiling = tiling,
                 .heads = static_cast<int32_t>(problem.heads),
                 .group = static_cast<int32_t>(problem.group()),
@@ -167,7 +178,8 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
   const bool long_whole_work = problem.group() == 1 && !problem.ragged() && !cost.is_even() &&
                                cost.average > 1.5F * policy.fewest_steps;
   policy.tail_waves = sparse || long_whole_work ? 2 : 1;
-  policy.lag_steps = 2;
+  // Steps that add dS to its sums are longer, and those sums want the room in L2.
+  policy.lag_steps = tiles.bias_gradient == kBiasGradientAdded ? 1 : 2;
   // A mask usually leaves out half the steps or more.
   policy.most_average_steps = sparse ? 600 : 300;
   policy.bulk_share = 0.3F;
@@ -182,7 +194,7 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Til
         work_tiles * cost.average / static_cast<float>(policy.blocks) / greater(cost.longest, 1.0F);
     policy.fixed_heads_per_unit = heads_within(
         policy.group, lesser(policy.most_average_steps / greater(cost.average, 1.0F), share / 2));
-  } else if (problem.ragged()) {
+  } else if (problem.ragged() && !tiles.by_key_heads) {
     // The host does not know the groups, so the device keeps them within a ring that the host has chosen.
     const int64_t all = most_query_tiles(problem, tiling) * problem.heads;
     const int64_t unit = ceil_div(problem.queries.longest, tiling.query_tile) * problem.group();

@@ -19,6 +19,11 @@ struct BackwardTiles {
 
   bool heads_outer = false;
 
+  bool staggers = false;  // one warpgroup runs ahead of the other
+
+  int bias_gradient = kBiasGradientApart;
+  bool by_key_heads = false;  // so that the sequences that add to the same sums run together
+
   Tiling tiling() const { return {query_tile, key_tile, true}; }
 };
 
@@ -33,8 +38,8 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem);
 // Into how many its keys are split, where the queries are too few to fill the GPU.
 int choose_query_gradient_parts(const Problem& problem, const Policy& policy);
 KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem);
-BackwardTiles choose_backward_tiles(const Problem& problem);
-Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
+BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& device, const View& d_bias);
+Policy choose_policy(const Problem& problem, const DeviceInfo& device, const BackwardTiles& tiles);
 
 // How many query tiles have room for a sum of dQ at once.
 int32_t choose_ring_entries(const Problem& problem, const DeviceInfo& device, const Policy& policy,

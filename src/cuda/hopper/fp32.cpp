@@ -133,13 +133,14 @@ void key_gradients(Launcher& launcher, const BackwardParams& common, const Room&
   const Choices choices = choose(Kernel::kKeyGradients, problem, launcher.device());
   const BackwardTiles tiles{
       .query_tile = choices.query_tile, .key_tile = choices.key_tile, .stages = choices.stages};
-  Policy policy = choose_policy(problem, launcher.device(), tiles.tiling());
+  Policy policy = choose_policy(problem, launcher.device(), tiles);
   policy.fixed_parts = choose_query_parts(problem, policy);
   params.lists = list_tiles(launcher, problem, params.tiles, tiles.tiling(), true);
   const Planned planned = plan(launcher, problem, policy);
   const int64_t entries = planned.query_slots * problem.heads;
   params.schedule = planned.schedule;
-  params.scratch = {.statistics = call.take<char>(entries * statistics_bytes(tiles.query_tile, false)),
+  params.scratch = {.statistics = call.take<char>(
+                        entries * statistics_bytes(tiles.query_tile, false, problem.dropout.threshold > 0)),
                     .query_states = call.take<SumState>(entries)};
   params.lse_factor = std::numbers::log2e_v<float>;
   launch_prologue(launcher, params, tiles, planned);

@@ -1,10 +1,11 @@
 #include "cuda/hopper/short_tuning.h"
 
 #include <utility>
-#include <vector>
 
 #include "cuda/hopper/backward_tuning.h"
+#include "cuda/hopper/fused_bias_gradient.h"
 #include "cuda/hopper/sweep.h"
+#include "cuda/hopper/whole_backward.h"
 
 namespace heedful::cuda::hopper {
 
@@ -92,16 +93,18 @@ std::optional<ShortTiles> arrange(const Problem& problem, int key_tile, const Sh
   return std::nullopt;
 }
 
-// The sequences that a call's time is modelled on. Lengths on the device are taken to be spread.
-std::vector<Sequence> sample_sequences(const Problem& problem) {
+// Over the sequences that a call's time is modelled on. Lengths on the device are taken to be spread.
+template <class Function>
+double mean_time(const Problem& problem, Function time_of) {
   const auto length = [](const Side& side, int divisor) {
     return side.offsets.given() || side.lengths.given() ? ceil_div(side.typical, divisor) : side.rows;
   };
-  std::vector<Sequence> samples;
-  for (int divisor = 1; divisor <= (problem.ragged() ? 4 : 1); divisor *= 2)
-    samples.push_back(
-        sequence_of_lengths(problem, length(problem.queries, divisor), length(problem.keys, divisor)));
-  return samples;
+  const int samples = problem.ragged() ? 3 : 1;
+  double sum = 0;
+  for (int n = 0; n < samples; ++n)
+    sum +=
+        time_of(sequence_of_lengths(problem, length(problem.queries, 1 << n), length(problem.keys, 1 << n)));
+  return sum / samples;
 }
 
 // Both models give microseconds on an H200, for one key head of a sequence. They are good to about a fifth.
@@ -109,8 +112,8 @@ std::vector<Sequence> sample_sequences(const Problem& problem) {
 double time_in_short_kernel(const Problem& problem, const ShortTiles& tiles, const Sequence& s) {
   const double columns = (problem.head_dim + problem.value_dim) / 2.0;
   double step = (0.32 + 0.0042 * tiles.key_tile + 0.0043 * columns) * (1 + 1.0 / tiles.score_groups);
-  if (s.kv_length > tiles.key_tile) step *= 2;  // for out, and the sums of dQ
-  if (problem.bias.row != 0) step *= 1.4;       // a guess, for loads that nothing hides
+  if (s.kv_length > tiles.key_tile) step *= 2;                   // for out, and the sums of dQ
+  if (problem.bias.row != 0) step *= 1 + tiles.key_tile / 96.0;  // for loads that nothing hides
   double time = 0;
   for (int32_t key = 0; key < s.kv_length; key += tiles.key_tile) {
     const int32_t queries = key == 0 ? s.q_length : s.queries_seeing({key, key + tiles.key_tile}).size();
@@ -127,26 +130,32 @@ double time_in_other_kernels(const Problem& problem, const Tiling& tiling, const
   const double steps = group * tiling.key_tiles(s) * tiling.cost(s).average;
   if (takes_two_kernels(problem))
     return columns * (0.025 * steps + 0.013 * group * ceil_div(s.q_length, 128));
-  return 3.1 * steps + 0.014 * columns * tiling.key_tiles(s);
+  // The prologue has more to read for a step of more than 64 queries.
+  const double further_rows = group * greater(s.q_length - 64 * tiling.query_tiles(s), 0);
+  return (problem.bias.row != 0 ? 3.7 : 3.1) * steps + 0.01 * further_rows +
+         0.014 * columns * tiling.key_tiles(s);
 }
 
 }  // namespace
 
-std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Gradients& gradients,
-                                             const DeviceInfo& device) {
+double time_in_tiled_kernels(const Problem& problem, const Gradients& gradients, const DeviceInfo& device) {
+  const Tiling tiling = choose_backward_tiles(problem, device, gradients.d_bias).tiling();
+  const double of_unit =
+      mean_time(problem, [&](const Sequence& s) { return time_in_other_kernels(problem, tiling, s); });
+  return 15 + choose_bias_gradient(problem, device, gradients.d_bias).time +
+         of_unit * static_cast<double>(problem.sequences() * problem.kv_heads) / device.multiprocessors;
+}
+
+std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Results& results,
+                                             const Gradients& gradients, const DeviceInfo& device) {
   const ShortChoices choices = swept("backward.short", ShortChoices{});
   const int32_t keys = problem.keys.typical;
   if (keys > kWidestKeyTile || !short_kernel_serves(problem, gradients)) return std::nullopt;
-  const std::vector<Sequence> samples = sample_sequences(problem);
-  const auto mean = [&](auto time_of) {
-    double sum = 0;
-    for (const Sequence& s : samples) sum += time_of(s);
-    return sum / static_cast<double>(samples.size());
-  };
   const int64_t units = problem.sequences() * problem.kv_heads;
-  const Tiling tiling = choose_backward_tiles(problem).tiling();
-  double least = 15 + mean([&](const Sequence& s) { return time_in_other_kernels(problem, tiling, s); }) *
-                          static_cast<double>(units) / device.multiprocessors;
+  double least = time_in_tiled_kernels(problem, gradients, device);
+  if (const auto whole = choose_whole_tiles(problem, results, gradients, device))
+    least = lesser(least, whole->time);
+  const double of_bias = choose_bias_gradient(problem, device, gradients.d_bias).time_apart;
 
   std::optional<ShortTiles> best;
   for (int key_tile = round_up(keys, 16); key_tile > 0 && 3 * key_tile >= keys; key_tile -= 16) {
@@ -160,9 +169,9 @@ std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Gradi
       if (choices.parts > 0 && parts != choices.parts) continue;
       const auto waves = static_cast<double>(ceil_div<int64_t>(units * parts, device.multiprocessors));
       const double of_unit =
-          mean([&](const Sequence& s) { return time_in_short_kernel(problem, *tiles, s); });
+          mean_time(problem, [&](const Sequence& s) { return time_in_short_kernel(problem, *tiles, s); });
       const double time =
-          choices.cost_factor * (waves * of_unit + (parts > 1 ? 23 : 7));  // parts must be added
+          choices.cost_factor * (of_bias + waves * of_unit + (parts > 1 ? 23 : 7));  // parts must be added
       if (time < least) best = tiles;
       least = lesser(least, time);
     }

@@ -21,9 +21,12 @@ struct ShortTiles {
   int warpgroups() const { return 1 + score_groups + sum_groups; }
 };
 
+// Of the kernels that serve any length, in microseconds on an H200.
+double time_in_tiled_kernels(const Problem& problem, const Gradients& gradients, const DeviceInfo& device);
+
 // None if the other kernels should run.
-std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Gradients& gradients,
-                                             const DeviceInfo& device);
+std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Results& results,
+                                             const Gradients& gradients, const DeviceInfo& device);
 
 void backward_of_short(Launcher& launcher, const Problem& problem, const Results& results,
                        const Gradients& gradients, const ShortTiles& tiles);

@@ -15,7 +15,7 @@ namespace heedful::cuda::hopper {
 
 template <class Config>
 struct Backward {
-  using Params = BackwardParams;
+  using Params = FusedParams;
   using Stream = QueryStream<Config>;
   using Step = TransposedStep<Config>;
   using Rounds = BackwardRounds<Config>;
@@ -41,6 +41,7 @@ struct Backward {
   };
   static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
   static constexpr int kGradientsWritten = 1;  // the named barrier that both warpgroups pass before dQ
+  static constexpr int kScoresIssued = 2;      // the first warpgroup arrives after S and dP; the second waits
 
   class Consumer {
    public:
@@ -96,43 +97,56 @@ struct Backward {
       const int first_row = warp_ / 4 * 64;
       const auto& q = shared_.tiles.q[query_use_.stage()];
       const auto& d_out = shared_.tiles.d_out[query_use_.stage()];
-      const bool accumulate = (flags & kFirstStep) == 0;
       float weights[kScoreCount];
       float gradients[kScoreCount];
       step_.read_tables(work);  // while registers are free
+      step_.draw_keys(work);
+      await_turn();
       step_.initialize_scores(weights);
       step_.initialize_gradients(gradients);
       multiply_rows<kType>(weights, shared_.tiles.k[key_use_.stage()], first_row, q,
                            Step::kInitializesScores);
       multiply_rows<kType>(gradients, shared_.tiles.v, first_row, d_out, Step::kInitializesGradients);
+      pass_turn();
       reduction_.hand_over();
       finish<1>(weights);
       step_.take_scores(weights, work, shared_.tiles, bias_use_);
 
       Operands packed_weights;
       Operands packed_gradients;
-      if constexpr (Config::kDropout) {
-        // The draws are made once, for the weights and their gradients together.
-        step_.exponentiate(weights);
-        pin(weights);
-        control_.queries.end_basic_block(query_use_);
-        finish<0>(gradients);
-        step_.differentiate(gradients, weights, work);
-        pack_operands<kType>(packed_weights, weights);
-        multiply<kType>(d_v_, packed_weights, d_out, accumulate);
-        pack_operands<kType>(packed_gradients, gradients);
-        release_values(flags);
-        share_gradients(packed_gradients, {0, Config::kQueryTile});
-      } else {
-        take_pieces<0, kScoreCount>(weights, gradients, packed_weights, packed_gradients, flags);
-      }
+      take_pieces<0, kScoreCount>(weights, gradients, packed_weights, packed_gradients, flags);
       // dK has no need of the other warpgroup: a part of it covers the barrier, and the rest dQ's way out.
-      constexpr int kBefore = 32;
-      multiply<kType>(d_k_, packed_gradients, q, accumulate, {0, kBefore});
-      end_step<1>(
-          work, flags,
-          [&] { multiply<kType>(d_k_, packed_gradients, q, true, {kBefore, Config::kQueryTile}); },
-          packed_weights, packed_gradients);
+      const auto end = [&]<int kBeforeBarrier, int kBeforeQueries>() {
+        const auto issue = [&](Range queries) {
+          multiply<kType>(d_k_, packed_gradients, q, (flags & kFirstStep) == 0, queries);
+        };
+        if (kBeforeBarrier > 0) issue({0, kBeforeBarrier});
+        meet();
+        if (kBeforeQueries > kBeforeBarrier) issue({kBeforeBarrier, kBeforeQueries});
+        end_step<1>(
+            work, flags, [&] { issue({kBeforeQueries, Config::kQueryTile}); }, packed_weights,
+            packed_gradients);
+      };
+      if constexpr (!Config::kStaggers) {
+        end.template operator()<32, 32>();
+      } else if (warp_ < 4) {
+        end.template operator()<Config::kQueryTile, Config::kQueryTile>();
+      } else {
+        end.template operator()<0, Config::kQueryTile / 2>();
+      }
+    }
+
+    // With kStaggers the first warpgroup leads, so that the exponentials of each meet the other's products.
+    HEEDFUL_DEVICE void await_turn() const {
+      if (Config::kStaggers && warp_ >= 4) barrier_sync(kScoresIssued, 2 * kWarpgroup);
+    }
+    HEEDFUL_DEVICE void pass_turn() const {
+      if (Config::kStaggers && warp_ < 4) barrier_arrive(kScoresIssued, 2 * kWarpgroup);
+    }
+
+    HEEDFUL_DEVICE static void meet() {
+      fence_shared_for_async();
+      barrier_sync(kGradientsWritten, 2 * kWarpgroup);
     }
 
     // The parts of v.d_out grow as the weights give up registers. dK reads the gradients from shared memory.
@@ -168,29 +182,93 @@ struct Backward {
       });
     }
 
-    // Without dropout: takes elements [kBegin, kEnd) from scores to dV and to their gradients, while the
-    // latest product still gives them v.d_out. Each piece of dV runs while the next is exponentiated.
+    // Takes elements [kBegin, kEnd) from scores to dV and to their gradients, while the latest product still
+    // gives them v.d_out. Each piece of dV runs while the next is exponentiated.
     template <int kBegin, int kEnd>
     HEEDFUL_DEVICE void take_pieces(float (&weights)[kScoreCount], float (&gradients)[kScoreCount],
                                     Operands& packed_weights, Operands& packed_gradients, uint32_t flags) {
       constexpr int kPiece = kScoreCount / Config::kValuePieces;
+      // A draw serves a weight and its gradient at once, so dropout needs v.d_out before dV.
+      constexpr int kEarly = Config::kDropout ? kScoreCount / 2 : 0;
+      if constexpr (Config::kDropout) {
+        step_.exponentiate(weights, 0, kEarly);
+        pin(part_of<0, kEarly>(weights));
+        control_.queries.end_basic_block(query_use_);
+        finish<0>(gradients);
+      }
       HEEDFUL_UNROLL
       for (int first = kBegin; first < kEnd; first += kPiece) {
-        const Range queries{2 * first, 2 * (first + kPiece)};
-        step_.take_weights(weights, packed_weights, first, first + kPiece);
+        const int end = first + kPiece;
+        if constexpr (Config::kDropout) {
+          if (first >= kEarly) step_.exponentiate(weights, first, end);
+          step_.differentiate(gradients, weights, first, end);
+          pack_operands<kType>(packed_weights, weights, first, end);
+        } else {
+          step_.take_weights(weights, packed_weights, first, end);
+        }
         multiply<kType>(d_v_, packed_weights, shared_.tiles.d_out[query_use_.stage()],
-                        (flags & kFirstStep) == 0, queries);
-        if (first == kBegin) finish<1>(part_of<kBegin, kEnd>(gradients));
-        HEEDFUL_UNROLL
-        for (int i = first; i < first + kPiece; ++i) gradients[i] *= weights[i];
-        pack_operands<kType>(packed_gradients, gradients, first, first + kPiece);
+                        (flags & kFirstStep) == 0, {2 * first, 2 * end});
+        if constexpr (!Config::kDropout) {
+          if (first == kBegin) finish<1>(part_of<kBegin, kEnd>(gradients));
+          HEEDFUL_UNROLL
+          for (int i = first; i < end; ++i) gradients[i] *= weights[i];
+        }
+        give_to_bias(gradients, first, end);
+        step_.through_modifiers(gradients, first, end);
+        pack_operands<kType>(packed_gradients, gradients, first, end);
         if (first == kBegin && kEnd == kScoreCount) release_values(flags);
-        share_gradients(packed_gradients, queries);
+        share_gradients(packed_gradients, {2 * first, 2 * end});
+      }
+    }
+
+    // Elements [begin, end) of the logits' gradient, in the rounds that BackwardRounds announces.
+    HEEDFUL_DEVICE void give_to_bias(const float (&gradients)[kScoreCount], int begin, int end) {
+      if constexpr (Config::kBiasGradient == kBiasGradientByKey) {
+        HEEDFUL_UNROLL
+        for (int i = begin; i < end; ++i)
+          key_sums_[i % 4] = i < 4 ? gradients[i] : key_sums_[i % 4] + gradients[i];
+      } else if constexpr (Config::kBiasGradient != kBiasGradientApart) {
+        constexpr bool kAdds = Config::kBiasGradient == kBiasGradientAdded;
+        constexpr int kOfRound = kAdds ? Stage::kFloats : kScoreCount;
+        HEEDFUL_UNROLL
+        for (int i = begin; i < end; i += 8) {
+          if (i % kOfRound == 0) reduction_.begin_round(false);
+          const float* x = gradients + i;
+          if constexpr (kAdds) {
+            Floats4* part = &reduction_.stage().parts[i % kOfRound / 4][thread_index() - kWarpgroup];
+            part[0] = {{x[0], x[1], x[2], x[3]}};
+            part[kSumThreads] = {{x[4], x[5], x[6], x[7]}};
+          } else {
+            const auto& tile = reduction_.stage().template as<typename Rounds::ScoreTile>();
+            store_matrices<true>(
+                tile.address(lane() / 16 * 8 + lane() % 8, 16 * warp_ + (lane() & 8)) + tile.offset(2 * i, 0),
+                {pack<kType>(x[0], x[1]), pack<kType>(x[2], x[3]), pack<kType>(x[4], x[5]),
+                 pack<kType>(x[6], x[7])});
+          }
+          if ((i + 8) % kOfRound == 0) {
+            reduction_.end_round();
+            reduction_.hand_over();
+          }
+        }
+      }
+    }
+
+    HEEDFUL_DEVICE void add_key_sums(const Place<true>& place) const {
+      if constexpr (Config::kBiasGradient == kBiasGradientByKey) {
+        const View& to = params_.gradients.d_bias;
+        const auto head = static_cast<uint32_t>(place.head);
+        const float sums[2] = {row_sum(key_sums_[0] + key_sums_[1]), row_sum(key_sums_[2] + key_sums_[3])};
+        const int32_t key = place.first_key + lane_row(lane() % 2);
+        if (lane() % 4 < 2 && key < place.sequence.kv_length)
+          atomic_add(to.at<float>(place.sequence.batch, head / to.heads_per_slice) + key,
+                     lane() % 2 == 0 ? sums[0] : sums[1]);
       }
     }
 
     // The warpgroup's keys are all hidden, so it only has its share of dQ to compute.
     HEEDFUL_DEVICE void take_idle_step(const WorkTile& work, uint32_t flags) {
+      await_turn();
+      pass_turn();
       reduction_.hand_over();
       if ((flags & kFirstStep) != 0) {
         clear(d_k_);
@@ -202,20 +280,21 @@ struct Backward {
         bias_use_.advance();
       }
       release_values(flags);
+      give_to_bias({}, 0, kScoreCount);
       share_gradients({}, {0, Config::kQueryTile});
       if constexpr (kHead192) {
         end_step_at_192<0>(work, flags, [](Range) {});
       } else {
+        meet();
         end_step<0>(work, flags, [] {});
       }
     }
 
-    // Computes dQ and sends it on its way. issue_rest() commits kRest more products, which `operands` feed.
+    // After meet(): computes dQ and sends it on its way. issue_rest() commits kRest more products, which
+    // `operands` feed.
     template <int kRest, class IssueRest, class... Registers>
     HEEDFUL_DEVICE void end_step(const WorkTile& work, uint32_t flags, IssueRest issue_rest,
                                  Registers&... operands) {
-      fence_shared_for_async();
-      barrier_sync(kGradientsWritten, 2 * kWarpgroup);
       float d_q[kQueryCount];
       multiply_columns<kType>(d_q, shared_.score_gradients, kSplitRows ? warp_ / 4 * 64 : 0,
                               shared_.tiles.k[key_use_.stage()], first_query_column());
@@ -227,6 +306,7 @@ struct Backward {
       issue_rest();
       // Shared memory is slow to answer now, but the warp would only wait for the products anyway.
       if (!last) step_.begin(query_use_);
+      if constexpr (kRest > 0) add_key_sums(place);
       if constexpr (Config::kSumsDiagonals && kRest > 0) {
         add_diagonal_sums<kType>(params_.diagonals, shared_.score_gradients, 16 * warp_, place,
                                  Config::kHeadDim + Config::kValueDim > 128 ? hidden_zero(flags, 0) : 0);
@@ -247,8 +327,7 @@ struct Backward {
       constexpr int kPanel = kPanelColumns / 2;
       const auto& k = shared_.tiles.k[key_use_.stage()];
       float d_q[kQueryCount];
-      fence_shared_for_async();
-      barrier_sync(kGradientsWritten, 2 * kWarpgroup);
+      meet();
       multiply_columns<kType>(part_of<0, kPanel>(d_q), shared_.score_gradients, 0, k, column_at_192(0));
       issue_rest({0, 32});
       finish<kRest>(part_of<0, kPanel>(d_q));
@@ -295,11 +374,24 @@ struct Backward {
       if (duty == Duty::kGive) return;
       if constexpr (Config::kWritesTiles) {
         reduction_.begin_round(false);
-        store_scaled<kType>(reduction_.stage().template as<typename Stream::QueryTile>(), first_query_row(),
-                            first_query_column(), d_q, {params_.constants.scale, params_.constants.scale});
+        store_query_tile(d_q);
         reduction_.end_round();
       } else {
         store_query_rows(place, first_query_column(), d_q);
+      }
+    }
+
+    HEEDFUL_DEVICE void store_query_tile(float (&d_q)[kQueryCount]) {
+      auto& tile = reduction_.stage().template as<typename Stream::QueryTile>();
+      const float scale = params_.constants.scale;
+      // store_scaled() begins at a multiple of its width, or of a panel's.
+      constexpr int kRun = kSplitRows || kQueryCount != 24 ? kQueryCount : 8;
+      HEEDFUL_UNROLL
+      for (int first = 0; first < kQueryCount; first += kRun) {
+        float run[kRun];
+        HEEDFUL_UNROLL
+        for (int i = 0; i < kRun; ++i) run[i] = d_q[first + i];
+        store_scaled<kType>(tile, first_query_row(), first_query_column() + 2 * first, run, {scale, scale});
       }
     }
 
@@ -373,6 +465,7 @@ struct Backward {
     Cursor<Config::kStages> query_use_;
     Cursor<1> bias_use_;
     uint32_t gradients_parity_ = 1;
+    float key_sums_[4];  // of a step's dS, with kBiasGradientByKey
     float d_k_[Rounds::kKeyCount] = {};
     float d_v_[Rounds::kValueCount] = {};
   };
@@ -396,11 +489,9 @@ struct Backward {
                 params.problem, params.schedule, Stream::tiling()));
           } else {
             Stage& stage = shared.stages[warp - 2];
-            shared.reduction.run_store_warp(warp - 2, shared_address(&stage),
-                                            [&](const Reduction::Results& results) {
-                                              if constexpr (Config::kWritesTiles)
-                                                Rounds::write(params, stage, results);
-                                            });
+            shared.reduction.run_store_warp(
+                warp - 2, shared_address(&stage),
+                [&](const Reduction::Results& results) { Rounds::write(params, stage, results); });
           }
         },
         [&](int warp) { Consumer(params, shared, warp).run(); });

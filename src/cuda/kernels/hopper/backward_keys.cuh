@@ -4,13 +4,14 @@
 
 #include "cuda/kernels/hopper/query_producer.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
+#include "cuda/kernels/hopper/stored_params.h"
 #include "cuda/kernels/hopper/transposed_step.cuh"
 
 namespace heedful::cuda::hopper {
 
 template <class Config>
 struct BackwardKeys {
-  using Params = BackwardParams;
+  using Params = KeyGradientParams;
   using Stream = QueryStream<Config>;
   using Step = TransposedStep<Config>;
   static constexpr int kThreads = 3 * kWarpgroup;
@@ -90,12 +91,13 @@ struct BackwardKeys {
       multiply_rows<kType>(weights, shared.tiles.k[key_stage], 0, shared.tiles.q[use.stage()],
                            Step::kInitializesScores);
       step.read_tables(work);
+      step.draw_keys(work);
       finish<0>(weights);
       step.take_scores(weights, work, shared.tiles, bias_use);
       step.exponentiate(weights);
 
       float factors[kScoreCount];
-      step.split_weights(factors, weights, work);
+      step.split_weights(factors, weights);
       Mbarrier& filled = handover.pipe.acquire(handover_use);
       HEEDFUL_UNROLL
       for (int i = 0; i < kScoreCount; i += 4) {
@@ -114,10 +116,22 @@ struct BackwardKeys {
                                       take_step);
   }
 
+  // For BackwardStored. All sequences are alike then.
+  static HEEDFUL_DEVICE void store_scores(const Params& params, const Place<true>& place, int warp,
+                                          const float (&gradients)[kScoreCount]) {
+    const int32_t query_tile = place.first_query / kStoredSide;
+    const int32_t n = place.first_key / kStoredSide -
+                      stored_tiling().key_tiles_of(params.schedule.sequence, query_tile).begin;
+    const int64_t first = params.stored.at(params.schedule, place.sequence.batch,
+                                           static_cast<int32_t>(place.head), query_tile, n);
+    store_rows<kType>({.data = params.stored.data, .row = kStoredSide},
+                      first + kWarpRows * kStoredSide * warp, kWarpRows, kStoredSide, gradients, {1, 1});
+  }
+
   static HEEDFUL_DEVICE void compute_keys(const Params& params, Shared& shared, int warp) {
     Handover& handover = shared.handovers[warp];
     Cursor<1> handover_use;
-    const auto take_step = [&](const WorkTile&, uint32_t /*key_stage*/, Cursor<Config::kStages> use,
+    const auto take_step = [&](const WorkTile& work, uint32_t /*key_stage*/, Cursor<Config::kStages> use,
                                auto& d_k) {
       float gradients[kScoreCount];
       Step step(params, shared.statistics, shared.control, 16 * warp);
@@ -142,6 +156,7 @@ struct BackwardKeys {
       uint32_t packed[kScoreCount / 8][4];
       pack_operands<kType>(packed, gradients);
       multiply<kType>(d_k, packed, shared.tiles.q[use.stage()]);
+      if constexpr (Config::kStoresScores) store_scores(params, step.place(work), warp, gradients);
       finish<0>(d_k, packed);
       return step.flags();
     };
@@ -152,7 +167,7 @@ struct BackwardKeys {
 
   // The fp32 kernel has the same block, with other consumers.
   template <class Consumers>
-  static HEEDFUL_DEVICE void run_with(const Params& params) {
+  static HEEDFUL_DEVICE void run_with(const typename Consumers::Params& params) {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
       shared.control.init(2 * kWarpgroup, kWarpgroup);

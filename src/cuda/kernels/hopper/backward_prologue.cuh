@@ -15,8 +15,12 @@ struct BackwardPrologue {
   using Params = BackwardParams;
 
   static constexpr int kThreads = Config::kQueryTile;  // one for each row
-  static constexpr int kBlocksPerMultiprocessor = (kIsListed<Config> ? 384 : 512) / kThreads;
-  static constexpr int kLanesPerRow = Config::kValueDim <= 32 ? 4 : 8;  // that read it together
+  // All loads of a thread's rows are in flight at once, which takes registers.
+  static constexpr bool kIsLight =
+      !kIsListed<Config> && Config::kValueDim <= (Config::kStatisticsTile ? 128 : 96);
+  static constexpr int kBlocksPerMultiprocessor = (kIsLight ? 512 : 384) / kThreads;
+  // That read a row together.
+  static constexpr int kLanesPerRow = round_up(Config::kValueDim, 32) % 64 != 0 ? 4 : 8;
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return {Config::kQueryTile, Config::kKeyTile, true}; }
 
   // The sum over 8 columns of d_out * out.
@@ -69,9 +73,12 @@ struct BackwardPrologue {
       for (int n = 0; n < kLanesPerRow; ++n) {
         HEEDFUL_UNROLL
         for (int column = 0; column < Config::kValueDim; column += 8 * kLanesPerRow) {
-          if (column + 8 * part >= Config::kValueDim) continue;
-          sums[n] += dot(d_out + row_of(n) * params.gradients.d_out.row + column,
-                         out + row_of(n) * params.results.out.row + column);
+          // No branch, which would keep the loads apart.
+          const bool inside = column + 8 * part < Config::kValueDim;
+          const int from = inside ? column : -8 * part;
+          const float sum = dot(d_out + row_of(n) * params.gradients.d_out.row + from,
+                                out + row_of(n) * params.results.out.row + from);
+          sums[n] += inside ? sum : 0;
         }
       }
     }
@@ -87,7 +94,8 @@ struct BackwardPrologue {
     return sums[0];
   }
 
-  static HEEDFUL_DEVICE void write_row(Statistics<Config>& statistics, float offset, float minus_delta) {
+  static HEEDFUL_DEVICE void write_row(Statistics<Config>& statistics, float offset, float minus_delta,
+                                       uint32_t dropout_word) {
     const int n = thread_index();
     if constexpr (Config::kStatisticsTile) {
       // The product multiplies these by zeros too, so none may be infinite.
@@ -98,6 +106,10 @@ struct BackwardPrologue {
         rests[row / 4] -= unpack<DType::kBfloat16>(piece, 0);
         statistics.pieces[n / kPanelColumns][row][n % kPanelColumns ^ 8 * row] = static_cast<uint16_t>(piece);
       }
+    } else if constexpr (Config::kDropout) {
+      statistics.offsets[n] = offset;
+      statistics.pairs[n / 2].minus_deltas[n % 2] = minus_delta;
+      statistics.pairs[n / 2].words[n % 2] = dropout_word;
     } else {
       statistics.offsets[n] = offset;
       statistics.minus_deltas[n] = minus_delta;
@@ -135,7 +147,9 @@ struct BackwardPrologue {
     HEEDFUL_UNROLL
     for (int n = 0; n < kThreads / 32; ++n) huge |= is_huge(of_warps[n]);
     huge = any_lane(huge);
-    write_row(statistics, exponent_offset(lse, huge, params.lse_factor), -delta);
+    const auto query = static_cast<uint32_t>(queries.begin + thread_index());
+    write_row(statistics, exponent_offset(lse, huge, params.lse_factor), -delta,
+              Config::kDropout ? dropout_stream(params.problem.dropout, batch, head).queries.word(query) : 0);
     return huge;
   }
 
@@ -177,8 +191,8 @@ struct BackwardPrologue {
     if (tile >= tiling().query_tiles(sequence)) return;
     const Range queries = tiling().queries(sequence, tile);
 
-    const int32_t entry =
-        tile_entry(placed.query_slot, tiling().query_tiles(sequence), schedule.heads, head, tile);
+    const int32_t entry = scratch.entry(placed.query_slot, tiling().query_tiles(sequence), schedule.heads,
+                                        schedule.group, head / schedule.group, head, tile);
     Statistics<Config>& statistics = static_cast<Statistics<Config>*>(scratch.statistics)[entry];
     const bool huge = write_rows(params, sequence, head, queries, statistics);
     if (thread_index() >= 32) return;

@@ -24,7 +24,9 @@ class BackwardRounds {
   static constexpr int kValueCount = ValueTile::kColumns / 2;
   static constexpr int kQueryCount = query_sum_floats(Config::kQueryTile, Config::kHeadDim);
 
-  using Stage = ReductionStage<reduction_stage_bytes(greater(Config::kHeadDim, Config::kValueDim))>;
+  using Stage = ReductionStage<reduction_stage_bytes(greater(Config::kHeadDim, Config::kValueDim),
+                                                     Config::kBiasGradient)>;
+  using ScoreTile = Tile<Config::kQueryTile, Config::kKeyTile>;
   static_assert(Config::kKeyTile == 128 &&
                 ceil_div(kValueCount, Stage::kFloats) + ceil_div(kKeyCount, Stage::kFloats) <= kMostRounds);
   struct BothTiles {
@@ -56,14 +58,32 @@ class BackwardRounds {
 
   // Once the consumer warps have the step, since this may have to wait for them.
   HEEDFUL_DEVICE void announce(const WorkTile& work, const StepPlace& step, uint32_t flags) {
-    if ((flags & kNoWork) == 0) announce_queries(work, step);
+    if ((flags & kNoWork) == 0) {
+      announce_scores(work, step);
+      announce_queries(work, step);
+    }
     if ((flags & kLastStep) != 0) announce_keys(work);
   }
 
   HEEDFUL_DEVICE void stop() { reduction_.stop(position_); }
 
-  static HEEDFUL_DEVICE void write(const BackwardParams& params, Stage& stage,
+  static HEEDFUL_DEVICE void write(const FusedParams& params, Stage& stage,
                                    const Reduction::Results& results) {
+    if (Config::kBiasGradient == kBiasGradientStored && results.which >= kFirstScores) {
+      const Rows& rows = results.rows[0];
+      const auto key = static_cast<int32_t>(results.which - kFirstScores);
+      HEEDFUL_UNROLL
+      for (int column = 0; column < Config::kKeyTile; column += kPanelColumns) {
+        tma_store(params.d_scores, {key + column, rows.box_row, rows.low, rows.high},
+                  shared_address(&stage) + ScoreTile::offset(0, column));
+      }
+      return;
+    }
+    if constexpr (Config::kWritesTiles) write_tiles(params, stage, results);
+  }
+
+  static HEEDFUL_DEVICE void write_tiles(const FusedParams& params, Stage& stage,
+                                         const Reduction::Results& results) {
     const Gradients& to = params.gradients;
     if (results.which == kQueries) {
       if (to.d_q.given()) stage.template as<QueryTile>().store(params.d_q, results.rows[0]);
@@ -86,6 +106,7 @@ class BackwardRounds {
   static constexpr uint32_t kQueries = 0;
   static constexpr uint32_t kValues = 1;
   static constexpr uint32_t kKeys = 2;
+  static constexpr uint32_t kFirstScores = 4;  // plus the first key
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return Stream::tiling(); }
 
   HEEDFUL_DEVICE uint32_t query_rank(const WorkTile& work, const StepPlace& step) const {
@@ -100,9 +121,10 @@ class BackwardRounds {
   }
 
   HEEDFUL_DEVICE int64_t key_entry(const WorkTile& work) const {
-    if (kIsListed<Config> && params_.scratch.has_key_slots) return work.partial;
-    return tile_entry(work.key_slot, tiling().key_tiles(work.sequence),
-                      static_cast<int32_t>(params_.problem.kv_heads), work.kv_head, work.tile) -
+    if (kIsListed<Config> && params_.has_key_slots) return work.partial;
+    return params_.scratch.entry(work.key_slot, tiling().key_tiles(work.sequence),
+                                 static_cast<int32_t>(params_.problem.kv_heads), 1, work.kv_head,
+                                 work.kv_head, work.tile) -
            params_.scratch.first_key_entry;
   }
 
@@ -114,6 +136,39 @@ class BackwardRounds {
       if (scratch.query_states[entry].contributors > 1) return scratch.query_states + entry;
     }
     return nullptr;
+  }
+
+  HEEDFUL_DEVICE void announce_scores(const WorkTile& work, const StepPlace& step) {
+    const BatchIndex batch = work.sequence.batch;
+    const View& to = params_.gradients.d_bias;
+    uint32_t* const stored = params_.scratch.stored_scores;
+    if constexpr (Config::kBiasGradient == kBiasGradientAdded) {
+      const int32_t slice =
+          to.head == 0 ? 0 : (to.heads_per_slice == 1 ? step.head : step.head / to.heads_per_slice);
+      const int64_t offset = to.offset(batch, slice, step.first_query / kBiasCellQueries, work.tile);
+      // Of those that share the cell, it comes first in the order of the work.
+      const bool first = stored != nullptr && (to.outer != 0 || batch.outer == 0) &&
+                         (to.inner != 0 || batch.inner == 0) && step.head == slice * to.heads_per_slice;
+      HEEDFUL_UNROLL
+      for (int n = 0; n < Config::kQueryTile / kBiasCellQueries; ++n) {
+        reduction_.announce(position_, static_cast<float*>(to.data) + offset + n * kBiasCellFloats,
+                            Stage::kFloats,
+                            stored != nullptr ? stored + offset / kBiasCellFloats + n : nullptr, first);
+      }
+    } else if constexpr (Config::kBiasGradient == kBiasGradientStored) {
+      const Problem& problem = params_.problem;
+      if (stored != nullptr && lane() == 0) {
+        const int64_t line = (batch.outer * problem.inner_batch + batch.inner) * problem.heads + step.head;
+        stored[stored_tile(line, problem.queries.longest, problem.keys.longest, step.first_query,
+                           work.tile)] = 1;
+      }
+      // The rows past the sequence's length hold zeros.
+      const int32_t rows = lesser(problem.queries.longest - step.first_query, Config::kQueryTile);
+      reduction_.announce(
+          position_,
+          {{Rows::at(to.offset(batch, step.head, step.first_query), to.row, rows, Config::kQueryTile), {}},
+           kFirstScores + work.tile * Config::kKeyTile});
+    }
   }
 
   HEEDFUL_DEVICE void announce_queries(const WorkTile& work, const StepPlace& step) {

@@ -6,6 +6,7 @@
 #include "cuda/kernels/scores/diagonal_sums.h"
 #include "cuda/kernels/scores/options.h"
 #include "cuda/kernels/sparse/tile_lists.h"
+#include "cuda/kernels/support/params.h"
 #include "cuda/kernels/support/widen_params.h"
 #include "cuda/kernels/tensor_map.h"
 
@@ -95,9 +96,23 @@ struct alignas(16) StatisticsTile {
   uint16_t pieces[kRows / kPanelColumns][8][kPanelColumns];
 };
 
-constexpr int statistics_bytes(int rows, bool as_tile) { return (as_tile ? 16 : 8) * rows; }
-static_assert(statistics_bytes(64, false) == sizeof(RowStatistics<64>) &&
-              statistics_bytes(64, true) == sizeof(StatisticsTile<64>));
+// With dropout, one load gives a thread -delta and the word of the mask for two queries.
+template <int kRows>
+struct alignas(16) DropoutStatistics {
+  struct alignas(16) Pair {
+    float minus_deltas[2];
+    uint32_t words[2];
+  };
+  float offsets[kRows];
+  Pair pairs[kRows / 2];
+};
+
+constexpr int statistics_bytes(int rows, bool as_tile, bool with_dropout) {
+  return (as_tile ? 16 : (with_dropout ? 12 : 8)) * rows;
+}
+static_assert(statistics_bytes(64, false, false) == sizeof(RowStatistics<64>) &&
+              statistics_bytes(64, true, false) == sizeof(StatisticsTile<64>) &&
+              statistics_bytes(64, false, true) == sizeof(DropoutStatistics<64>));
 
 template <bool kFirst, class First, class Second>
 struct Either {
@@ -110,39 +125,65 @@ struct Either<false, First, Second> {
 
 template <class Config>
 using Statistics = typename Either<Config::kStatisticsTile, StatisticsTile<Config::kQueryTile>,
-                                   RowStatistics<Config::kQueryTile>>::Type;
+                                   typename Either<Config::kDropout, DropoutStatistics<Config::kQueryTile>,
+                                                   RowStatistics<Config::kQueryTile>>::Type>::Type;
 
 constexpr int kSumThreads = 256;
 
-// A consumer thread's share of a tile of dQ. Tiles of 64 rows are split by columns: the warpgroups take a
-// panel each while there are two, and halve a panel that is left.
+// A consumer thread's share of a tile of dQ. Tiles of 64 rows are split by columns.
 HEEDFUL_INLINE constexpr int query_sum_floats(int query_tile, int head_dim) {
-  if (query_tile == 128) return round_up(head_dim, 16) / 2;
-  const int paired = head_dim > kPanelColumns ? 2 * kPanelColumns : 0;
-  return (paired + round_up(greater(head_dim - paired, 0), 32)) / 4;
+  return query_tile == 128 ? round_up(head_dim, 16) / 2 : round_up(head_dim, 32) / 4;
 }
+
+// Values of kBiasGradient: what the backward kernel does with dS for the bias.
+constexpr int kBiasGradientApart = 0;   // nothing; a kernel of its own computes it again
+constexpr int kBiasGradientAdded = 1;   // it is added to fp32 sums, in the order of the fragments
+constexpr int kBiasGradientStored = 2;  // it is stored in 16 bits, since nothing shares the bias
+constexpr int kBiasGradientByKey = 3;   // it is summed over the queries, and that is added to fp32 sums
+
+// dS leaves the kernel in cells.
+constexpr int kBiasCellQueries = 64;
+constexpr int kBiasCellKeys = 128;
+constexpr int kBiasCellFloats = kBiasCellQueries * kBiasCellKeys;
+constexpr int kBiasCellPitch = kBiasCellKeys + 4;  // in shared memory, against bank conflicts
 
 // A stage holds up to 64 columns of a key tile's sums, or a whole tile of results. Heads above 128 leave room
 // for 48 columns only.
-HEEDFUL_INLINE constexpr int reduction_stage_bytes(int widest_head) {
+HEEDFUL_INLINE constexpr int reduction_stage_bytes(int widest_head, int bias_gradient) {
+  if (bias_gradient == kBiasGradientAdded || bias_gradient == kBiasGradientStored) return 4 * kBiasCellFloats;
   return clamped(round_up(widest_head, 16), 32, widest_head > 128 ? 48 : 64) / 2 * kSumThreads * 4;
 }
 
-// Arrays with an entry for each head and tile, in the order of tile_entry().
+// Arrays with an entry for each head and tile, in the order of entry().
 struct BackwardScratch {
   void* statistics = nullptr;
   SumState* query_states = nullptr;
   float* query_sums = nullptr;  // a ring, in which an entry follows the one ring_entries before it
-  int32_t ring_entries = 1;
   SumState* key_states = nullptr;
   float* key_sums = nullptr;
+  // If given, zeros that become 1 when dS has been stored: for a tile, at stored_tile(); or for a cell of the
+  // sums, which are then not cleared.
+  uint32_t* stored_scores = nullptr;
+  int32_t ring_entries = 1;
   int32_t first_key_entry = 0;  // the key tiles before it are not shared between work tiles
   int32_t key_entries = 0;
-  bool has_key_slots = false;  // the entries are the slots of PieceTables instead
+  int32_t sequences_together = 1;  // all of them, if the entries go key head by key head
+
+  // Entries follow the order of the work. The sequence has `tiles` from `slot`, in each of `heads`.
+  HEEDFUL_INLINE int32_t entry(int32_t slot, int32_t tiles, int32_t heads, int32_t group, int32_t key_head,
+                               int32_t head, int32_t tile) const {
+    const int32_t first =
+        sequences_together == 1 ? slot * heads : (slot + key_head * (sequences_together - 1) * tiles) * group;
+    return first + head * tiles + tile;
+  }
 };
 
-HEEDFUL_INLINE int32_t tile_entry(int32_t slot, int32_t tiles, int32_t heads, int32_t head, int32_t tile) {
-  return slot * heads + head * tiles + tile;
+// Of the tile from `query`. `line` counts the heads of all sequences, whose scores have `rows` and `columns`.
+HEEDFUL_INLINE int64_t stored_tile(int64_t line, int32_t rows, int32_t columns, int32_t query,
+                                   int32_t key_tile) {
+  return (line * ceil_div(rows, kBiasCellQueries) + query / kBiasCellQueries) *
+             ceil_div(columns, kBiasCellKeys) +
+         key_tile;
 }
 
 struct ScatteredBiasGradient {
@@ -175,9 +216,16 @@ struct BackwardParams {
   Schedule schedule;
   BackwardScratch scratch;
   DiagonalSums diagonals;
-  bool heads_outer = false;  // a work tile finishes one head before it starts the next
+  bool has_key_slots = false;  // the scratch's key entries are the slots of PieceTables instead
+  bool heads_outer = false;    // a work tile finishes one head before it starts the next
   bool unrounds_lone_values = false;
   float lse_factor = 0;  // log2(e), or 1 / scale where the offsets initialise the accumulators
+};
+
+// For the kernel that finds all gradients. Its d_bias is where dS goes: a tensor shaped like the scores, or
+// the sums, whose rows and columns are cells.
+struct FusedParams : BackwardParams {
+  TensorMap d_scores;
 };
 
 // A tile of scores; or, on each axis, how many there are.
@@ -223,6 +271,16 @@ struct BiasGradientPlan {
 
 struct BiasGradientParams : BackwardParams {
   alignas(64) BiasGradientPlan plan;  // not in the base's tail padding, which compilers treat differently
+};
+
+// For the kernels before and after a backward kernel that gives dS out. A block has a cell of the bias.
+struct BiasCellParams {
+  View from;
+  uint32_t* stored = nullptr;
+  cuda::Rows d_bias;
+  BiasPlace cells{};
+  Sequence widest;  // no sequence has a score that this one hides
+  int32_t query_tile = 0;
 };
 
 }  // namespace heedful::cuda::hopper

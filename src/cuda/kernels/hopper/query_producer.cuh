@@ -27,6 +27,30 @@ HEEDFUL_DEVICE bool draws_ranks(const BackwardParams& params) {
   return kMayDrawRanks<Config> && (!kIsListed<Config> || *params.lists.irregular != 0);
 }
 
+// Keys whose second panel begins at column kHalf, so that each half of dQ's columns reads one panel.
+template <int kRowCount, int kColumnCount, int kHalf>
+struct HalvedTile : Tile<kRowCount, kColumnCount> {
+  using Whole = Tile<kRowCount, kColumnCount>;
+
+  HEEDFUL_DEVICE static constexpr int place(int column) {
+    return column < kHalf ? column : column - kHalf + kPanelColumns;
+  }
+  HEEDFUL_DEVICE static constexpr uint32_t offset(int row, int column) {
+    return Whole::offset(row, place(column));
+  }
+  HEEDFUL_DEVICE uint32_t descriptor(int row = 0, int column = 0) const {
+    return Whole::descriptor(row, place(column));
+  }
+
+  HEEDFUL_DEVICE void load(const TensorMap& map, Rows rows, Mbarrier& barrier) {
+    HEEDFUL_UNROLL
+    for (int column = 0; column <= kHalf; column += kHalf) {
+      tma_load(shared_address(this->bytes) + offset(0, column), map,
+               {column, rows.box_row, rows.low, rows.high}, barrier, Eviction::kNormal);
+    }
+  }
+};
+
 template <class Config>
 struct QueryStream {
   static HEEDFUL_DEVICE constexpr Tiling tiling() { return {Config::kQueryTile, Config::kKeyTile, true}; }
@@ -39,8 +63,14 @@ struct QueryStream {
   using OutTile = Tile<Config::kQueryTile, Config::kValueDim>;
   using BiasTile = BiasTileOf<Config>;
 
+  static constexpr int kQueryHalf = 2 * query_sum_floats(Config::kQueryTile, Config::kHeadDim);
+  using LoadedKeys =
+      typename Either<(Config::kKeyTile == 128 && Config::kHeadDim > kPanelColumns &&
+                       kQueryHalf < kPanelColumns),
+                      HalvedTile<Config::kKeyTile, Config::kHeadDim, kQueryHalf>, KeyTile>::Type;
+
   struct Streamed {
-    KeyTile k[Config::kKeyStages];
+    LoadedKeys k[Config::kKeyStages];
     ValueTile v;  // a work tile is done with it early enough for the next to load its own
     QueryTile q[Config::kStages];
     OutTile d_out[Config::kStages];
@@ -58,7 +88,7 @@ struct QueryStream {
   struct Control : RowScaleStages<Config, Config::kQueryTile> {
     Step steps[Config::kStages];  // these three travel with the queries
     ModifierInputs modifiers[Config::kModifiesLogits ? Config::kStages : 1];
-    DropoutStream dropout[Config::kDropout ? Config::kStages : 1];
+    DropoutAxis dropout_keys[Config::kDropout ? Config::kStages : 1];
     WorkQueue<WorkTile> queue;
     Pipe<Config::kKeyStages> keys;
     Pipe<1> values;
@@ -146,7 +176,7 @@ struct QueryStream {
                               shuffle(prepared.key_tiles_before, owner)};
         if constexpr (Config::kDropout) {
           const DropoutStream dropout = dropout_stream(problem.dropout, work.sequence.batch, place.head);
-          if (lane() == owner) control.dropout[stage] = dropout;
+          if (lane() == owner) control.dropout_keys[stage] = dropout.keys;
         }
         if constexpr (Config::kModifiesLogits) {
           const int32_t first_key = tiling().keys(work.sequence, work.tile).begin;
@@ -226,8 +256,9 @@ struct QueryStream {
       const auto rows = [&](const View& view) {
         return QueryTile::rows_of(view, view.offset(sequence.batch, at.head, sequence.q_first_row), queries);
       };
-      const int32_t entry = tile_entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads,
-                                       at.head, at.tile);
+      const int32_t entry =
+          params.scratch.entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads,
+                               params.schedule.group, work.kv_head, at.head, at.tile);
       const SumState& state = params.scratch.query_states[entry];
       Step step(sequence, at.head, queries, tiling().keys(sequence, work.tile), kWholeKeys, false);
       step.set_slot(walk.slot_at(pair(n).candidate));

@@ -99,6 +99,13 @@ class Reduction {
          });
   }
 
+  // For a sum that is only read once this kernel has ended. Its `first` contributor stores and sets `stored`,
+  // which the others wait for. Without `stored`, another kernel has cleared it.
+  HEEDFUL_DEVICE void announce(Position& position, float* floats, int count, uint32_t* stored, bool first) {
+    post(position, first ? Action::kStore : Action::kAddUncounted, count,
+         [&](Round& round) { round.sum = {floats, stored, stored, first || stored == nullptr ? 0U : 1U}; });
+  }
+
   HEEDFUL_DEVICE void announce(Position& position, const Results& results) {
     post(position, Action::kWrite, 0, [&](Round& round) { round.results = results; });
   }
@@ -133,7 +140,8 @@ class Reduction {
       // Here, after the barrier, it costs the consumer warps nothing.
       fence_shared_for_async();
       if (order.action == Action::kStore) bulk_store(round.sum.floats, buffer, bytes);
-      if (order.action == Action::kAdd) bulk_add(round.sum.floats, buffer, bytes);
+      if (order.action == Action::kAdd || order.action == Action::kAddUncounted)
+        bulk_add(round.sum.floats, buffer, bytes);
       if (order.action == Action::kWrite) write(round.results);
       bulk_commit();
       bulk_wait_read<0>();
@@ -141,7 +149,7 @@ class Reduction {
 
       if (order.action == Action::kLoad) {
         atomic_add(round.sum.done, 1U);
-      } else if (order.action != Action::kWrite) {
+      } else if (order.action == Action::kStore || order.action == Action::kAdd) {
         bulk_wait<0>();
         fence_global_for_async();
         add_release(round.sum.done, 1);
@@ -214,7 +222,7 @@ class Reduction {
   };
 
  private:
-  enum class Action : uint8_t { kStore, kAdd, kLoad, kWrite, kStop };
+  enum class Action : uint8_t { kStore, kAdd, kAddUncounted, kLoad, kWrite, kStop };
 
   struct Order {
     Action action;

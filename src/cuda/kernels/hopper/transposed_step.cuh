@@ -99,13 +99,14 @@ class TransposedStep {
     }
   }
 
-  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount]) const {
+  // From here on, each function takes elements [begin, end).
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], int begin = 0, int end = kCount) const {
     HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] = weight(scores, i);
+    for (int i = begin; i < end; ++i) scores[i] = weight(scores, i);
   }
 
-  // Without dropout: packs the weights of elements [begin, end), and leaves what v.d_out - delta must be
-  // multiplied by to give the gradient of k.q, less the scale.
+  // Without dropout: packs the weights, and leaves what v.d_out - delta must be multiplied by. With a bias
+  // that gives the gradient of the logits, and else that of k.q, less the scale.
   HEEDFUL_DEVICE void take_weights(float (&scores)[kCount], uint32_t (&packed)[kCount / 8][4], int begin,
                                    int end) const {
     float weights[kCount];
@@ -116,28 +117,47 @@ class TransposedStep {
         // The score is still the tanh, or hidden, so derivatives_ and its registers are not needed.
         scores[i] = weights[i] * maximum(softcap_slope(scores[i]), 0);
       } else {
-        scores[i] = derivatives_.times(i, weights[i]);
+        scores[i] = kFindsLogitGradients ? weights[i] : derivatives_.times(i, weights[i]);
       }
     }
     pack_operands<Config::kType>(packed, weights, begin, end);
   }
 
-  // With dropout, after exponentiate(): from v.d_out to that gradient; and drops weights.
-  HEEDFUL_DEVICE void differentiate(float (&gradients)[kCount], float (&weights)[kCount],
-                                    const WorkTile& work) const {
-    logit_gradients<Config>(
-        gradients, weights, [&](int i) { return delta(i); }, place(work), dropout(), params_.constants);
-    through_modifiers(gradients, derivatives_);
+  // With dropout, before the two functions below.
+  HEEDFUL_DEVICE void draw_keys(const WorkTile& work) {
+    if constexpr (Config::kDropout) {
+      const DropoutAxis keys = control_.dropout_keys[stage_];
+      const auto first = static_cast<uint32_t>(place(work).first_key);
+      key_words_[0] = keys.word(first + lane_row(0));
+      key_words_[1] = keys.word(first + lane_row(1));
+    }
+  }
+
+  // With dropout, after exponentiate(): from v.d_out to the gradient of the logits; and drops weights.
+  HEEDFUL_DEVICE void differentiate(float (&gradients)[kCount], float (&weights)[kCount], int begin,
+                                    int end) const {
+    for_each_draw(begin, end, [&](int i, bool kept, float minus_delta) {
+      gradients[i] =
+          weights[i] * multiply_add(kept ? gradients[i] : 0, params_.constants.keep_scale, minus_delta);
+      weights[i] = kept ? weights[i] : 0;
+    });
+  }
+
+  // From there, or from the product with what take_weights() left, to the gradient of k.q, less the scale.
+  HEEDFUL_DEVICE void through_modifiers(float (&gradients)[kCount], int begin, int end) const {
+    if constexpr (kFindsLogitGradients) {
+      HEEDFUL_UNROLL
+      for (int i = begin; i < end; ++i) gradients[i] = derivatives_.times(i, gradients[i]);
+    }
   }
 
   // The same in two halves, for two warps. A factor is a weight times the modifiers' derivative, negated if
   // dropped. A function's slope may be negative, so then the last bit says it.
-  HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount],
-                                    const WorkTile& work) const {
+  HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount]) const {
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) factors[i] = derivatives_.times(i, weights[i]);
     if constexpr (Config::kDropout) {
-      for_each_draw<kCount>(place(work), dropout(), params_.constants, [&](int i, bool kept) {
+      for_each_draw(0, kCount, [&](int i, bool kept, float /*minus_delta*/) {
         if constexpr (Config::kScoreMod) {
           factors[i] = float_from_bits((bits_of(factors[i]) & ~1U) | (kept ? 0 : 1));
         } else {
@@ -149,13 +169,18 @@ class TransposedStep {
   }
 
   HEEDFUL_DEVICE float differentiate(int i, float gradient, float factor) const {
-    if constexpr (kInitializesGradients) return factor * gradient;
-    const float if_kept = multiply_add(gradient, params_.constants.keep_scale, -delta(i));
-    if constexpr (Config::kScoreMod) return factor * ((bits_of(factor) & 1) == 0 ? if_kept : -delta(i));
-    return factor * (factor > 0 ? if_kept : delta(i));
+    if constexpr (Config::kDropout) {
+      const float minus_delta = pair_of(i).minus_deltas[i % 2];
+      const float if_kept = multiply_add(gradient, params_.constants.keep_scale, minus_delta);
+      if constexpr (Config::kScoreMod) return factor * ((bits_of(factor) & 1) == 0 ? if_kept : minus_delta);
+      return factor * (factor > 0 ? if_kept : -minus_delta);
+    } else {
+      return factor * gradient;
+    }
   }
 
  private:
+  static constexpr bool kFindsLogitGradients = Config::kDropout || Config::kBias != kNoBias;
   // The first products of narrow heads are too short to cover that load.
   static constexpr bool kLoadsBitsEarly = Config::kHeadDim <= 64;
 
@@ -201,15 +226,19 @@ class TransposedStep {
   }
 
   HEEDFUL_DEVICE const Statistics<Config>& statistics() const { return statistics_[stage_]; }
-  HEEDFUL_DEVICE const DropoutStream& dropout() const {
-    return control_.dropout[Config::kDropout ? stage_ : 0];
-  }
-  // What is still to be subtracted.
-  HEEDFUL_DEVICE float delta(int i) const {
-    if constexpr (kInitializesGradients) {
-      return 0;
-    } else {
-      return -of_query(statistics().minus_deltas, i);
+  HEEDFUL_DEVICE auto pair_of(int i) const { return statistics().pairs[lane() % 4 + column_of(i) / 2]; }
+
+  // Calls use(i, kept, -delta).
+  template <class Function>
+  HEEDFUL_DEVICE void for_each_draw(int begin, int end, Function use) const {
+    HEEDFUL_UNROLL
+    for (int first = begin; first < end; first += 4) {
+      const auto pair = pair_of(first);
+      HEEDFUL_UNROLL
+      for (int i = first; i < first + 4; ++i) {
+        use(i, pair.words[i % 2] * key_words_[half_of(i)] > params_.constants.dropout_limit,
+            pair.minus_deltas[i % 2]);
+      }
     }
   }
 
@@ -223,6 +252,7 @@ class TransposedStep {
   Step step_{};
   typename Stream::ModifierInputs inputs_;
   float factor_ = 0;
+  uint32_t key_words_[2] = {};
   Masking<Config, true, kCount> masking_;
   Derivatives<Config, kCount> derivatives_;
 };

@@ -90,7 +90,8 @@ struct BackwardKeys {
       Mbarrier& filled = handover.pipe.acquire(handover_use);
       step.exponentiate(weights);
       float factors[kScoreCount];
-      step.split_weights(factors, weights, work);
+      step.draw_keys(work);
+      step.split_weights(factors, weights);
       HEEDFUL_UNROLL
       for (int i = 0; i < kScoreCount; i += 4)
         handover.weights[i / 4][lane()] = {{factors[i], factors[i + 1], factors[i + 2], factors[i + 3]}};
@@ -105,12 +106,15 @@ struct BackwardKeys {
     auto& handover = shared.handovers[warp];
     Cursor<1> handover_use;
     const auto weigh = [&](float (&gradients)[kScoreCount], Step& step, const WorkTile& /*work*/, Use use) {
-      const float* minus_deltas = shared.statistics[use.stage()].minus_deltas + lane_column();
       handover.pipe.wait(handover_use);
       HEEDFUL_UNROLL
       for (int first = 0; first < kScoreCount; first += 4) {
         const Floats4 factors = handover.weights[first / 4][lane()];
-        const Floats2 starts = *reinterpret_cast<const Floats2*>(minus_deltas + column_of(first));
+        Floats2 starts{};
+        if constexpr (Step::kInitializesGradients) {
+          starts = *reinterpret_cast<const Floats2*>(shared.statistics[use.stage()].minus_deltas +
+                                                     lane_column() + column_of(first));
+        }
         HEEDFUL_UNROLL
         for (int i = first; i < first + 4; ++i) {
           if constexpr (Step::kInitializesGradients) gradients[i] += starts.value[i % 2];
