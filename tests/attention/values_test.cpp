@@ -119,6 +119,11 @@ TEST_F(Values, PreciseGradientsBearACommonOffset) {
 
 TEST_F(Values, AnFp32OutputGradientCancelsOnASingleKey) { expect_right("T=200 S=1 fp32=d_out,out"); }
 
+TEST_F(Values, Tf32CancelsOnASingleKey) {
+  if (backend() == "cpu") GTEST_SKIP() << "the CPU has no TF32";
+  expect_right("dtype=fp32 tf32=1 T=300 H=2 left=0 right=0 bias=B,H,T,S dropout=0.6");
+}
+
 // Dropout's factor makes the output inexact, and the bias's gradient adds that up over the heads.
 TEST_F(Values, DropoutCancelsOnASingleKey) {
   for (const char* words : {"S=1 d_lse=1", "S=1 d_lse=1 dtype=fp16", "S=70 left=0 right=0"})

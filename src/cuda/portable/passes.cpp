@@ -92,7 +92,10 @@ class Kernels : Launches<CapturedParams> {
       aligned.d_out = aligned_input(launcher_, gradients.d_out, problem_.dtype(),
                                     query_extents(problem_, problem_.value_dim));
       params_.d_out = aligned.d_out;
-      row_deltas(launcher_, problem_, params_.results, aligned, deltas);
+      // Precise gradients have corrected the plain delta already.
+      const bool in_tf32 = problem_.allow_tf32 && problem_.dtype() == DType::kFloat32 &&
+                           !problem_.precise_gradients && !gathers_in_backward(problem_, launcher_.device());
+      row_deltas(launcher_, problem_, params_.results, aligned, deltas, in_tf32);
     }
     params_.deltas = deltas;
   }

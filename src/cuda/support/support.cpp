@@ -247,14 +247,15 @@ void finish_sums(Launcher& launcher, const ScatteredSums& sums, const View& resu
 }
 
 void row_deltas(Launcher& launcher, const Problem& problem, const Results& results,
-                const Gradients& gradients, const View& deltas) {
+                const Gradients& gradients, const View& deltas, bool in_tf32) {
   const Extents extents = query_extents(problem, problem.value_dim);
   const DeltasParams params{.grid = row_grid(extents),
                             .out = rows_of(results.out, extents),
                             .d_out = rows_of(gradients.d_out, extents),
                             .lse = results.lse,
                             .d_lse = gradients.d_lse,
-                            .deltas = deltas};
+                            .deltas = deltas,
+                            .in_tf32 = in_tf32};
   launcher.launch(KernelSpec("cuda/kernels/support/deltas.cuh", "support::Deltas"), grid_for(params.grid),
                   params);
 }

@@ -59,9 +59,10 @@ Padding query_padding(const Problem& problem, const View& rows, int64_t columns,
 ScatteredSums clear_sums(Launcher& launcher, const View& result, const Extents& extents, bool fixed_point);
 void finish_sums(Launcher& launcher, const ScatteredSums& sums, const View& result, const Extents& extents);
 
-// Writes d_out . out - d_lse, or 0 where lse is -inf, to an fp32 tensor shaped like lse.
+// Writes d_out . out - d_lse, or 0 where lse is -inf, to an fp32 tensor shaped like lse. With `in_tf32`,
+// d_out is rounded as dP rounds it, so that the two cancel where a row has one key.
 void row_deltas(Launcher& launcher, const Problem& problem, const Results& results,
-                const Gradients& gradients, const View& deltas);
+                const Gradients& gradients, const View& deltas, bool in_tf32 = false);
 
 // Both repeat bit for bit, and do nothing if d_sinks is absent. The first takes workspace for the deltas.
 void sinks_gradient(Launcher& launcher, const Problem& problem, const Results& results,

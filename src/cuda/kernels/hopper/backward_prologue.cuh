@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/hopper/params.h"
 #include "cuda/kernels/hopper/steps.cuh"
+#include "cuda/kernels/ptx/ampere.cuh"
 #include "cuda/kernels/scores/gradient.cuh"
 #include "cuda/kernels/scores/store_rows.cuh"
 #include "cuda/kernels/support/deltas.cuh"
@@ -63,7 +64,13 @@ struct BackwardPrologue {
           };
           const Floats4 both[2] = {load(params.gradients.d_out), load(params.results.out)};
           HEEDFUL_UNROLL
-          for (int i = 0; i < 4; ++i) sums[n] = multiply_add(both[0].value[i], both[1].value[i], sums[n]);
+          for (int i = 0; i < 4; ++i) {
+            // As dP rounds it, so that the two cancel where a row has one key.
+            const float d_out = both[0].value[i];
+            const bool rounds = params.problem.allow_tf32 && magnitude(d_out) < 1e38F;
+            sums[n] = multiply_add(rounds ? float_from_bits(nearest_tf32(d_out)) : d_out, both[1].value[i],
+                                   sums[n]);
+          }
         }
       }
     } else {

@@ -99,7 +99,7 @@ struct Deltas {
     for_each_row(p.grid, [&](const GridRow& at) {
       // Padding and rows without a key have lse -inf, and their gradients may hold anything.
       const bool live = at.exists && load_element(p.lse, at.in(p.lse)) != -infinity();
-      float delta = row_dot<true>(p.grid, at, p.out, p.d_out, live);
+      float delta = row_dot<true>(p.grid, at, p.out, p.d_out, live, p.in_tf32);
       if (!at.exists || at.first_column != 0) return;
       if (live && p.d_lse.given()) delta -= load_element(p.d_lse, at.in(p.d_lse));
       store_element(p.deltas, at.in(p.deltas), delta);

@@ -108,11 +108,16 @@ HEEDFUL_DEVICE void for_each_row(const RowGrid& grid, Visit visit) {
   }
 }
 
+HEEDFUL_DEVICE float in_tf32(float x) {
+  return magnitude(x) < 1e38F ? float_from_bits((bits_of(x) + 0x1000U) & 0xffffe000U) : x;
+}
+
 // The dot product of a row of two tensors, or 0 if not `wanted`. All lanes call it. With
-// kEager, four loads of 16-bit rows are in flight at once, which takes registers.
+// kEager, four loads of 16-bit rows are in flight at once, which takes registers. With `b_in_tf32`, b's
+// elements are rounded as an operand of a product is.
 template <bool kEager = false>
 HEEDFUL_DEVICE float row_dot(const RowGrid& grid, const GridRow& at, const Rows& a, const Rows& b,
-                             bool wanted) {
+                             bool wanted, bool b_in_tf32 = false) {
   float sum = 0;
   int column = at.first_column;
   const int stride = grid.lanes * kPiece;
@@ -137,7 +142,7 @@ HEEDFUL_DEVICE float row_dot(const RowGrid& grid, const GridRow& at, const Rows&
     load_piece(x, a, at.in(a.view, column), grid.columns - column);
     load_piece(y, b, at.in(b.view, column), grid.columns - column);
     HEEDFUL_UNROLL
-    for (int i = 0; i < kPiece; ++i) sum = multiply_add(x[i], y[i], sum);
+    for (int i = 0; i < kPiece; ++i) sum = multiply_add(x[i], b_in_tf32 ? in_tf32(y[i]) : y[i], sum);
   }
   return sum_over_lanes(sum, grid.lanes);
 }

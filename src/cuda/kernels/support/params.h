@@ -110,6 +110,7 @@ struct DeltasParams {
   RowGrid grid;
   Rows out, d_out;
   View lse, d_lse, deltas;
+  bool in_tf32 = false;
 };
 
 // Every backward pass takes delta as d_out . out - d_lse, so another d_lse can cancel the rounding of out.
