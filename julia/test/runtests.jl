@@ -68,7 +68,7 @@ flat(x) = reshape(x, size(x)[1:3]..., :)
         @test sdpa(q, k, v; kv_indices=lists, index_block=(3, 2), batch_invariant=true) ≈
               sdpa(q, k, v; mask=listed, mask_block=(3, 2))
 
-        @test sdpa(q, k, v; causal=true, lookback=[2, 2]) ≈ sdpa(q, k, v; causal=true, window=(2, 0))
+        @test sdpa(q, k, v; lookback=[2, 2]) ≈ sdpa(q, k, v; window=(2, nothing))
 
         rows = rand(0:6, 1, 5, 2, 2)
         packed_rows = reshape(permutedims(rows, (1, 2, 4, 3)), 1, 10, 2)
