@@ -101,8 +101,8 @@ _RESTATED = (
     " index_block_keys dropout precise_gradients"
 )
 _SAME_IN_EVERY_BLOCK = (
-    "scale softcap alibi causal window_left window_right max_q_len max_kv_len seed seeds deterministic"
-    " allow_tf32 backend disabled_backends"
+    "scale softcap alibi causal window_left window_right lookback max_q_len max_kv_len seed seeds"
+    " deterministic allow_tf32 backend disabled_backends"
 )
 _SERVED = {*_RESTATED.split(), *_SAME_IN_EVERY_BLOCK.split()}
 _SERVED |= {block for axes in ROW_AXES.values() for _, _, block in axes}
@@ -197,7 +197,7 @@ class Blocks:
             _cut(host.xp, arrays.q_offsets, arrays.q_lengths, span, splits[0]) for span in queries
         ]
         self._diagonal = diagonal if settings.diagonal is None else settings.diagonal
-        bounds = settings.window_left, settings.window_right, arrays.alibi
+        bounds = settings.window_left, settings.window_right, arrays.lookback, arrays.alibi
         self._diagonal_matters = settings.causal or any(bound is not None for bound in bounds)
 
     def keyless(self, index: int) -> Problem:

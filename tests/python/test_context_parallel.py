@@ -133,6 +133,8 @@ def problems(device):
     yield "bias", sized(26, 35) | {"bias": wide(1, 4, 26, 35), "mask": torch.rand(2, 1, 1, 35) > 0.3}
     yield "row bias", sized(26) | {"bias": wide(2, 1, 26, 1), "mask": torch.rand(1, 4, 26, 26) > 0.5}
     yield "block mask", sized(47) | {"mask": torch.rand(2, 4, 12, 10) > 0.5, "mask_block": (4, 5)}
+    yield "lookback", sized(45) | ragged | {"lookback": torch.tensor([7, -1])}
+    yield "packed lookback", packed | {"causal": True, "lookback": torch.tensor([4, 0, -1, 2, 9])}
     yield "packed window", packed | {"window": (4, 0), "sinks": wide(4), "alibi": torch.rand(5, 4)}
     yield "packed diagonal", packed | {"diagonal": 2, "q_lengths": ints(3, 0, 20, 1, 11)}
     across = {"q_offsets": ints(0, 20, 23, 45), "kv_offsets": ints(2, 5, 28, 30), "kv_starts": ints(1, 9, 0)}

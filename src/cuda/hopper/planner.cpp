@@ -120,8 +120,7 @@ bool plan_unsorted(const Problem& problem, const Policy& policy, Planned& planne
   const Sequence longest = sequence_of_lengths(problem, problem.queries.rows, problem.keys.rows);
   const double units = static_cast<double>(problem.sequences()) * policy.heads;
   const double most = swept("planner", PlannerChoices{}).unsorted_waves * policy.blocks;
-  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > most)
-    return false;
+  if (units * tiling.work_tiles(longest) > most || units * tiling.query_tiles(longest) > most) return false;
 
   Schedule& schedule = planned.schedule;
   schedule.reads_lengths = true;

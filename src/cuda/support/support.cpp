@@ -187,9 +187,12 @@ void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t pa
     if (axis.size.value() == 1) return std::numeric_limits<int64_t>::max();
     return std::abs(follows_source ? axis.from : axis.to);
   });
-  launcher.launch(
-      KernelSpec("cuda/kernels/support/copy.cuh", "support::Copy").set("kFromFp8", is_fp8(from.dtype)),
-      grid_for(ceil_div<int64_t>(params.pieces, kSupportThreads)), params);
+  // From sm_100 on, ptxas needs more registers than five blocks would leave it.
+  const int resident = launcher.device().arch >= 100 ? 3 : 5;
+  launcher.launch(KernelSpec("cuda/kernels/support/copy.cuh", "support::Copy")
+                      .set("kFromFp8", is_fp8(from.dtype))
+                      .set("kResident", resident),
+                  grid_for(ceil_div<int64_t>(params.pieces, kSupportThreads)), params);
 }
 
 Padding query_padding(const Problem& problem, const View& rows, int64_t columns, const View& lse,

@@ -9,7 +9,7 @@ template <class Config>
 struct Copy {
   using Params = CopyParams;
   static constexpr int kThreads = kSupportThreads;
-  static constexpr int kBlocksPerMultiprocessor = 5;
+  static constexpr int kBlocksPerMultiprocessor = Config::kResident;
 
   static HEEDFUL_DEVICE void run(const Params& p) {
     const int64_t threads = int64_t{block_count()} * kThreads;
