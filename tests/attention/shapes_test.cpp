@@ -114,7 +114,6 @@ TEST_F(Shapes, KeysMayBeWiderThanValues) {
   }
 }
 
-// Hopper splits the keys for dQ, and sums the parts.
 // On Hopper, dQ then comes from a stored dS, a few heads at a time.
 TEST_F(Shapes, HeadsUpTo256MayOutgrowTheScratch) {
   const int heads = on_gpu() && !on_emulator() ? 16 : 4;
@@ -122,6 +121,7 @@ TEST_F(Shapes, HeadsUpTo256MayOutgrowTheScratch) {
     expect_right(text("B=2 T=900 S=830 D=256 H=", heads, " Hk=", heads / 2, " ", words));
 }
 
+// Hopper splits the keys for dQ, and sums the parts.
 TEST_F(Shapes, FewWideQueriesMaySeeManyKeys) {
   expect_right("B=1 T=30 S=1100 H=1 D=192 causal=1");
   if (!on_emulator()) expect_right("B=2 T=150 S=2500 H=6 Hk=2 D=256 Dv=200 mask=B,1,T,S fp32=d_q");

@@ -45,17 +45,6 @@ Range shared_key_entries(const Problem& problem, const Planned& planned, const P
                         : Range{};
 }
 
-BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
-                                const Planned& planned) {
-  const int64_t entries = planned.query_slots * problem.heads;
-  // With lengths on the device the entries cannot follow that order, and the sums of dQ have no ring.
-  const bool in_order = tiles.by_key_heads && !problem.ragged();
-  const int bytes = statistics_bytes(tiles.query_tile, tiles.statistics_tile, problem.dropout.threshold > 0);
-  return {.statistics = call.take<char>(entries * bytes),
-          .query_states = call.take<SumState>(entries),
-          .sequences_together = in_order ? static_cast<int32_t>(problem.sequences()) : 1};
-}
-
 void take_sums(Launcher& launcher, BackwardParams& params, const BackwardTiles& tiles, const Planned& planned,
                const Policy& policy) {
   Call& call = launcher.call();
@@ -229,6 +218,17 @@ std::optional<WholeTiles> whole_tiles_if_faster(const Problem& problem, const Re
 }
 
 }  // namespace
+
+BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
+                                const Planned& planned) {
+  const int64_t entries = planned.query_slots * problem.heads;
+  // With lengths on the device the entries cannot follow that order, and the sums of dQ have no ring.
+  const bool in_order = tiles.by_key_heads && !problem.ragged();
+  const int bytes = statistics_bytes(tiles.query_tile, tiles.statistics_tile, problem.dropout.threshold > 0);
+  return {.statistics = call.take<char>(entries * bytes),
+          .query_states = call.take<SumState>(entries),
+          .sequences_together = in_order ? static_cast<int32_t>(problem.sequences()) : 1};
+}
 
 void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
                      const Planned& planned) {

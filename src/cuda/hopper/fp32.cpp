@@ -137,11 +137,8 @@ void key_gradients(Launcher& launcher, const BackwardParams& common, const Room&
   policy.fixed_parts = choose_query_parts(problem, policy);
   params.lists = list_tiles(launcher, problem, params.tiles, tiles.tiling(), true);
   const Planned planned = plan(launcher, problem, policy);
-  const int64_t entries = planned.query_slots * problem.heads;
   params.schedule = planned.schedule;
-  params.scratch = {.statistics = call.take<char>(
-                        entries * statistics_bytes(tiles.query_tile, false, problem.dropout.threshold > 0)),
-                    .query_states = call.take<SumState>(entries)};
+  params.scratch = take_statistics(call, problem, tiles, planned);
   params.lse_factor = std::numbers::log2e_v<float>;
   launch_prologue(launcher, params, tiles, planned);
   Gradients& gradients = params.gradients;
@@ -171,11 +168,7 @@ void key_gradients(Launcher& launcher, const BackwardParams& common, const Room&
   const auto d_v = Destination::of_heads(call, gradients.d_v, key_extents(problem, problem.value_dim), parts);
   gradients.d_k = d_k.view();
   gradients.d_v = d_v.view();
-  // A plan on the device does not count the parts among the blocks.
-  const int64_t blocks = planned.on_device
-                             ? lesser<int64_t>(planned.blocks * policy.fixed_parts, policy.blocks)
-                             : planned.blocks;
-  launcher.launch(spec, persistent_grid(blocks, 2), params);
+  launcher.launch(spec, persistent_grid(planned.blocks, 2), params);
   d_k.finish(launcher);
   d_v.finish(launcher);
 }

@@ -27,7 +27,9 @@ void token_backward(Launcher& launcher, const BackwardParams& common, DType type
 // Whether backward() finds the gradients of captured tensors too.
 bool sums_diagonals(const Problem& problem, const Gradients& gradients);
 
-// Part of backward(), before a kernel whose work tiles are key tiles.
+// Parts of backward(), before a kernel whose work tiles are key tiles.
+BackwardScratch take_statistics(Call& call, const Problem& problem, const BackwardTiles& tiles,
+                                const Planned& planned);
 void launch_prologue(Launcher& launcher, const BackwardParams& params, const BackwardTiles& tiles,
                      const Planned& planned);
 

@@ -39,7 +39,7 @@ void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& po
   planned.schedule.sorted = params.sorted;
   planned.schedule.slot_owners = params.slot_owners;
   const int64_t slots = policy.tiling.by_keys ? planned.key_slots : planned.query_slots;
-  planned.blocks = lesser<int64_t>(slots * policy.heads, policy.blocks);
+  planned.blocks = lesser<int64_t>(slots * policy.heads * policy.fixed_parts, policy.blocks);
   planned.on_device = true;
 }
 
@@ -184,11 +184,12 @@ Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy, c
   schedule.group = policy.group;
   schedule.lookahead = policy.lookahead;
 
-  if (problem.ragged() && !plan_unsorted(problem, policy, planned)) {
+  if (!problem.ragged()) {
+    plan_on_host(problem, policy, schedule);
+  } else if (!plan_unsorted(problem, policy, planned)) {
     plan_on_device(launcher, problem, policy, planned);
     return planned;
   }
-  if (!problem.ragged()) plan_on_host(problem, policy, schedule);
   planned.blocks = lesser<int64_t>(schedule.bin.work_tiles(), policy.blocks);
   return planned;
 }
