@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/fp8.h"
+#include "core/sequence.h"
 
 namespace heedful {
 
@@ -50,16 +51,7 @@ HEEDFUL_INLINE RowSpan span_of(const NewRows& rows, int64_t sequence) {
 // The last sequence that begins at or before a row.
 HEEDFUL_INLINE int64_t sequence_at(const NewRows& rows, int64_t sequences, int64_t row) {
   if (!rows.offsets.given()) return row / rows.per_sequence;
-  int64_t low = 0;
-  for (int64_t high = sequences - 1; low < high;) {
-    const int64_t middle = (low + high + 1) / 2;
-    if (entry_of(rows.offsets, middle) <= row) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return low;
+  return last_that(sequences, [&](int64_t n) { return entry_of(rows.offsets, n) <= row; });
 }
 
 struct AppendedSequence {

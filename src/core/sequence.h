@@ -14,6 +14,20 @@ struct Range {
   HEEDFUL_INLINE int32_t size() const { return empty() ? 0 : end - begin; }
 };
 
+// The last n below `count` for which holds(n), where it holds up to some point; else 0.
+template <class Index, class Holds>
+HEEDFUL_INLINE Index last_that(Index count, Holds holds) {
+  Index last = 0;
+  HEEDFUL_NO_UNROLL
+  while (count - last > 1) {
+    const Index middle = last + (count - last) / 2;
+    const bool held = holds(middle);
+    last = held ? middle : last;
+    count = held ? count : middle;
+  }
+  return last;
+}
+
 // One sequence. Query i and key j count from its first row, left padding included.
 struct Sequence {
   BatchIndex batch;
@@ -103,6 +117,16 @@ HEEDFUL_INLINE Sequence sequence_of_lengths(Problem problem, int32_t queries, in
 HEEDFUL_INLINE int64_t pool_page(const Problem& problem, BatchIndex batch, int64_t page) {
   const int64_t entry = problem.page_table.integer(problem.page_table.offset(batch, 0, 0, page));
   return clamped<int64_t>(entry, 0, problem.pool_pages - 1);
+}
+
+// In a packed tensor a row belongs to the last sequence that begins at or before it, if to any. `line` is the
+// row's batch index in the tensor.
+HEEDFUL_INLINE BatchIndex batch_around(const Problem& problem, const Side& side, BatchIndex line,
+                                       int32_t row) {
+  if (!side.offsets.given()) return line;
+  return {line.outer, last_that(problem.inner_batch, [&](int64_t inner) {
+            return side.offsets.integer(side.offsets.offset({line.outer, inner})) <= row;
+          })};
 }
 
 }  // namespace heedful

@@ -38,7 +38,7 @@ struct alignas(1024) Tile {
 
   // Of the 16 bytes from `column`, a multiple of 8.
   HEEDFUL_DEVICE uint32_t address(int row, int column) const {
-    return shared_address(bytes) + (column >> 6) * kPanelBytes + row * 128 + ((column >> 3 ^ row) & 7) * 16;
+    return shared_address(bytes) + swizzled_offset(row, column);
   }
   HEEDFUL_DEVICE static uint32_t swizzled_offset(int row, int column) {
     return (column >> 6) * kPanelBytes + row * 128 + ((column >> 3 ^ row) & 7) * 16;

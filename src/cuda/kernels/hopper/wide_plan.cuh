@@ -7,17 +7,6 @@
 
 namespace heedful::cuda::hopper {
 
-// The last of `among` for which holds(n), where it holds up to some point; else the first.
-template <class Holds>
-HEEDFUL_DEVICE int32_t last_that(Range among, Holds holds) {
-  HEEDFUL_NO_UNROLL
-  while (among.size() > 1) {
-    const int32_t middle = among.begin + among.size() / 2;
-    (holds(middle) ? among.begin : among.end) = middle;
-  }
-  return among.begin;
-}
-
 template <class Config>
 struct PlanWideTiles {
   using Params = WidePlanParams;
@@ -33,7 +22,7 @@ struct PlanWideTiles {
   static HEEDFUL_DEVICE BatchIndex owner_of(const Problem& problem, const Side& side, int32_t slot) {
     const int32_t line = slot / static_cast<int32_t>(tiles_of_line(problem, side, kWideTile));
     if (!side.offsets.given()) return problem.batch_index(line);
-    return {line, last_that({0, static_cast<int32_t>(problem.inner_batch)},
+    return {line, last_that(static_cast<int32_t>(problem.inner_batch),
                             [&](int32_t inner) { return first_slot(problem, side, {line, inner}) <= slot; })};
   }
 

@@ -48,7 +48,7 @@ struct WideScores {
   // A band goes key tile by key tile as far as all its slots have one, and then slot by slot.
   static HEEDFUL_DEVICE Located locate(const WideChunk& chunk, Range slots, int64_t number) {
     const int32_t first =
-        slots.begin + kBand * last_that({0, ceil_div(slots.size(), kBand)}, [&](int32_t band) {
+        slots.begin + kBand * last_that(ceil_div(slots.size(), kBand), [&](int32_t band) {
                         return chunk.queries[slots.begin + kBand * band].tiles_before <= number;
                       });
     const TileSlot* band = chunk.queries + first;

@@ -10,19 +10,10 @@ template <int kThreads>
 struct PaddingFiller {
   static constexpr int kWarps = kThreads / 32;
 
-  // In a packed tensor the row belongs to the last sequence that begins at or before it, if to any.
   static HEEDFUL_DEVICE bool is_used(const Problem& problem, const Padding& p, const Side& side,
                                      BatchIndex batch, int32_t row) {
-    if (side.offsets.given()) {
-      if (problem.inner_batch == 0) return false;
-      for (int64_t end = problem.inner_batch; end - batch.inner > 1;) {
-        const int64_t middle = (batch.inner + end) / 2;
-        const bool begun = side.offsets.integer(side.offsets.offset({batch.outer, middle})) <= row;
-        batch.inner = begun ? middle : batch.inner;
-        end = begun ? end : middle;
-      }
-    }
-    const Sequence s = sequence_of(problem, batch);
+    if (problem.inner_batch == 0) return false;
+    const Sequence s = sequence_of(problem, batch_around(problem, side, batch, row));
     const int32_t position = row - (p.of_keys ? s.kv_first_row : s.q_first_row);
     return p.of_keys ? position >= s.kv_start && position < s.kv_length
                      : position >= 0 && position < s.q_length;

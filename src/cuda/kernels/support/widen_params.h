@@ -27,14 +27,7 @@ struct CopyPlan {
   HEEDFUL_INLINE int64_t total() const { return lesser(ends[problem.sequences() - 1], room); }
 
   HEEDFUL_INLINE int64_t sequence_at(int64_t place) const {
-    int64_t low = 0;
-    for (int64_t high = problem.sequences() - 1; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      const bool passed = ends[middle] <= place;
-      low = passed ? middle + 1 : low;
-      high = passed ? high : middle;
-    }
-    return low;
+    return last_that(problem.sequences(), [&](int64_t n) { return ends[n - 1] <= place; });
   }
 };
 

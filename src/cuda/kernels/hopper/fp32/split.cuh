@@ -149,14 +149,9 @@ struct SplitRows {
   static HEEDFUL_DEVICE BatchIndex batch_of(const Problem& problem, const Side& side, uint32_t line,
                                             uint32_t tile) {
     if (!side.offsets.given()) return problem.batch_index(line);
-    BatchIndex batch{line, 0};
-    for (int64_t end = problem.inner_batch; end - batch.inner > 1;) {
-      const BatchIndex middle{line, (batch.inner + end) / 2};
-      const bool begun = first_tile(side, middle, slot_of(side, middle).begin, kRows) <= tile;
-      batch.inner = begun ? middle.inner : batch.inner;
-      end = begun ? end : middle.inner;
-    }
-    return batch;
+    return {line, last_that(problem.inner_batch, [&](int64_t inner) {
+              return first_tile(side, {line, inner}, slot_of(side, {line, inner}).begin, kRows) <= tile;
+            })};
   }
 
   template <int kWhich, int kSize>

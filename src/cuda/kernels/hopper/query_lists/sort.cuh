@@ -10,17 +10,7 @@ namespace heedful::cuda::hopper::query_lists {
 
 // The sequence that has the bundle's query, unless that is padding.
 HEEDFUL_DEVICE Sequence sequence_around(const Problem& problem, const Bundle& bundle) {
-  BatchIndex batch = bundle.line;
-  const View& offsets = problem.queries.offsets;
-  for (int64_t end = offsets.given() ? problem.inner_batch : 0; end - batch.inner > 1;) {
-    const int64_t middle = (batch.inner + end) / 2;
-    if (offsets.integer(offsets.offset({batch.outer, middle})) <= bundle.row) {
-      batch.inner = middle;
-    } else {
-      end = middle;
-    }
-  }
-  return sequence_of(problem, batch);
+  return sequence_of(problem, batch_around(problem, problem.queries, bundle.line, bundle.row));
 }
 
 HEEDFUL_DEVICE bool has_query(const Sequence& sequence, const Bundle& bundle) {
