@@ -1,13 +1,10 @@
-// dQ in fp32, and the bias's gradient. It walks as the forward pass does. dK's kernel could not add to dQ,
+// dQ in fp32, and the bias's gradient. dK's kernel could not add to dQ,
 // for which the scores' gradients need other scales, and so other pieces.
 #pragma once
 
 #include "cuda/kernels/hopper/fp32/products.cuh"
-#include "cuda/kernels/hopper/key_producer.cuh"
 #include "cuda/kernels/hopper/masking.cuh"
-#include "cuda/kernels/hopper/roles.cuh"
-#include "cuda/kernels/hopper/row_facts.cuh"
-#include "cuda/kernels/schedule/schedulers.cuh"
+#include "cuda/kernels/hopper/query_gradient_block.cuh"
 #include "cuda/kernels/support/scattered_sums.cuh"
 
 namespace heedful::cuda::hopper::fp32 {
@@ -15,23 +12,11 @@ namespace heedful::cuda::hopper::fp32 {
 template <class Config>
 struct BackwardQueries {
   using Params = BackwardParams;
-  using Wide = In16Bits<Config>;
-  using Stream = KeyStream<Wide>;
-  using QueryTile = Tile<Config::kQueryTile, Wide::kHeadDim>;
-  using OutTile = Tile<Config::kQueryTile, Wide::kValueDim>;
-  static constexpr int kWarpgroups = Config::kQueryTile / 64;
-  static constexpr int kThreads = kWarpgroup * (kWarpgroups + 1);
+  using Block = QueryGradientBlock<In16Bits<Config>>;
+  using Stream = typename Block::Stream;
+  static constexpr int kThreads = Block::kThreads;
   static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kScoreCount = Config::kKeyTile / 2;
-  static_assert(Config::kPackedHeads == 1);
-
-  struct Shared {
-    QueryTile q[Config::kQueryStages];
-    OutTile d_out[Config::kQueryStages];
-    typename Stream::Tiles tiles;
-    typename Stream::Control control;
-  };
-  static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
 
   // Neighbouring lanes first trade halves, so that each has four columns of one row.
   static HEEDFUL_DEVICE void add_to_bias_gradient(const Params& params, const float (&gradients)[kScoreCount],
@@ -62,100 +47,59 @@ struct BackwardQueries {
     row.finish();
   }
 
-  static HEEDFUL_DEVICE void compute(const Params& params, Shared& shared, int warp) {
+  static HEEDFUL_DEVICE void take_work(const Params& params, typename Block::Shared& shared, int warp,
+                                       typename Block::OwnQueries& own, typename Block::Uses& uses) {
     auto& control = shared.control;
-    Cursor<Config::kQueryStages> query_use;
-    Cursor<Config::kStages> key_use;
-    Cursor<Stream::kBiasStages> bias_use;
-    for (WorkCursor work_use;; work_use.advance(), query_use.advance()) {
-      const WorkTile& work = control.queue.wait(work_use);
-      if (uniform(work.heads) == 0) return;
-      const Sequence& sequence = work.sequence;
-      Place<false> place{params.problem, sequence, work.head, work.tile * Config::kQueryTile + 16 * warp, 0};
-      const RowFacts facts(params, RowFacts::Source::at(params, place), 0);
-      DropoutStream dropout;
-      if constexpr (Config::kDropout)
-        dropout = dropout_stream(params.problem.dropout, sequence.batch, work.head);
-      control.queries.wait(query_use);
-      const OwnRows<Config, kOfHeadDim, QueryTile> queries(params, work, shared.q[query_use.stage()],
-                                                           16 * warp);
-      const OwnRows<Config, kOfValueDim, OutTile> d_outs(params, work, shared.d_out[query_use.stage()],
-                                                         16 * warp);
-      WeightedSum<Config, kOfHeadDim> d_q;
+    auto& [work, place, facts, dropout] = own;
+    auto& [query_use, key_use, bias_use] = uses;
+    const OwnRows<Config, kOfHeadDim, typename Block::QueryTile> queries(
+        params, work, shared.q[query_use.stage()], 16 * warp);
+    const OwnRows<Config, kOfValueDim, typename Block::OutTile> d_outs(
+        params, work, shared.d_out[query_use.stage()], 16 * warp);
+    WeightedSum<Config, kOfHeadDim> d_q;
 
-      for (uint32_t flags = 0; (flags & kLastStep) == 0; key_use.advance()) {
-        const auto& k = shared.tiles.k[key_use.stage()];
-        float weights[kScoreCount];
-        float gradients[kScoreCount];
-        control.values.wait(key_use);
-        control.keys.wait(key_use);
-        const Step step = control.steps[key_use.stage()];
-        queries.issue(weights, k, hidden_zero(flags, 0));
-        d_outs.issue(gradients, shared.tiles.v[key_use.stage()], hidden_zero(flags, 1));
-        const StreamedScales<kScoreCount> scales(control.row_scales[key_use.stage()]);
-        flags = uniform(step.flags());
-        place.first_key = step.first();
-        Masking<Config, false, kScoreCount> masking;
-        masking.load_bits(params.lists.bits, step, 16 * warp);
-        masking.read_tables(flags, Stream::half_of_warp(warp), place);
+    for (uint32_t flags = 0; (flags & kLastStep) == 0; key_use.advance()) {
+      const auto& k = shared.tiles.k[key_use.stage()];
+      float weights[kScoreCount];
+      float gradients[kScoreCount];
+      control.values.wait(key_use);
+      control.keys.wait(key_use);
+      const Step step = control.steps[key_use.stage()];
+      queries.issue(weights, k, hidden_zero(flags, 0));
+      d_outs.issue(gradients, shared.tiles.v[key_use.stage()], hidden_zero(flags, 1));
+      const StreamedScales<kScoreCount> scales(control.row_scales[key_use.stage()]);
+      flags = uniform(step.flags());
+      place.first_key = step.first();
+      Masking<Config, false, kScoreCount> masking;
+      masking.load_bits(params.lists.bits, step, 16 * warp);
+      masking.read_tables(flags, Stream::half_of_warp(warp), place);
 
-        finish<1>(weights);
-        queries.unscale(weights, scales);
-        Derivatives<Config, kScoreCount> derivatives;
-        modify(weights, derivatives, place, params.constants);
-        Stream::add_bias(weights, shared.tiles, control, bias_use, flags, 16 * warp, params.constants);
-        masking.mask(weights, step, flags, Stream::half_of_warp(warp), 16 * warp);
-        facts.rebuild(weights, params, place);
-        pin(weights);
-        control.keys.end_basic_block(key_use);
+      finish<1>(weights);
+      queries.unscale(weights, scales);
+      Derivatives<Config, kScoreCount> derivatives;
+      modify(weights, derivatives, place, params.constants);
+      Stream::add_bias(weights, shared.tiles, control, bias_use, flags, 16 * warp, params.constants);
+      masking.mask(weights, step, flags, Stream::half_of_warp(warp), 16 * warp);
+      facts.rebuild(weights, params, place);
+      pin(weights);
+      control.keys.end_basic_block(key_use);
 
-        finish<0>(gradients);
-        control.values.release(key_use);
-        if ((flags & kLastStep) != 0) control.queries.release(query_use);
-        d_outs.unscale(gradients, scales);
-        logit_gradients<Config>(
-            gradients, weights, [&](int i) { return facts.delta(i); }, place, dropout, params.constants);
-        if constexpr (Config::kAddsToBias) add_to_bias_gradient(params, gradients, place, step.keys());
-        through_modifiers(gradients, derivatives);
-        d_q.add(gradients, scales, k, [] {}, [&] { control.keys.release(key_use); });
-      }
-
-      const View& to = params.gradients.d_q;
-      d_q.unscale(params, work);
-      store_rows<DType::kFloat32>(
-          to, to.offset(sequence.batch, work.head, sequence.q_first_row + place.first_query),
-          to.given() ? sequence.q_length - place.first_query : 0, Config::kHeadDim, d_q.sums,
-          {params.constants.scale, params.constants.scale});
-      control.queue.release(work_use);
+      finish<0>(gradients);
+      control.values.release(key_use);
+      if ((flags & kLastStep) != 0) control.queries.release(query_use);
+      d_outs.unscale(gradients, scales);
+      logit_gradients<Config>(
+          gradients, weights, [&](int i) { return own.facts.delta(i); }, place, dropout, params.constants);
+      if constexpr (Config::kAddsToBias) add_to_bias_gradient(params, gradients, place, step.keys());
+      through_modifiers(gradients, derivatives);
+      d_q.add(gradients, scales, k, [] {}, [&] { control.keys.release(uses.keys); });
     }
+
+    d_q.unscale(params, work);
+    own.template store<DType::kFloat32>(params, work.head, Config::kHeadDim, d_q.sums);
   }
 
-  static HEEDFUL_DEVICE void produce(int warp, const Params& params, Shared& shared) {
-    Stream::template produce<QueryTile::kBytes + OutTile::kBytes>(
-        warp, params, shared.tiles, shared.control,
-        [&](const WorkTile& work, uint32_t stage, Mbarrier& barrier) {
-          const int32_t row = work.sequence.q_first_row;
-          Stream::load_rows(shared.q[stage], params.q, params.problem.q, work, row, 0, barrier,
-                            Eviction::kFirst);
-          Stream::load_rows(shared.d_out[stage], params.d_out, params.gradients.d_out, work, row, 0, barrier,
-                            Eviction::kFirst);
-        });
-  }
-
-  static HEEDFUL_DEVICE void run(const Params& params) {
-    auto& shared = shared_memory<Shared>();
-    if (thread_index() == 0) shared.control.init(kWarpgroups * kWarpgroup);
-    split_roles<kWarpgroups, Config::kHelperRegisters>(
-        [&](int warp) {
-          if (warp == Stream::kSchedulerWarp) {
-            shared.control.queue.run_scheduler(
-                BinScheduler<Drawing::kOwnFirst>(params.problem, params.schedule, Stream::tiling()));
-          } else {
-            produce(warp, params, shared);
-          }
-        },
-        [&](int warp) { compute(params, shared, warp); });
-  }
+  static HEEDFUL_DEVICE void run(const Params& params) { Block::template run<BackwardQueries>(params); }
 };
 
 }  // namespace heedful::cuda::hopper::fp32
