@@ -27,6 +27,12 @@ TEST_F(BiasGradient, OptionsCombine) {
       "dropout=0.25 softcap=5 d_lse=1");
 }
 
+// Its tile leaves the other tiles the least room.
+TEST_F(BiasGradient, ItMayBeFp32AtAnyHeadSize) {
+  for (const char* words : {"B=5 D=128 causal=1", "B=2 D=256 deterministic=1"})
+    expect_right(text("T=200 S=264 H=1 bias=1,H,T,S fp32=bias,d_bias ", words));
+}
+
 TEST_F(BiasGradient, ABiasOfKeysIsSummedOverTheQueries) {
   for (const char* shape : {"B,1,1,S", "1,H,1,S"})
     expect_right(text("B=3 T=200 S=333 H=4 Hk=2 causal=1 kv_starts=random bias=", shape));

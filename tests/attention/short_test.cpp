@@ -14,6 +14,14 @@ TEST_F(ShortSequences, GroupsHaveAnySize) {
     expect_right(text("B=", sequences, " S=20 D=40 causal=1 ", sizes));
 }
 
+// The forward pass then gives each multiprocessor two blocks.
+TEST_F(ShortSequences, ASequenceFillsHalfATile) {
+  const int sequences = on_gpu() && !on_emulator() ? 900 : 20;
+  for (const char* words :
+       {"T=49 D=32 bias=1,H,T,S", "T=64 S=200 q_lengths=random kv_lengths=random mask=B,1,T,S"})
+    expect_right(text("B=", sequences, " H=2 backward=0 ", words));
+}
+
 TEST_F(ShortSequences, SomeAreLongerThanTheHint) {
   for (const char* window : {"causal=1", "left=50 right=9", "diagonal=-70 causal=1"}) {
     expect_right(text("B=9 T=150 H=4 Hk=2 D=136 Dv=64 q_packed=random kv_packed=random kv_starts=random ",

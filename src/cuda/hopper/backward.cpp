@@ -122,8 +122,8 @@ bool run_fused(Launcher& launcher, const BackwardParams& common, DType type) {
   if (!wanted) return false;
 
   const Gradients& to = params.gradients;
-  const bool writes_tiles =
-      !is_fused_at_192(problem) && takes_tiles(to.d_q) && takes_tiles(to.d_k) && takes_tiles(to.d_v);
+  const bool writes_tiles = tile_bytes(tiles.key_tile, widest(problem)) <= tiles.stage_bytes() &&
+                            takes_tiles(to.d_q) && takes_tiles(to.d_k) && takes_tiles(to.d_v);
   if (writes_tiles) {
     params.d_q = row_map(launcher, to.d_q, problem.head_dim, tiles.query_tile);
     params.d_k = row_map(launcher, to.d_k, problem.head_dim, tiles.key_tile);
@@ -133,6 +133,7 @@ bool run_fused(Launcher& launcher, const BackwardParams& common, DType type) {
   spec.set("kGradientType", type)
       .set("kKeyStages", tiles.key_stages)
       .set("kWritesTiles", writes_tiles)
+      .set("kSumColumns", tiles.sum_columns)
       .set("kValuePieces", tiles.value_pieces)
       .set("kInitializesScores", tiles.initializes_scores)
       .set("kStatisticsTile", tiles.statistics_tile)

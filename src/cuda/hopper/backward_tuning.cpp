@@ -71,7 +71,7 @@ int shared_bytes(const Problem& problem, const BackwardTiles& tiles) {
                                                                 problem.dropout.threshold > 0)) +
       bias_tile_bytes(problem, tiles.query_tile, tiles.key_tile);
   if (takes_two_kernels(problem)) return streamed + 2 * scores;
-  return streamed + scores + 2 * reduction_stage_bytes(widest(problem), tiles.bias_gradient);
+  return streamed + scores + 2 * tiles.stage_bytes();
 }
 
 }  // namespace
@@ -115,9 +115,13 @@ KeyStreamTiles choose_bias_gradient_tiles(const Problem& problem) {
   KeyStreamTiles tiles;
   if (has_heavy_options(problem) || problem.modifiers.need_logits() || widest(problem) > 256)
     tiles.key_tile = 64;
+  const auto stages = [&] {
+    const int bias = 2 * bias_tile_bytes(problem, tiles.query_tile, tiles.key_tile);
+    return (kTileBytes - bias) / tile_bytes(tiles.query_tile + tiles.key_tile, kPanelColumns);
+  };
+  if (stages() <= ceil_div(widest(problem), kPanelColumns)) tiles.key_tile = 64;
   tiles = swept("backward.bias", tiles);
-  const int bias = 2 * bias_tile_bytes(problem, tiles.query_tile, tiles.key_tile);
-  tiles.stages = (kTileBytes - bias) / tile_bytes(tiles.query_tile + tiles.key_tile, kPanelColumns);
+  tiles.stages = stages();
   return tiles;
 }
 
@@ -127,7 +131,10 @@ BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& de
   tiles.by_key_heads = tiles.bias_gradient == kBiasGradientAdded && d_bias.head != 0 && d_bias.inner == 0;
   if (takes_two_kernels(problem)) tiles.key_tile = 64;
   if (widest(problem) <= 64 && takes_128_queries(problem)) tiles.query_tile = 128;
+  if (tiles.bias_gradient != kBiasGradientAdded && tiles.bias_gradient != kBiasGradientStored)
+    tiles.sum_columns = clamped(round_up(widest(problem), 16), 32, 64);
   if (shared_bytes(problem, tiles) > kTileBytes) tiles.query_tile = 64;
+  if (shared_bytes(problem, tiles) > kTileBytes || widest(problem) > 128) tiles.sum_columns = 48;
   tiles = swept("backward", tiles);
   tiles.initializes_scores = can_initialize_scores(problem);
 
@@ -140,8 +147,8 @@ BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& de
   const float steps =
       tiles.tiling().cost(typical_sequence(problem)).average * static_cast<float>(problem.group());
   if (steps * 0.02F < 1.4F) grow(tiles.key_stages, 2);
-  grow(tiles.statistics_tile,
-       tiles.initializes_scores && problem.dropout.threshold == 0 && !is_fused_at_192(problem));
+  grow(tiles.statistics_tile, tiles.initializes_scores && problem.dropout.threshold == 0 &&
+                                  (problem.head_dim <= 128 || takes_two_kernels(problem)));
   grow(tiles.key_stages, 2);
   if (tiles.query_tile == 64) grow(tiles.stages, 3);
 

@@ -13,6 +13,7 @@ struct BackwardTiles {
   int key_stages = 1;
   int helper_registers = 40;
   int value_pieces = 4;
+  int sum_columns = 64;  // of a key tile's sums, that a stage of the Reduction holds
 
   bool initializes_scores = false;
   bool statistics_tile = false;
@@ -25,14 +26,12 @@ struct BackwardTiles {
   bool by_key_heads = false;  // so that the sequences that add to the same sums run together
 
   Tiling tiling() const { return {query_tile, key_tile, true}; }
+  int stage_bytes() const { return 4 * key_tile * sum_columns; }
+  bool stage_holds_cell() const { return stage_bytes() == 4 * kBiasCellFloats; }
 };
 
 // Whether the backward pass takes a kernel for dQ and another for dK and dV.
 bool takes_two_kernels(const Problem& problem);
-// Whether it takes one kernel, which has no register or shared memory to spare.
-inline bool is_fused_at_192(const Problem& problem) {
-  return problem.head_dim > 128 && !takes_two_kernels(problem);
-}
 
 KeyStreamTiles choose_query_gradient_tiles(const Problem& problem);
 // Into how many its keys are split, where the queries are too few to fill the GPU.

@@ -33,6 +33,7 @@ inline bool has_heavy_options(const Problem& problem) {
 struct KeyStreamTiles {
   int query_tile = 128;
   int key_tile = 128;
+  int resident_blocks = 1;  // of a multiprocessor, each with its own sequence or head
   int packed_heads = 1;
   int heads_per_warp = 1;
   bool in_fp8 = false;           // a row of q or k then counts as half as wide
@@ -61,7 +62,7 @@ struct KeyStreamTiles {
     const int longer_queue = work_batch > 1 ? 2048 : 0;
     return query_stages * tile_bytes(query_tile, query_columns) + stages * keys + bias + out + weights +
                longer_queue <=
-           kTileBytes;
+           kTileBytes - kSharedBytes + shared_bytes_of_block(resident_blocks);
   }
 };
 

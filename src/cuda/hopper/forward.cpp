@@ -29,6 +29,7 @@ int64_t plan_work(Launcher& launcher, const ForwardChoices& choices, const Paddi
                        params.splits, params.partials);
   }
   Policy policy = query_work_policy(problem, launcher.device(), choices.tiling());
+  policy.blocks *= choices.resident_blocks;
   policy.lookahead = choices.lookahead;
   policy.tail_waves = choices.tail_waves;
   const Tiling tiling = choices.tiling();
@@ -136,7 +137,10 @@ void run_forward(Launcher& launcher, const Problem& given, const Results& result
       .set("kSplitsKeys", choices.finest_cut > 0 || params.partials.most_tiles > 0)
       .set("kSkipsIdleRows", choices.skips_idle_rows)
       .set("kWritesTiles", choices.writes_tiles);
-  launcher.launch(spec, persistent_grid(blocks, widest(problem) > 256 ? 3 : choices.query_tile / 64), params);
+  launcher.launch(
+      spec,
+      persistent_grid(blocks, widest(problem) > 256 ? 3 : choices.query_tile / 64, choices.resident_blocks),
+      params);
   if (!choices.split_schedule) {
     fill_query_padding(launcher, given, out.view(), problem.value_dim, results.lse, results.lse_residual,
                        blocks > 0);

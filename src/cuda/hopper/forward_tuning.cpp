@@ -16,6 +16,7 @@ template <class Visit>
 void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("decodes", c.decodes);
   visit("query_tile", c.query_tile);
+  visit("resident_blocks", c.resident_blocks);
   visit("key_tile", c.key_tile);
   visit("packed_heads", c.packed_heads);
   visit("heads_per_warp", c.heads_per_warp);
@@ -39,6 +40,8 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
 }
 
 namespace {
+
+constexpr int kWorkBatch = 4;
 
 // ---- The model, in clocks of one multiprocessor
 
@@ -86,7 +89,8 @@ void for_each_sample(const Problem& problem, Visit visit) {
 // The output, the scores and the packed weights of the step before share these. In fp8, two pieces of P V and
 // the weights take the scores' place.
 int spare_registers(const Problem& problem, const KeyStreamTiles& tiles) {
-  const int of_two = has_heavy_options(problem) ? 176 : 192;
+  // A block that shares its multiprocessor has a producer warpgroup for one consumer.
+  const int of_two = (has_heavy_options(problem) ? 176 : 192) - (tiles.resident_blocks > 1 ? 16 : 0);
   const int of_step = tiles.in_fp8 ? tiles.key_tile / 2 : tiles.key_tile * 3 / 4;
   return (tiles.query_tile == 192 ? 144 : of_two) - problem.value_dim / 2 - of_step;
 }
@@ -94,6 +98,14 @@ int spare_registers(const Problem& problem, const KeyStreamTiles& tiles) {
 bool is_possible(const Problem& problem, const KeyStreamTiles& tiles) {
   if (bias_is_tiled(problem) && tiles.key_tile % kPanelColumns != 0) return false;
   if (tiles.query_tile == 192 && (has_heavy_options(problem) || problem.value_dim > 96)) return false;
+  if (tiles.resident_blocks > 1) {
+    // Short work tiles gain nothing by that unless Q comes early and the output leaves as a tile.
+    KeyStreamTiles full = tiles;
+    full.query_stages = 2;
+    full.writes_tiles = true;
+    full.work_batch = kWorkBatch;
+    if (tiles.in_fp8 || widest(problem) > 128 || !full.fit(problem, problem.head_dim)) return false;
+  }
   return tiles.fit(problem, problem.head_dim) &&
          spare_registers(problem, tiles) >=
              (tiles.query_tile == 192 ? (problem.value_dim <= 64 ? 16 : 20) : 0);
@@ -164,14 +176,15 @@ void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles
   constexpr double kWorthCompiling = 0.97;
   const KeyStreamTiles usual = best;
   const bool keeps_keys = problem.batch_invariant || has_tables(problem) || usual.in_fp8;
-  double least = forward_clocks(problem, best.tiling(), blocks);
-  for (const int query_tile : {128, 192}) {
+  double least = forward_clocks(problem, best, blocks);
+  for (const int query_tile : {128, 192, 64}) {
     for (const int packed_heads : {1, static_cast<int>(problem.group())}) {
       if (packed_heads > 1 && !packs) continue;
       bool is_widest = true;
       for (int key_tile = usual.key_tile; key_tile >= (keeps_keys ? usual.key_tile : 32); key_tile -= 16) {
         const KeyStreamTiles tiles{.query_tile = query_tile,
                                    .key_tile = key_tile,
+                                   .resident_blocks = query_tile == 64 ? 2 : 1,
                                    .packed_heads = packed_heads,
                                    .in_fp8 = usual.in_fp8,
                                    .sums_by_product = usual.sums_by_product,
@@ -180,7 +193,7 @@ void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles
         // Unknown lengths waste half a tile of any size, and do not tell close sizes apart.
         const bool is_distinct = std::exchange(is_widest, false) || key_tile == 64 || key_tile == 32;
         if (problem.ragged() && !is_distinct) continue;
-        const double clocks = forward_clocks(problem, tiles.tiling(), blocks);
+        const double clocks = forward_clocks(problem, tiles, blocks);
         if (clocks >= kWorthCompiling * least) continue;
         least = clocks;
         best = tiles;
@@ -214,6 +227,7 @@ void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardCh
   const bool packs = problem.group() > 1 && may_pack_heads(problem, bias_is_worth_scanning(problem, device));
   const int cut = problem.batch_invariant ? 0 : kFinestCut;
   if (!c.in_fp8) c.key_tile = widest_key_tile(problem);
+  if (!c.fit(problem, problem.head_dim)) c.bias_stages = 1;
   if (bias_is_worth_scanning(problem, device) && problem.head_dim > 64)
     c.bias_stages = 1;  // few tiles load it
   const bool few_tiles = !problem.ragged() &&
@@ -234,7 +248,7 @@ void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardCh
   constexpr double kSchedulerClocks = 6000;
   const Tiling tiling = c.tiling();
   const double longest = tiling.cost(typical_sequence(problem)).longest;
-  if (longest * step_clocks(problem, tiling) < kSchedulerClocks) c.work_batch = 4;
+  if (longest * step_clocks(problem, tiling) < kSchedulerClocks) c.work_batch = kWorkBatch;
   // The widest heads gain little, but ptxas fits that form of the loop into the registers, and not the other.
   c.skips_idle_rows = c.work_batch > 1 || problem.value_dim > 192;
 }
@@ -304,9 +318,14 @@ bool serves_token_lists(const Problem& problem, const View& out) {
          may_take_heads_as_rows(problem, out);
 }
 
-double forward_clocks(const Problem& problem, const Tiling& tiling, int blocks) {
+double forward_clocks(const Problem& problem, const KeyStreamTiles& tiles, int multiprocessors) {
+  // Two blocks run like one with the rows of both, but each loads its own keys.
+  constexpr double kOwnKeys = 1.08;
+  const Tiling tiling = tiles.tiling();
+  const Tiling together{tiling.query_tile * tiles.resident_blocks, tiling.key_tile};
+  const int blocks = multiprocessors * tiles.resident_blocks;
   const double units = static_cast<double>(problem.heads) / tiling.packed_heads;
-  const double step = step_clocks(problem, tiling);
+  const double step = step_clocks(problem, together);
   double work_tiles = 0;
   double clocks = 0;
   bool even = !problem.ragged();
@@ -314,13 +333,13 @@ double forward_clocks(const Problem& problem, const Tiling& tiling, int blocks) 
     const WorkCost cost = tiling.cost(sequence);
     const double count = sequences * units * tiling.query_tiles(sequence);
     work_tiles += count;
-    clocks += count * (cost.average * step + work_clocks(problem, tiling));
+    clocks += count * (cost.average * step + work_clocks(problem, together));
     even = even && cost.is_even();
   });
   if (work_tiles == 0) return 0;
   // Equal work tiles run in waves. Unequal ones go longest first, and leave a short tail.
   const double waves = even ? std::ceil(work_tiles / blocks) : greater(work_tiles / blocks + 0.2, 1.5);
-  return waves * clocks / work_tiles;
+  return waves * clocks / work_tiles * (tiles.resident_blocks > 1 ? kOwnKeys : 1);
 }
 
 int choose_fp8_key_tile(const Problem& problem) {

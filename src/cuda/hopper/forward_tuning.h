@@ -31,8 +31,8 @@ bool serves_wide_heads(const Problem& problem);
 // Whether it also gathers them, as a list of tokens names them.
 bool serves_token_lists(const Problem& problem, const View& out);
 
-// Modelled clocks until the last of `blocks` is done. It ranks tilings, and knows nothing of masks.
-double forward_clocks(const Problem& problem, const Tiling& tiling, int blocks);
+// Modelled clocks until the last block is done. It ranks tilings, and knows nothing of masks.
+double forward_clocks(const Problem& problem, const KeyStreamTiles& tiles, int multiprocessors);
 
 // The copy of v is planned in such tiles, so it comes before the other choices.
 int choose_fp8_key_tile(const Problem& problem);

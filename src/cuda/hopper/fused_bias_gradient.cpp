@@ -88,7 +88,8 @@ FusedBiasGradient::FusedBiasGradient(Launcher& launcher, FusedParams& params, co
   cells_.widest = widest_sequence(problem);
   cells_.query_tile = tiles.query_tile;
   if (way_ == kBiasGradientAdded) {
-    take_sums(launcher, sharers_of(problem, own) > kMostSharersUncleared || !walks_alike(params));
+    take_sums(launcher, sharers_of(problem, own) > kMostSharersUncleared || !walks_alike(params) ||
+                            !tiles.stage_holds_cell());
   } else {
     take_tiles(launcher, params);
   }

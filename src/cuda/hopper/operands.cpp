@@ -64,9 +64,10 @@ bool bias_is_tiled(const Problem& problem) {
   const View& bias = problem.bias;
   // Key tiles begin at kv_start, and a box only at a multiple of 16 bytes.
   if (!bias.given() || bias.row == 0 || bias.column == 0 || problem.kv_starts.given()) return false;
-  // Only small heads leave the backward pass room for a tile of fp32.
+  // Operands in fp32 and the widest heads leave no room for a tile of fp32.
+  const int most_columns = problem.dtype() == DType::kFloat32 ? kPanelColumns : 256;
   const bool has_room =
-      greater(problem.head_dim, problem.value_dim) <= kPanelColumns && problem.keys.longest < 1 << 30;
+      greater(problem.head_dim, problem.value_dim) <= most_columns && problem.keys.longest < 1 << 30;
   if (size_of(bias.dtype) == 4 && !has_room) return false;
   // One that many heads or sequences share is worth a copy, and memory stays linear.
   const Extents extents = score_extents(problem, bias);

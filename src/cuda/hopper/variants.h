@@ -36,6 +36,7 @@ KernelSpec key_stream_variant(const char* header, const char* name, const Params
       .set("kBiasStages", tiles.bias_stages)
       .set("kHeadsPerWarp", tiles.heads_per_warp)
       .set("kValuesInKeys", tiles.values_in_keys)
+      .set("kResidentBlocks", tiles.resident_blocks)
       .set("kPackedHeads", tiles.packed_heads)
       .set("kWorkBatch", tiles.work_batch);
   return spec;
@@ -51,11 +52,11 @@ inline void set_maps(const Launcher& launcher, BackwardParams& params, int query
   params.bias = bias_map(launcher, problem, query_tile);
 }
 
-// Each block fills its multiprocessor.
-inline Grid persistent_grid(int64_t blocks, int consumer_warpgroups) {
+// The resident blocks fill their multiprocessor.
+inline Grid persistent_grid(int64_t blocks, int consumer_warpgroups, int resident_blocks = 1) {
   return {.blocks = blocks,
           .threads = 128 * (consumer_warpgroups + 1),
-          .shared_bytes = kSharedBytes,
+          .shared_bytes = shared_bytes_of_block(resident_blocks),
           .dependent_launch = true};
 }
 

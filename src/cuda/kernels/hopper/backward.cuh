@@ -229,7 +229,7 @@ struct Backward {
           key_sums_[i % 4] = i < 4 ? gradients[i] : key_sums_[i % 4] + gradients[i];
       } else if constexpr (Config::kBiasGradient != kBiasGradientApart) {
         constexpr bool kAdds = Config::kBiasGradient == kBiasGradientAdded;
-        constexpr int kOfRound = kAdds ? Stage::kFloats : kScoreCount;
+        constexpr int kOfRound = kAdds ? Rounds::kAddedFloats : kScoreCount;
         HEEDFUL_UNROLL
         for (int i = begin; i < end; i += 8) {
           if (i % kOfRound == 0) reduction_.begin_round(false);

@@ -24,8 +24,9 @@ class BackwardRounds {
   static constexpr int kValueCount = ValueTile::kColumns / 2;
   static constexpr int kQueryCount = query_sum_floats(Config::kQueryTile, Config::kHeadDim);
 
-  using Stage = ReductionStage<reduction_stage_bytes(greater(Config::kHeadDim, Config::kValueDim),
-                                                     Config::kBiasGradient)>;
+  using Stage = ReductionStage<Config::kSumColumns / 2 * kSumThreads * 4>;
+  // A consumer thread's share of dS in a round of additions: a whole cell, or a half.
+  static constexpr int kAddedFloats = Stage::kFloats / 16 * 16;
   using ScoreTile = Tile<Config::kQueryTile, Config::kKeyTile>;
   static_assert(Config::kKeyTile == 128 &&
                 ceil_div(kValueCount, Stage::kFloats) + ceil_div(kKeyCount, Stage::kFloats) <= kMostRounds);
@@ -150,10 +151,10 @@ class BackwardRounds {
       const bool first = stored != nullptr && (to.outer != 0 || batch.outer == 0) &&
                          (to.inner != 0 || batch.inner == 0) && step.head == slice * to.heads_per_slice;
       HEEDFUL_UNROLL
-      for (int n = 0; n < Config::kQueryTile / kBiasCellQueries; ++n) {
-        reduction_.announce(position_, static_cast<float*>(to.data) + offset + n * kBiasCellFloats,
-                            Stage::kFloats,
-                            stored != nullptr ? stored + offset / kBiasCellFloats + n : nullptr, first);
+      for (int n = 0; n < Config::kQueryTile / 2 / kAddedFloats; ++n) {
+        reduction_.announce(position_, static_cast<float*>(to.data) + offset + n * kAddedFloats * kSumThreads,
+                            kAddedFloats, stored != nullptr ? stored + offset / kBiasCellFloats + n : nullptr,
+                            first);
       }
     } else if constexpr (Config::kBiasGradient == kBiasGradientStored) {
       const Problem& problem = params_.problem;

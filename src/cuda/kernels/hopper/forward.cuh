@@ -16,9 +16,9 @@ struct Forward {
   using Block = ForwardBlock<Config>;
   using Shared = typename Block::Shared;
   // The widest heads leave the exponentials' unit idle anyway, and have no register to spare.
-  using Turns = PingPong<Block::kWarpgroups, Config::kValueDim <= 192>;
+  using Turns = PingPong<Block::kWarpgroups, (Config::kValueDim <= 192 && Block::kWarpgroups > 1)>;
   static constexpr int kThreads = kWarpgroup * (Block::kWarpgroups + 1);
-  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kBlocksPerMultiprocessor = Config::kResidentBlocks;
   static constexpr int kScoreCount = Config::kKeyTile / 2;
   static constexpr DType kType = Config::kValueType;
   // A step that searches moves the running maxima early, which spares later speculations from failing.
@@ -171,16 +171,7 @@ struct Forward {
     float out_[round_up(Config::kValueDim, 16) / 2] = {};
   };
 
-  static HEEDFUL_DEVICE void run(const Params& params) {
-    auto& shared = shared_memory<Shared>();
-    if (thread_index() == 0) {
-      prefetch_tensor_maps(params.q, params.k, params.v);
-      shared.control.init(Block::kWarpgroups * kWarpgroup);
-    }
-    split_roles<Block::kWarpgroups, Config::kHelperRegisters>(
-        [&](int warp) { Block::help(warp, params, shared); },
-        [&](int warp) { Consumer(params, shared, warp).run(); });
-  }
+  static HEEDFUL_DEVICE void run(const Params& params) { Block::template run<Consumer>(params); }
 };
 
 }  // namespace heedful::cuda::hopper

@@ -1,4 +1,4 @@
-// What the blocks of the three forward kernels share: their shared memory and their helper warps. A work tile
+// What the blocks of the forward kernels share: their shared memory and their helper warps. A work tile
 // is a query tile.
 #pragma once
 
@@ -35,7 +35,22 @@ struct ForwardBlock {
     typename Stream::Tiles tiles;
     typename Stream::Control control;
   };
-  static_assert(sizeof(Shared) <= kSharedBytes, "use fewer stages or a smaller tile");
+  static_assert(sizeof(Shared) <= shared_bytes_of_block(Config::kResidentBlocks),
+                "use fewer stages or a smaller tile");
+
+  // The life of a block whose consumers all have the same role.
+  template <class Consumer>
+  static HEEDFUL_DEVICE void run(const ForwardParams& params) {
+    auto& shared = shared_memory<Shared>();
+    if (thread_index() == 0) {
+      prefetch_tensor_maps(params.q, params.k);
+      if constexpr (!Stream::kTransposedValues) prefetch_tensor_maps(params.v);
+      shared.control.init(kWarpgroups * kWarpgroup);
+    }
+    split_roles<kWarpgroups, Config::kHelperRegisters, Config::kResidentBlocks>(
+        [&](int warp) { help(warp, params, shared); },
+        [&](int warp) { Consumer(params, shared, warp).run(); });
+  }
 
   // The life of a helper warp.
   static HEEDFUL_DEVICE void help(int warp, const ForwardParams& params, Shared& shared) {

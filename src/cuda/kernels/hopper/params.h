@@ -13,6 +13,13 @@
 namespace heedful::cuda::hopper {
 
 constexpr int kSharedBytes = 227 * 1024;
+// The driver keeps 1 KB for each.
+HEEDFUL_INLINE constexpr int shared_bytes_of_block(int resident_blocks) {
+  return (kSharedBytes + 1024) / resident_blocks - 1024;
+}
+// Of each thread, before a multiprocessor's warpgroups share them out.
+HEEDFUL_INLINE constexpr int launch_registers(int warpgroups) { return 512 / warpgroups / 8 * 8; }
+
 constexpr int kPanelColumns = 64;  // one 128-byte swizzle atom
 constexpr int kOffsetLowBits = 30;
 
@@ -146,13 +153,6 @@ constexpr int kBiasCellQueries = 64;
 constexpr int kBiasCellKeys = 128;
 constexpr int kBiasCellFloats = kBiasCellQueries * kBiasCellKeys;
 constexpr int kBiasCellPitch = kBiasCellKeys + 4;  // in shared memory, against bank conflicts
-
-// A stage holds up to 64 columns of a key tile's sums, or a whole tile of results. Heads above 128 leave room
-// for 48 columns only.
-HEEDFUL_INLINE constexpr int reduction_stage_bytes(int widest_head, int bias_gradient) {
-  if (bias_gradient == kBiasGradientAdded || bias_gradient == kBiasGradientStored) return 4 * kBiasCellFloats;
-  return clamped(round_up(widest_head, 16), 32, widest_head > 128 ? 48 : 64) / 2 * kSumThreads * 4;
-}
 
 // Arrays with an entry for each head and tile, in the order of entry().
 struct BackwardScratch {

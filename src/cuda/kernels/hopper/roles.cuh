@@ -1,6 +1,7 @@
 // A block is one warpgroup of helper warps, which gives up its registers to the warpgroups that compute.
 #pragma once
 
+#include "cuda/kernels/hopper/params.h"
 #include "cuda/kernels/schedule/pipe.cuh"
 
 namespace heedful::cuda::hopper {
@@ -17,9 +18,9 @@ HEEDFUL_DEVICE void start_block() {
 }
 
 // Call these once the barriers are initialised. Each role gets its warp's number among those of that role.
-template <int kConsumers, int kHelperRegisters, class Help, class Compute>
+template <int kConsumers, int kHelperRegisters, int kResidentBlocks = 1, class Help, class Compute>
 HEEDFUL_DEVICE void split_roles(Help help, Compute compute) {
-  constexpr int kAtLaunch = 512 / (kConsumers + 1) / 8 * 8;
+  constexpr int kAtLaunch = launch_registers(kResidentBlocks * (kConsumers + 1));
   constexpr int kConsumerRegisters = (kAtLaunch * (kConsumers + 1) - kHelperRegisters) / kConsumers / 8 * 8;
   start_block();
 

@@ -10,9 +10,6 @@ constexpr int kStepRuns = 4;
 constexpr int kStepRows = kStepRuns * kRunRows;
 constexpr int kShortProducerRegisters = 32;
 
-// Of each thread, before the warpgroups share them out.
-HEEDFUL_INLINE constexpr int launch_registers(int warpgroups) { return 512 / warpgroups / 8 * 8; }
-
 // A unit of work is one key head of one sequence, or a part of the queries that see it.
 struct ShortParams {
   TensorMap q, k, v, d_out, out;

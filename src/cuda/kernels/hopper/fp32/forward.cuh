@@ -84,16 +84,7 @@ struct Forward {
     Cursor<Config::kStages> use_;
   };
 
-  static HEEDFUL_DEVICE void run(const Params& params) {
-    auto& shared = shared_memory<Shared>();
-    if (thread_index() == 0) {
-      prefetch_tensor_maps(params.q, params.k, params.v);
-      shared.control.init(Block::kWarpgroups * kWarpgroup);
-    }
-    split_roles<Block::kWarpgroups, Config::kHelperRegisters>(
-        [&](int warp) { Block::help(warp, params, shared); },
-        [&](int warp) { Consumer(params, shared, warp).run(); });
-  }
+  static HEEDFUL_DEVICE void run(const Params& params) { Block::template run<Consumer>(params); }
 };
 
 }  // namespace heedful::cuda::hopper::fp32
