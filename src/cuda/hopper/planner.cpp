@@ -20,6 +20,7 @@ namespace {
 
 void plan_on_device(Launcher& launcher, const Problem& problem, const Policy& policy, Planned& planned) {
   Call& call = launcher.call();
+  planned.schedule.next_tile_index = call.take<uint32_t>(1);
   const PlanParams params{
       .problem = problem,
       .policy = policy,
@@ -173,13 +174,16 @@ Sequence typical_sequence(const Problem& problem) {
   return sequence_of_lengths(problem, length(problem.queries), length(problem.keys));
 }
 
-Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy, const PieceTables& tables) {
+namespace {
+
+// Without the counter, unless the plan is made on the device.
+Planned plan_tiles(Launcher& launcher, const Problem& problem, const Policy& policy,
+                   const PieceTables& tables) {
   Planned planned;
   planned.schedule.tables = tables;
   planned.query_slots = most_query_tiles(problem, policy.tiling);
   planned.key_slots = most_key_tiles(problem, policy.tiling);
   Schedule& schedule = planned.schedule;
-  schedule.next_tile_index = launcher.call().take<uint32_t>(1);
   schedule.heads = policy.heads;
   schedule.group = policy.group;
   schedule.lookahead = policy.lookahead;
@@ -194,6 +198,14 @@ Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy, c
   return planned;
 }
 
+}  // namespace
+
+Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy, const PieceTables& tables) {
+  Planned planned = plan_tiles(launcher, problem, policy, tables);
+  if (!planned.on_device) planned.schedule.next_tile_index = launcher.call().take<uint32_t>(1);
+  return planned;
+}
+
 Policy query_work_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
   return {.tiling = tiling,
           .heads = static_cast<int32_t>(problem.heads / tiling.packed_heads),
@@ -205,14 +217,18 @@ Policy query_work_policy(const Problem& problem, const DeviceInfo& device, const
 
 Planned plan_query_work(Launcher& launcher, const Problem& problem, const Policy& policy,
                         const PieceTables& tables) {
-  Planned planned = plan(launcher, problem, policy, tables);
+  Planned planned = plan_tiles(launcher, problem, policy, tables);
   if (planned.on_device) return planned;
-  if (planned.schedule.bin.work_tiles() == planned.blocks) {
-    planned.schedule.next_tile_index = nullptr;
-  } else if (const std::optional<int> place = launcher.stream_place()) {
-    planned.schedule.stream_place = *place;  // which spares the host a second launch
+  // A run takes the counter only if it will count there, and so may need no workspace at all.
+  Schedule& schedule = planned.schedule;
+  if (launcher.call().runs() && schedule.bin.work_tiles() == planned.blocks) return planned;
+  if (const std::optional<int> place = launcher.stream_place()) {
+    static uint32_t never_read = 0;  // null would tell the kernel not to draw
+    schedule.next_tile_index = &never_read;
+    schedule.stream_place = *place;  // which spares the host a second launch
   } else {
-    launcher.zero(planned.schedule.next_tile_index, sizeof(uint32_t));
+    schedule.next_tile_index = launcher.call().take<uint32_t>(1);
+    launcher.zero(schedule.next_tile_index, sizeof(uint32_t));
   }
   return planned;
 }
