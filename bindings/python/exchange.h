@@ -65,6 +65,13 @@ inline void* address_of(const nb::dlpack::dltensor& view) {
   return view.data == nullptr ? nullptr : static_cast<char*>(view.data) + view.byte_offset;
 }
 
+struct Release {
+  void operator()(ManagedTensor* tensor) const {
+    if (tensor->release != nullptr) tensor->release(tensor);
+  }
+};
+using Memory = std::unique_ptr<ManagedTensor, Release>;
+
 // The framework's stream and allocator on an array's device.
 class ExchangedDevice {
  public:
@@ -83,28 +90,19 @@ class ExchangedDevice {
     return stream;
   }
 
-  // Null if the framework fails. The memory lasts as long as this object.
-  void* allocate(size_t bytes) {
+  // Null if the framework fails. It needs no GIL.
+  [[nodiscard]] Memory allocate(size_t bytes) const {
     auto size = static_cast<int64_t>(bytes);
     nb::dlpack::dltensor prototype{
         .device = device_, .ndim = 1, .dtype = nb::dtype<uint8_t>(), .shape = &size};
     ManagedTensor* tensor = nullptr;
     const auto ignore = [](void* /*state*/, const char* /*kind*/, const char* /*message*/) {};
-    if (api_.allocate(&prototype, &tensor, nullptr, ignore) != 0) return nullptr;
-    memory_.reset(tensor);
-    return address_of(tensor->view);
+    return Memory(api_.allocate(&prototype, &tensor, nullptr, ignore) == 0 ? tensor : nullptr);
   }
 
  private:
-  struct Release {
-    void operator()(ManagedTensor* tensor) const {
-      if (tensor->release != nullptr) tensor->release(tensor);
-    }
-  };
-
   const ExchangeApi& api_;
   nb::dlpack::device device_;
-  std::unique_ptr<ManagedTensor, Release> memory_;
 };
 
 inline heedful_dtype dtype_of(nb::dlpack::dtype dtype) {

@@ -8,36 +8,15 @@
 #include "heedful/derivatives.h"
 #include "released_gil.h"
 #include "split_options.h"
+#include "workspace.h"
 
 namespace heedful::python {
 namespace {
 
-// allocate(bytes) gives the workspace, which the caller keeps until this returns. Returns its size.
-// A `guess` at that size spares measuring. If it is too small the call is refused, and starts again.
-template <class Call, class Allocate>
-size_t perform(heedful_context context, const Call& call, const Allocate& allocate,
-               std::optional<size_t> guess) {
-  if (context.action == HEEDFUL_RUN) {
-    if (guess) {
-      context.workspace_bytes = *guess;
-      context.workspace = *guess > 0 ? allocate(*guess) : nullptr;
-      if (const heedful_status status = without_gil(call, context); status != HEEDFUL_INVALID_ARGUMENT) {
-        check(status);
-        return *guess;
-      }
-    }
-    context.action = HEEDFUL_MEASURE;
-    check(call(&context));
-    if (context.workspace_bytes > 0) context.workspace = allocate(context.workspace_bytes);
-    context.action = HEEDFUL_RUN;
-  }
-  check(without_gil(call, context));
-  return context.workspace_bytes;
-}
-
-// Runs call(context) as a Python Context asks, and returns the size of the workspace.
+// Runs call(context) as a Python Context asks, and returns the size of the workspace. A good `guess` at that
+// size spares planning the call twice.
 template <class Call>
-size_t perform(nb::handle where, const Call& call, std::optional<size_t> guess = {}) {
+size_t perform(nb::handle where, const Call& call, size_t guess = 0) {
   Items items(where);
   auto context = sized<heedful_context>();
   context.action = items.next_as<heedful_action>();
@@ -47,31 +26,26 @@ size_t perform(nb::handle where, const Call& call, std::optional<size_t> guess =
 
   std::optional<ExchangedDevice> device;
   if (!like.is_none()) context.stream = device.emplace(like).stream();
-  nb::object workspace;
-  return perform(
-      context, call,
-      [&](size_t bytes) {
-        if (void* memory = device ? device->allocate(bytes) : nullptr) return memory;
-        // DLPack reports a failure as text. Asked again in Python, the framework raises its own kind of
-        // error.
-        workspace = call_python(allocate, nb::int_(bytes), like);
-        return to_address(Items(workspace).next());
-      },
-      guess);
+  Workspace workspace(device ? &*device : nullptr, allocate, like);
+  context.allocate = Workspace::allocate;
+  context.allocator = &workspace;
+  if (guess > 0 && device && context.action == HEEDFUL_RUN) {
+    context.workspace = workspace.guess(guess);
+    context.workspace_bytes = guess;
+  }
+  check(without_gil(call, context));
+  return context.workspace_bytes;
 }
 
 // A model repeats its shapes layer after layer, so one call's workspace is a good guess at the next one's.
 class LastWorkspace {
  public:
-  [[nodiscard]] std::optional<size_t> guess(const heedful_problem& problem) const {
-    const bool alike =
-        std::ranges::equal(problem.q.sizes, q_sizes_) && std::ranges::equal(problem.k.sizes, k_sizes_);
-    return alike && bytes_ <= kMostBytes ? std::optional(bytes_) : std::nullopt;
+  [[nodiscard]] size_t guess(const heedful_tensor& q) const {
+    return std::ranges::equal(q.sizes, q_sizes_) && bytes_ <= kMostBytes ? bytes_ : 0;
   }
 
-  void remember(const heedful_problem& problem, size_t bytes) {
-    q_sizes_ = std::to_array(problem.q.sizes);
-    k_sizes_ = std::to_array(problem.k.sizes);
+  void remember(const heedful_tensor& q, size_t bytes) {
+    q_sizes_ = std::to_array(q.sizes);
     bytes_ = bytes;
   }
 
@@ -79,7 +53,7 @@ class LastWorkspace {
   // A guess may be far too large, and then wastes no more than this.
   static constexpr size_t kMostBytes = size_t{1} << 20;
 
-  std::array<int64_t, HEEDFUL_MAX_RANK> q_sizes_{}, k_sizes_{};
+  std::array<int64_t, HEEDFUL_MAX_RANK> q_sizes_{};
   size_t bytes_ = 0;
 };
 
@@ -99,13 +73,10 @@ nb::tuple forward(const Problem& given, nb::handle layouts, bool for_backward, n
   heedful_results results = to_results(layouts);
   if (transposed) transpose({&problem.q, &problem.k, &problem.v, &results.out});
   results.for_backward = static_cast<int32_t>(for_backward);
-  const auto call = [&](heedful_context* context) {
-    results.backend = HEEDFUL_BACKEND_AUTO;
-    return heedful_forward(&problem, &results, context);
-  };
-  thread_local LastWorkspace last;
-  const size_t bytes = perform(where, call, last.guess(problem));
-  last.remember(problem, bytes);
+  const auto call = [&](heedful_context* context) { return heedful_forward(&problem, &results, context); };
+  static LastWorkspace last;  // the GIL guards it
+  const size_t bytes = perform(where, call, last.guess(problem.q));
+  last.remember(problem.q, bytes);
   return nb::make_tuple(results.backend, bytes);
 }
 
@@ -267,7 +238,7 @@ size_t merge_backward(nb::handle outs, nb::handle lses, nb::handle d_out, nb::ha
 
 void append(nb::handle arrays, bool interleaved, bool holds_queries, nb::handle where) {
   const heedful_append_problem problem = to_append_problem(arrays, interleaved, holds_queries);
-  perform(where, [&](heedful_context* context) { return heedful_append(&problem, context); }, 0);
+  perform(where, [&](heedful_context* context) { return heedful_append(&problem, context); });
 }
 
 const char* info() {

@@ -221,6 +221,11 @@ typedef struct heedful_context {
   /* CPU: asked often during a long call, and only on the calling thread. Not zero ends the call. */
   int32_t (*should_stop)(void* stop_state);
   void* stop_state;
+  /* Lets a run do without HEEDFUL_MEASURE. If `workspace` proves too small, this gives another, or NULL if it
+   * cannot; both are then in use. It is called at most once, on the calling thread, and must leave the
+   * current CUDA context as it is. The run sets workspace_bytes to what would have been enough. */
+  void* (*allocate)(void* allocator, size_t bytes);
+  void* allocator;
 } heedful_context;
 
 HEEDFUL_API heedful_status heedful_forward(const heedful_problem* problem, heedful_results* results,

@@ -216,9 +216,18 @@ inline heedful_gradients to_c(const Gradients& g, size_t captured = 0) {
 // Calls `function` with the arguments and then the context.
 template <class Function, class... Arguments>
 size_t call(const Context& given, const Tensor& any, Function function, Arguments... arguments) {
-  heedful_context context = {sizeof context,        given.action,    given.threads,      given.workspace,
-                             given.workspace_bytes, given.stream,    given.parallel_for, given.executor,
-                             given.should_stop,     given.stop_state};
+  heedful_context context = {sizeof context,
+                             given.action,
+                             given.threads,
+                             given.workspace,
+                             given.workspace_bytes,
+                             given.stream,
+                             given.parallel_for,
+                             given.executor,
+                             given.should_stop,
+                             given.stop_state,
+                             nullptr,
+                             nullptr};
   std::unique_ptr<char[]> own;  // NOLINT(*-avoid-c-arrays): a vector would clear it
   if (given.action == HEEDFUL_RUN && given.workspace == nullptr && any.device_type == HEEDFUL_DEVICE_CPU) {
     context.action = HEEDFUL_MEASURE;

@@ -126,9 +126,10 @@ bool check_context(const heedful_context& context) {
 // Passes become a Work by reference, which allocates nothing.
 template <class Pass>
 void perform(Device device, heedful_context& context, const Pass& pass, const Work& expected_next = {}) {
-  Call call(device, context);
-  perform_on_device(call, std::cref(pass), expected_next);
-  if (!call.runs()) context.workspace_bytes = call.workspace_bytes();
+  const Work work = std::cref(pass);
+  Call call(device, context, &work);
+  perform_on_device(call, work, expected_next);
+  if (!call.runs() || context.allocate != nullptr) context.workspace_bytes = call.workspace_bytes();
 }
 
 template <class Pass>

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "core/error.h"
 #include "core/problem.h"
@@ -19,13 +20,20 @@ struct Device {
   int32_t index = 0;
 };
 
+class Call;
+
+// A pass of one back end, for any Call.
+using Work = std::function<void(Call&)>;
+
 // One call's resources. A back end takes the same path whether it measures, prepares or runs, and only skips
 // the work itself, so the workspace it asks for is the one it uses.
 class Call {
  public:
   static constexpr size_t kAlignment = 256;
 
-  Call(Device device, const heedful_context& context) : device_(device), context_(context) {}
+  // With `work`, which is what will be done with it, the call can ask the context's allocator.
+  Call(Device device, const heedful_context& context, const Work* work = nullptr)
+      : device_(device), context_(context), work_(context.allocate != nullptr ? work : nullptr) {}
 
   static Call measuring(Device device) {
     heedful_context context{};
@@ -36,6 +44,7 @@ class Call {
   Device device() const { return device_; }
   const heedful_context& context() const { return context_; }
   bool runs() const { return context_.action == HEEDFUL_RUN; }
+  bool can_allocate() const { return work_ != nullptr; }
 
   // Only the calling thread may ask. After a yes, a back end winds down its threads and calls stop().
   bool should_stop() const {
@@ -44,7 +53,7 @@ class Call {
   [[noreturn]] static void stop() { fail(HEEDFUL_STOPPED, "the call was stopped by should_stop"); }
 
   // A piece of the workspace, not initialised; null unless the call runs. On the CPU, take all pieces before
-  // any work; on a GPU, the call has been measured first.
+  // any work; on a GPU, a call that cannot allocate has been measured first.
   template <class T>
   T* take(int64_t count) {
     size_t bytes = 0;
@@ -54,7 +63,7 @@ class Call {
       fail(HEEDFUL_OUT_OF_MEMORY, "the workspace would not fit the address space");
     }
     if (!runs() || bytes == 0) return nullptr;
-    require_workspace(workspace_bytes());
+    if (context_.workspace == nullptr || workspace_bytes() > context_.workspace_bytes) grow();
     const size_t skip = -reinterpret_cast<uintptr_t>(context_.workspace) % kAlignment;
     return reinterpret_cast<T*>(static_cast<char*>(context_.workspace) + skip + begin);
   }
@@ -75,13 +84,25 @@ class Call {
  private:
   static constexpr size_t kMostBytes = size_t{1} << 62;
 
+  // Later pieces lie in the new workspace where they would have lain from the start.
+  [[gnu::noinline]] void grow() {
+    if (can_allocate()) {
+      Call measured(device_, context_);
+      measured.context_.action = HEEDFUL_MEASURE;
+      (*std::exchange(work_, nullptr))(measured);
+      context_.workspace_bytes = measured.workspace_bytes();
+      context_.workspace = context_.allocate(context_.allocator, context_.workspace_bytes);
+      if (context_.workspace == nullptr)
+        fail(HEEDFUL_OUT_OF_MEMORY, "allocate gave no workspace of ", context_.workspace_bytes, " bytes");
+    }
+    require_workspace(workspace_bytes());
+  }
+
   Device device_;
   heedful_context context_;
+  const Work* work_;
   size_t taken_ = 0;
 };
-
-// A pass of one back end, for any Call.
-using Work = std::function<void(Call&)>;
 
 // What a back end must serve. results and gradients hold what is known of them so far.
 struct Request {

@@ -51,7 +51,8 @@ class Job {
   Job& operator=(const Job&) = delete;
   ~Job() { current = nullptr; }
 
-  int multiprocessors = 0;  // to plan for, if not all
+  int multiprocessors = 0;           // to plan for, if not all
+  const Context* context = nullptr;  // which is current
 
   // Measuring then meets every kernel, and they are compiled side by side: `own` by the caller's thread.
   void look_ahead(Variant& own) {
@@ -120,17 +121,19 @@ void perform(Call& call, const Work& work, const Work& expected_next) {
   if (measures(call)) return work(call);
   const Device device = call.device();
   Job job(device, work, expected_next);
-  const size_t measured = measure(device, work);
+  const bool allocates = call.runs() && call.can_allocate();
+  const size_t measured = allocates ? 0 : measure(device, work);
   // Back ends take workspace between their launches, and a call that is refused must have queued nothing.
   if (call.runs()) call.require_workspace(measured);
 
-  std::optional<CurrentContext> context;
-  if (!offline()) context.emplace(device.index, call.context().stream);
-  if (context && context->get().multiprocessors < device_info(device.index).multiprocessors) {
+  std::optional<CurrentContext> current;
+  if (!offline()) job.context = &current.emplace(device.index, call.context().stream).get();
+  if (current && job.context->multiprocessors < device_info(device.index).multiprocessors) {
     // Callers measure in any context, so the plan for a part of the device must fit the whole one's
     // workspace.
-    job.multiprocessors = context->get().multiprocessors;
-    if (measure(device, work) > measured) job.multiprocessors = 0;
+    const size_t of_whole = allocates ? measure(device, work) : measured;
+    job.multiprocessors = job.context->multiprocessors;
+    if (measure(device, work) > of_whole) job.multiprocessors = 0;
   }
   work(call);
   if (!call.runs() && call.workspace_bytes() < measured) {
@@ -139,12 +142,15 @@ void perform(Call& call, const Work& work, const Work& expected_next) {
 }
 
 Launcher::Launcher(Call& call) : call_(call), device_(device_info(call.device().index)) {
-  if (offline() && call.runs()) {
+  const Job* const job = Job::current;
+  if (job != nullptr && job->multiprocessors > 0) device_.multiprocessors = job->multiprocessors;
+  if (measures(call)) return;
+  if (job != nullptr && job->context != nullptr) {
+    context_ = job->context;
+  } else if (!offline()) {
+    context_ = &entered_.emplace(call.device().index, call.context().stream).get();
+  } else if (call.runs()) {
     fail(HEEDFUL_UNSUPPORTED, "HEEDFUL_OFFLINE_ARCH is set, so kernels can be prepared but not run");
-  }
-  if (!measures(call) && !offline()) context_.emplace(call.device().index, call.context().stream);
-  if (Job::current != nullptr && Job::current->multiprocessors > 0) {
-    device_.multiprocessors = Job::current->multiprocessors;
   }
 }
 
@@ -162,11 +168,11 @@ void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void
   }
   Variant& variant = Variant::find(spec, device_.arch);
   if (job != nullptr && variant.built() == nullptr) job->look_ahead(variant);
-  if (!context_) {
+  if (context_ == nullptr) {
     variant.build();
     return;
   }
-  const api::Function function = variant.function(context_->get(), grid.shared_bytes);
+  const api::Function function = variant.function(*context_, grid.shared_bytes);
   if (!call_.runs()) return;
 
   const Driver& cuda = driver();

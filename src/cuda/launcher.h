@@ -87,8 +87,9 @@ struct TensorMapShape {
   std::array<uint32_t, 5> box{};
 };
 
-// Does a call's work in the caller's context, once it is known to fit the workspace. If that lacks a kernel,
-// all of its kernels and those of `expected_next`, which may be empty, are compiled side by side.
+// Does a call's work in the caller's context, once it is known to fit the workspace or can allocate one. If
+// it lacks a kernel, all of its kernels and those of `expected_next`, which may be empty, are compiled side
+// by side.
 void perform(Call& call, const Work& work, const Work& expected_next);
 
 // Queues a call's work on its stream. It only compiles when the call prepares, and does nothing when the call
@@ -122,7 +123,8 @@ class Launcher {
 
   Call& call_;
   DeviceInfo device_;
-  std::optional<CurrentContext> context_;
+  std::optional<CurrentContext> entered_;  // outside perform()
+  const Context* context_ = nullptr;
 };
 
 }  // namespace heedful::cuda

@@ -80,9 +80,10 @@ TEST(Layout, OfParts) {
 
 TEST(Layout, OfTheContext) {
   using Struct = heedful_context;
-  EXPECT_EQ(list(AT(struct_size), AT(action), AT(threads), AT(workspace), AT(workspace_bytes), AT(stream),
-                 AT(parallel_for), AT(executor), AT(should_stop), AT(stop_state)),
-            list(0, 8, 12, 16, 24, 32, 40, 48, 56, 64));
+  EXPECT_EQ(
+      list(AT(struct_size), AT(action), AT(threads), AT(workspace), AT(workspace_bytes), AT(stream),
+           AT(parallel_for), AT(executor), AT(should_stop), AT(stop_state), AT(allocate), AT(allocator)),
+      list(0, 8, 12, 16, 24, 32, 40, 48, 56, 64, 72, 80));
 }
 
 TEST(Layout, OfConstants) {

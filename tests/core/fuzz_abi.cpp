@@ -323,8 +323,10 @@ class Fuzzer {
 
   template <class Function>
   bool call(Function function) {
-    heedful_context context = {sizeof context, HEEDFUL_MEASURE, 1 + byte() % 3, nullptr, 0,
-                               nullptr,        nullptr,         nullptr,        nullptr, nullptr};
+    heedful_context context{};
+    context.struct_size = sizeof context;
+    context.action = HEEDFUL_MEASURE;
+    context.threads = 1 + byte() % 3;
     // One task at a time, as a spoiled stride may make results overlap.
     context.parallel_for = [](void*, int32_t count, void (*task)(void*, int32_t), void* state) {
       for (int32_t i = 0; i < count; ++i) task(state, i);
@@ -334,6 +336,17 @@ class Fuzzer {
     context.action = HEEDFUL_RUN;
     context.workspace = workspace.data();
     context.workspace_bytes = workspace.size();
+    std::vector<uint8_t> more;
+    if (rarely()) {
+      context.workspace_bytes /= 2;
+      context.allocator = &more;
+      context.allocate = [](void* allocator, size_t bytes) -> void* {
+        auto& memory = *static_cast<std::vector<uint8_t>*>(allocator);
+        if (!memory.empty()) std::abort();
+        memory.assign(bytes, 0xff);
+        return memory.data();
+      };
+    }
     return succeeded(function(&context));
   }
 

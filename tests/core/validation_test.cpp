@@ -291,6 +291,34 @@ TEST_F(Validation, ANullWorkspaceIsNamed) {
   EXPECT_PRED2(has, heedful_last_error(), "workspace is NULL");
 }
 
+TEST_F(Validation, ARunAllocatesOnceIfItsWorkspaceIsTooSmall) {
+  using Blocks = std::vector<std::vector<char>>;
+  context.action = HEEDFUL_MEASURE;
+  const size_t bytes = heedful::attention(q, k, v, results, options, context);
+  const heedful_problem problem = heedful::detail::to_c(q, k, v, options);
+  heedful_results written = heedful::detail::to_c(results);
+  for (const size_t given : {size_t{0}, bytes / 2, bytes - 1, bytes, 2 * bytes}) {
+    std::vector<char> workspace(given);
+    Blocks blocks;
+    heedful_context lending{};
+    lending.struct_size = sizeof lending;
+    lending.workspace = workspace.data();
+    lending.workspace_bytes = given;
+    lending.allocator = &blocks;
+    lending.allocate = [](void* allocator, size_t size) -> void* {
+      return static_cast<Blocks*>(allocator)->emplace_back(size).data();
+    };
+    EXPECT_EQ(heedful_forward(&problem, &written, &lending), HEEDFUL_OK);
+    EXPECT_EQ(blocks.size(), given < bytes ? 1 : 0);
+    for (const auto& block : blocks) EXPECT_EQ(block.size(), bytes);
+    EXPECT_EQ(lending.workspace_bytes, bytes);
+
+    lending.workspace = nullptr;
+    lending.allocate = [](void* /*allocator*/, size_t /*size*/) -> void* { return nullptr; };
+    EXPECT_EQ(heedful_forward(&problem, &written, &lending), HEEDFUL_OUT_OF_MEMORY);
+  }
+}
+
 TEST_F(Validation, ATooSmallWorkspaceIsRefusedBeforeAnyWork) {
   context.action = HEEDFUL_MEASURE;
   const size_t bytes = heedful::attention(q, k, v, results, options, context);

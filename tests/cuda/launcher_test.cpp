@@ -218,6 +218,42 @@ TEST_F(Launch, PlansForTheMultiprocessorsOfTheContextWithinTheMeasuredWorkspace)
   });
 }
 
+TEST_F(Launch, ARunThatCanAllocateIsMeasuredOnlyIfItsWorkspaceIsTooSmall) {
+  in_new_process([&] {
+    launch(0);
+    std::array<char, 1024> given{};
+    std::vector<char> allocated;
+    int plans = 0;
+    char* last_piece = nullptr;
+    const auto run = [&](int64_t bytes) {
+      const Work work = [&](Call& call) {
+        ++plans;
+        call.take<char>(100);
+        launching(0)(call);
+        last_piece = call.take<char>(bytes);
+      };
+      heedful_context context{};
+      context.workspace = given.data();
+      context.workspace_bytes = given.size();
+      context.allocator = &allocated;
+      context.allocate = [](void* allocator, size_t size) -> void* {
+        static_cast<std::vector<char>*>(allocator)->resize(size);
+        return static_cast<std::vector<char>*>(allocator)->data();
+      };
+      Call call({HEEDFUL_DEVICE_CUDA, 0}, context, &work);
+      plans = 0;
+      perform(call, work, {});
+    };
+    run(100);
+    EXPECT_EQ(plans, 1);
+    EXPECT_TRUE(allocated.empty());
+    run(2000);
+    EXPECT_EQ(plans, 2);
+    EXPECT_TRUE(last_piece >= allocated.data() && last_piece + 2000 <= allocated.data() + allocated.size());
+    EXPECT_EQ(fake.launches, 3);
+  });
+}
+
 TEST_F(Launch, CompilesTheKernelsOfBothPassesSideBySide) {
   in_new_process([&] {
     std::latch all(3);
