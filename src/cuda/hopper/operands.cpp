@@ -88,7 +88,7 @@ View in_16_bits(View view) {
 View tiled_bias(const Problem& problem) { return in_16_bits(problem.bias); }
 
 TensorMap row_map(const Launcher& launcher, const View& view, int64_t columns, int box_rows) {
-  if (view.data == nullptr) return {};
+  if (view.data == nullptr || !launcher.call().runs()) return {};
   const auto row_bytes = static_cast<uint64_t>(2 * view.row);
   const auto rows = static_cast<uint32_t>(box_rows);
   return launcher.tensor_map({
