@@ -163,7 +163,7 @@ Explanation explain_call(const heedful_problem& source, const heedful_results* g
   const bool backward = given_gradients != nullptr || expects_backward(checked.problem(), results);
   return explain(
       {checked.problem(), checked.results(results, Role::kResult), gradients, checked.device(), backward},
-      Policy(source));
+      Policy(source, checked.settings()));
 }
 
 // Of the order that is the count of directions. With one, its out and lse are also the derivative's.
@@ -204,7 +204,8 @@ heedful_status heedful_forward(const heedful_problem* problem, heedful_results* 
     Sized written("results", results);
     const Results outputs = checked.results(*written, Role::kResult);
     const bool trains = expects_backward(valid, *written);
-    const Choice choice = choose({valid, outputs, {}, checked.device(), trains}, Policy(*source));
+    const Choice choice =
+        choose({valid, outputs, {}, checked.device(), trains}, Policy(*source, checked.settings()));
     if (where->action == HEEDFUL_RUN) check_overlap(*source, *written);
     const auto forward = [&](Call& call) {
       if (checked.has_queries()) choice.backend.forward(valid, outputs, call);
@@ -235,8 +236,8 @@ heedful_status heedful_backward(const heedful_problem* problem, const heedful_re
     const Problem valid = checked.problem_for(views);
     Sized of_forward("results", results);
     const Results saved = checked.results(*of_forward, Role::kInput);
-    const Choice choice =
-        choose({valid, saved, views, checked.device(), true}, Policy(*source, of_forward->backend));
+    const Choice choice = choose({valid, saved, views, checked.device(), true},
+                                 Policy(*source, checked.settings(), of_forward->backend));
     if (where->action == HEEDFUL_RUN) check_overlap(*source, *of_forward, *wanted);
     perform(checked, *where, [&](Call& call) { choice.backend.backward(valid, saved, views, call); });
   });
@@ -297,7 +298,8 @@ heedful_status heedful_scores(const heedful_problem* problem, const heedful_tens
                                  &not_null("weights", weights));
     const Problem& valid = checked.problem();
     const View view = checked.weights(*weights);
-    const Companions& companions = companions_for_scores(valid, checked.device(), Policy(*source));
+    const Companions& companions =
+        companions_for_scores(valid, checked.device(), Policy(*source, checked.settings()));
     if (where->action == HEEDFUL_RUN) check_overlap(*source, *weights);
     perform(checked, *where, [&](Call& call) {
       if (has_elements(*weights)) companions.scores(valid, view, call);
@@ -314,7 +316,8 @@ heedful_status heedful_scores_backward(const heedful_problem* problem, const hee
     const CheckedProblem checked(*source, Operation::kScores, check_context(*where), &wanted->d_out);
     const Problem& valid = checked.problem();
     const Gradients views = checked.gradients(*wanted);
-    const Companions& companions = companions_for_scores(valid, checked.device(), Policy(*source));
+    const Companions& companions =
+        companions_for_scores(valid, checked.device(), Policy(*source, checked.settings()));
     if (where->action == HEEDFUL_RUN) check_overlap(*source, heedful_results{}, *wanted);
     perform(checked, *where, [&](Call& call) { companions.scores_backward(valid, views, call); });
   });

@@ -121,12 +121,6 @@ int64_t size_from_end(const heedful_tensor& tensor, int place) {
   return exists ? tensor.sizes[tensor.rank - place] : 1;
 }
 
-Shape Shape::or_ones() const {
-  Shape shape = *this;
-  for (int i = 0; i < rank_; ++i) shape.axes_[i].may_be_one = true;
-  return shape;
-}
-
 Shape Shape::sized_like(const heedful_tensor& tensor) const {
   Shape shape = *this;
   for (int i = 0; i < rank_; ++i) shape.axes_[i] = {axes_[i].name, axes_[i].stride, tensor.sizes[i]};

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <string>
+#include <utility>
 
 #include "core/backend.h"
 
@@ -59,13 +60,17 @@ struct Axis {
 
 class Shape {
  public:
-  Shape operator+(const Axis& axis) const {
-    Shape longer = *this;
-    longer.axes_.at(longer.rank_++) = axis;
-    return longer;
+  Shape operator+(const Axis& axis) const& { return Shape(*this) + axis; }
+  // A call builds many shapes, so a temporary is changed in place.
+  Shape&& operator+(const Axis& axis) && {
+    axes_.at(rank_++) = axis;
+    return std::move(*this);
   }
   // With every axis allowed to be 1.
-  Shape or_ones() const;
+  Shape&& or_ones() && {
+    for (int i = 0; i < rank_; ++i) axes_[i].may_be_one = true;
+    return std::move(*this);
+  }
   // With the sizes of a tensor that matches.
   Shape sized_like(const heedful_tensor& tensor) const;
 

@@ -211,15 +211,14 @@ heedful_backend backend_named(const char* what, std::string_view name) {
   return static_cast<heedful_backend>(index_among(what, name, kNames));
 }
 
-Policy::Policy(const heedful_problem& problem, heedful_backend of_forward)
+Policy::Policy(const heedful_problem& problem, const CallSettings& settings, heedful_backend of_forward)
     : forced(known("backend", problem.backend)),
       forward(known("the results' backend", of_forward)),
       disabled_by_caller(problem.disabled_backends),
-      follows_settings(has_settings()) {
-  if (!follows_settings) return;
-  disabled_by_setting = disabled_in(setting("HEEDFUL_DISABLE"));
-  if (const std::string_view name = setting("HEEDFUL_BACKEND"); !name.empty()) {
-    const heedful_backend by_setting = backend_named("HEEDFUL_BACKEND", name);
+      disabled_by_setting(disabled_in(settings.disable)),
+      logs(is_switched_on("HEEDFUL_LOG", settings.log)) {
+  if (!settings.backend.empty()) {
+    const heedful_backend by_setting = backend_named("HEEDFUL_BACKEND", settings.backend);
     if (forced == HEEDFUL_BACKEND_AUTO) forced = by_setting;
   }
 }
@@ -227,7 +226,7 @@ Policy::Policy(const heedful_problem& problem, heedful_backend of_forward)
 Choice choose(const Request& request, const Policy& policy) {
   const heedful_backend id = first_to_serve(request, policy);
   if (id == HEEDFUL_BACKEND_AUTO) fail_to_choose(request, policy);
-  if (policy.follows_settings && logging()) log_choice(request, id);
+  if (policy.logs) log_choice(request, id);
   return {id, *built(id)};
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/backend.h"
+#include "core/settings.h"
 
 namespace heedful {
 
@@ -17,13 +18,14 @@ heedful_backend backend_named(const char* what, std::string_view name);
 // What the caller and the environment allow.
 struct Policy {
   // `of_forward` is the back end whose results a backward pass reads, if that is known.
-  explicit Policy(const heedful_problem& problem, heedful_backend of_forward = HEEDFUL_BACKEND_AUTO);
+  Policy(const heedful_problem& problem, const CallSettings& settings,
+         heedful_backend of_forward = HEEDFUL_BACKEND_AUTO);
 
   heedful_backend forced = HEEDFUL_BACKEND_AUTO;
   heedful_backend forward = HEEDFUL_BACKEND_AUTO;
   uint32_t disabled_by_caller = 0;
   uint32_t disabled_by_setting = 0;
-  bool follows_settings = false;
+  bool logs = false;
 };
 
 struct Choice {

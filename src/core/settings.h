@@ -20,13 +20,27 @@ inline std::string_view setting(const char* variable) {
   return value == nullptr ? "" : value;
 }
 
-// Whether any is set. A call would otherwise search the environment once for each.
-inline bool has_settings() {
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (**entry == 'H' && std::string_view(*entry).starts_with("HEEDFUL_")) return true;
+// Those that every call follows. One pass over the environment costs less than a search for each.
+struct CallSettings {
+  std::string_view backend, disable, log, batch_invariant, precise_gradients;
+
+  static CallSettings now() {
+    CallSettings found;
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+      if (**entry != 'H' || (*entry)[1] != 'E') continue;
+      const std::string_view text = *entry;
+      const auto read = [&](std::string_view start, std::string_view& value) {
+        if (text.starts_with(start) && value.data() == nullptr) value = text.substr(start.size());
+      };
+      read("HEEDFUL_BACKEND=", found.backend);
+      read("HEEDFUL_DISABLE=", found.disable);
+      read("HEEDFUL_LOG=", found.log);
+      read("HEEDFUL_BATCH_INVARIANT=", found.batch_invariant);
+      read("HEEDFUL_PRECISE_GRADIENTS=", found.precise_gradients);
+    }
+    return found;
   }
-  return false;
-}
+};
 
 // The place of `value` among `known`. Otherwise an error that names `what` and lists them.
 inline size_t index_among(const char* what, std::string_view value, std::span<const char* const> known) {
@@ -38,13 +52,12 @@ inline size_t index_among(const char* what, std::string_view value, std::span<co
   fail(HEEDFUL_INVALID_ARGUMENT, what, " is '", value, "', but must be one of: ", list);
 }
 
-inline bool is_switched_on(const char* variable) {
+inline bool is_switched_on(const char* variable, std::string_view value) {
   static constexpr const char* kValues[] = {"0", "1"};
-  const std::string_view value = setting(variable);
   return !value.empty() && index_among(variable, value, kValues) == 1;
 }
 
-inline bool logging() { return is_switched_on("HEEDFUL_LOG"); }
+inline bool logging() { return is_switched_on("HEEDFUL_LOG", setting("HEEDFUL_LOG")); }
 
 // One line on stderr, if HEEDFUL_LOG is 1.
 template <class... Pieces>

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <limits>
 
-#include "core/settings.h"
-
 namespace heedful {
 namespace {
 
@@ -73,12 +71,13 @@ CheckedProblem::CheckedProblem(const heedful_problem& source, Operation operatio
   read_functions();
   problem_.deterministic = source.deterministic != 0;
   problem_.allow_tf32 = source.allow_tf32 != 0;
-  const bool follows_settings = has_settings();
-  const auto flag = [&](const heedful_optional_int& own, const char* variable) {
-    return own.given != 0 ? own.value != 0 : follows_settings && is_switched_on(variable);
+  const auto flag = [](const heedful_optional_int& own, const char* variable, std::string_view value) {
+    return own.given != 0 ? own.value != 0 : is_switched_on(variable, value);
   };
-  problem_.precise_gradients = flag(source.precise_gradients, "HEEDFUL_PRECISE_GRADIENTS");
-  problem_.batch_invariant = flag(source.batch_invariant, "HEEDFUL_BATCH_INVARIANT");
+  problem_.precise_gradients =
+      flag(source.precise_gradients, "HEEDFUL_PRECISE_GRADIENTS", settings_.precise_gradients);
+  problem_.batch_invariant =
+      flag(source.batch_invariant, "HEEDFUL_BATCH_INVARIANT", settings_.batch_invariant);
 }
 
 Shape CheckedProblem::batch() const {
@@ -123,10 +122,10 @@ Shape CheckedProblem::query_shape(const char* features, int64_t size) const {
 }
 
 Shape CheckedProblem::key_shape(const char* features, int64_t size) const {
-  const Shape rows = given(source_.page_table) ? Shape() + Axis{"pool", &View::inner, problem_.pool_pages} +
-                                                     Axis{"page size", &View::row, problem_.page_size}
-                                               : batch_of(given(source_.kv_offsets)) + key_rows();
-  return rows + Axis{"Hk", &View::head, problem_.kv_heads} + Axis{features, &View::column, size};
+  Shape rows = given(source_.page_table) ? Shape() + Axis{"pool", &View::inner, problem_.pool_pages} +
+                                               Axis{"page size", &View::row, problem_.page_size}
+                                         : batch_of(given(source_.kv_offsets)) + key_rows();
+  return std::move(rows) + Axis{"Hk", &View::head, problem_.kv_heads} + Axis{features, &View::column, size};
 }
 
 Shape CheckedProblem::out_shape() const {

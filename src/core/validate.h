@@ -7,6 +7,7 @@
 #include "core/arguments.h"
 #include "core/fp8.h"
 #include "core/function.h"
+#include "core/settings.h"
 
 namespace heedful {
 
@@ -27,6 +28,7 @@ class CheckedProblem {
   // For a backward pass, with precise_gradients where these need it.
   Problem problem_for(const Gradients& gradients) const;
   Device device() const { return tensors_.device(); }
+  const CallSettings& settings() const { return settings_; }
   bool has_queries() const { return has_elements(source_.q); }
 
   // They are results of the forward pass, and inputs of the backward pass.
@@ -78,6 +80,7 @@ class CheckedProblem {
   void check_differentiable() const;
 
   const heedful_problem& source_;
+  CallSettings settings_ = CallSettings::now();
   Operation operation_;
   TensorChecker tensors_;
   Problem problem_;

@@ -73,7 +73,7 @@ const Derivatives& derivatives_for(const heedful_problem& source, const CheckedP
   companions_for(checked.device(), problem.dtype());
   const auto ran = [&](heedful_backend id) {
     const Request request{problem, results, {}, checked.device(), !problem.page_table.given()};
-    return choose(request, Policy(source, of_forward)).id == id;
+    return choose(request, Policy(source, checked.settings(), of_forward)).id == id;
   };
   if (problem.dropout.threshold != 0 && ran(HEEDFUL_BACKEND_CUDNN)) {
     fail(HEEDFUL_UNSUPPORTED,

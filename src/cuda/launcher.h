@@ -28,7 +28,11 @@ const DeviceInfo& device_info(int device_index);
 // literals, so that finding a loaded kernel allocates nothing.
 class KernelSpec {
  public:
-  enum class Kind : uint8_t { kBool, kInt, kDType };
+  enum class Kind : int32_t {  // NOLINT(performance-enum-size): so that a Constant has no padding
+    kBool,
+    kInt,
+    kDType
+  };
   struct Constant {
     const char* name;
     int32_t value;
@@ -63,7 +67,7 @@ class KernelSpec {
 
   const char* header_;
   const char* name_;
-  std::array<Constant, 48> constants_{};
+  std::array<Constant, 48> constants_;  // NOLINT(*-member-init): only count_ of them are read
   size_t count_ = 0;
   std::array<const char*, 2> definitions_{};
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -26,7 +27,7 @@ constinit ProcessLock adding;
 size_t bucket_of(const KernelSpec& spec) {
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15ULL;
   uint64_t hash = std::strlen(spec.name()) * kOdd;
-  for (const KernelSpec::Constant& constant : spec.constants()) hash = (hash + constant.value) * kOdd;
+  for (const KernelSpec::Constant& constant : spec.constants()) hash = std::rotl(hash, 7) ^ constant.value;
   for (const char* text : spec.definitions()) hash = (hash + reinterpret_cast<uintptr_t>(text)) * kOdd;
   return hash >> (64 - kBucketBits);
 }
@@ -72,9 +73,14 @@ bool Variant::is(const KernelSpec& spec, int arch) const {
   const auto same = [](const KernelSpec::Constant& a, const KernelSpec::Constant& b) {
     return a.value == b.value && a.kind == b.kind && same_text(a.name, b.name);
   };
-  return arch == arch_ && same_text(spec.name(), spec_.name()) && same_text(spec.header(), spec_.header()) &&
-         spec.definitions() == spec_.definitions() &&
-         std::ranges::equal(spec.constants(), spec_.constants(), same);
+  const auto ours = spec_.constants();
+  const auto theirs = spec.constants();
+  if (arch != arch_ || ours.size() != theirs.size() || spec.definitions() != spec_.definitions())
+    return false;
+  // Equal literals mostly have one address.
+  return same_text(spec.name(), spec_.name()) && same_text(spec.header(), spec_.header()) &&
+         (std::memcmp(ours.data(), theirs.data(), ours.size_bytes()) == 0 ||
+          std::ranges::equal(ours, theirs, same));
 }
 
 Variant& Variant::find(const KernelSpec& spec, int arch) {
