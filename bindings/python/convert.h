@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <initializer_list>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -156,28 +157,45 @@ inline void read_setting(const heedful_field& field, nb::handle value, heedful_p
   }
 }
 
-inline heedful_problem to_problem(nb::handle arrays, nb::handle settings, nb::handle describe) {
-  auto problem = sized<heedful_problem>();
-  for (Items items(arrays); const heedful_field& field : places().arrays) {
-    const nb::handle array = items.next();
-    if (array.is_none()) continue;
-    const char* name = name_of(field);
-    bindings::member<heedful_tensor>(problem, field) =
-        describe.is_none() ? to_tensor(name, array)
-                           : to_tensor(name, call_python(describe, nb::str(name), array));
+// Sees (B, H, T, D) as (B, T, H, D), for far less than a framework's view costs.
+inline void transpose(std::initializer_list<heedful_tensor*> tensors) {
+  for (heedful_tensor* tensor : tensors) {
+    if (tensor->rank < 3) continue;
+    const int rows = tensor->rank - 3;
+    std::swap(tensor->sizes[rows], tensor->sizes[rows + 1]);
+    std::swap(tensor->strides[rows], tensor->strides[rows + 1]);
   }
-  for (Items items(settings); const heedful_field& field : places().settings) {
-    if (const nb::handle value = items.next(); !value.is_none()) read_setting(field, value, problem);
-  }
-  return problem;
 }
 
 // Owns the steps and the list of captured tensors that it points to.
 class Problem : public heedful_problem {
  public:
-  explicit Problem(const heedful_problem& fields) : heedful_problem(fields) {}
+  Problem(const nb::tuple& arrays, nb::handle settings, nb::handle describe, nb::handle option_places,
+          bool transposed)
+      : heedful_problem{}, transposed_(transposed) {
+    struct_size = sizeof(heedful_problem);
+    const Places& all = places();
+    Items next_place(option_places);
+    for (size_t i = 0; const nb::handle array : arrays) {
+      const bool in_order = i < 3 || option_places.is_none();
+      const heedful_field& field = all.arrays.at(in_order ? i : next_place.next_as<size_t>());
+      ++i;
+      if (array.is_none()) continue;
+      const char* name = name_of(field);
+      bindings::member<heedful_tensor>(*this, field) =
+          describe.is_none() ? to_tensor(name, array)
+                             : to_tensor(name, call_python(describe, nb::str(name), array));
+    }
+    for (Items items(settings); const heedful_field& field : all.settings) {
+      if (const nb::handle value = items.next(); !value.is_none()) read_setting(field, value, *this);
+    }
+    if (transposed) transpose({&q, &k, &v});
+  }
   Problem(const Problem&) = delete;
   Problem& operator=(const Problem&) = delete;
+
+  // Whether Python gave q, k and v as (B, H, T, D), as it will give out and the gradients.
+  [[nodiscard]] bool transposed() const { return transposed_; }
 
   void set_functions(nb::handle score_fields, nb::handle mask_fields, nb::handle arrays,
                      nb::handle describe) {
@@ -205,6 +223,7 @@ class Problem : public heedful_problem {
     return {kept.data(), std::ssize(kept)};
   }
 
+  bool transposed_;
   std::vector<heedful_step> score_steps_, mask_steps_;
   std::vector<heedful_tensor> captured_;
 };
@@ -228,14 +247,15 @@ inline heedful_results to_results(nb::handle layouts) {
   auto results = sized<heedful_results>();
   Items items(layouts);
   results.out = to_tensor("out", items.next());
-  if (nb::len(layouts) == 2) {
+  const size_t count = nb::len(layouts);
+  if (count == 2) {
     const heedful_tensor statistics = to_tensor("statistics", items.next());
     results.lse = unstacked(statistics, 0);
     results.lse_residual = unstacked(statistics, 1);
   } else {
     results.lse = to_tensor("lse", items.next());
     results.lse_residual = to_tensor("lse_residual", items.next());
-    if (nb::len(layouts) > 3) results.max_logits = to_tensor("max_logits", items.next());
+    if (count > 3) results.max_logits = to_tensor("max_logits", items.next());
   }
   return results;
 }

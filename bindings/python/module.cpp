@@ -1,5 +1,4 @@
 // heedful._native: the C ABI for Python. It knows no framework, and sees arrays as addresses and strides.
-#include <initializer_list>
 #include <optional>
 #include <utility>
 
@@ -57,21 +56,9 @@ class LastWorkspace {
   size_t bytes_ = 0;
 };
 
-// Sees (B, H, T, D) as (B, T, H, D), for far less than a framework's view costs.
-void transpose(std::initializer_list<heedful_tensor*> tensors) {
-  for (heedful_tensor* tensor : tensors) {
-    if (tensor->rank < 3) continue;
-    const int rows = tensor->rank - 3;
-    std::swap(tensor->sizes[rows], tensor->sizes[rows + 1]);
-    std::swap(tensor->strides[rows], tensor->strides[rows + 1]);
-  }
-}
-
-nb::tuple forward(const Problem& given, nb::handle layouts, bool for_backward, nb::handle where,
-                  bool transposed) {
-  heedful_problem problem = static_cast<const heedful_problem&>(given);
+nb::tuple forward(const Problem& problem, nb::handle layouts, bool for_backward, nb::handle where) {
   heedful_results results = to_results(layouts);
-  if (transposed) transpose({&problem.q, &problem.k, &problem.v, &results.out});
+  if (problem.transposed()) transpose({&results.out});
   results.for_backward = static_cast<int32_t>(for_backward);
   const auto call = [&](heedful_context* context) { return heedful_forward(&problem, &results, context); };
   static LastWorkspace last;  // the GIL guards it
@@ -80,17 +67,14 @@ nb::tuple forward(const Problem& given, nb::handle layouts, bool for_backward, n
   return nb::make_tuple(results.backend, bytes);
 }
 
-size_t backward(const Problem& given, nb::handle result_layouts, nb::handle gradient_layouts,
-                heedful_backend backend, nb::handle where, bool transposed) {
-  heedful_problem problem = static_cast<const heedful_problem&>(given);
+size_t backward(const Problem& problem, nb::handle result_layouts, nb::handle gradient_layouts,
+                heedful_backend backend, nb::handle where) {
   heedful_results results = to_results(result_layouts);
   results.backend = backend;
   std::vector<heedful_tensor> d_captured;
   heedful_gradients gradients = to_gradients(gradient_layouts, &d_captured);
-  if (transposed) {
-    transpose({&problem.q, &problem.k, &problem.v, &results.out});
-    transpose({&gradients.d_q, &gradients.d_k, &gradients.d_v, &gradients.d_out});
-  }
+  if (problem.transposed())
+    transpose({&results.out, &gradients.d_q, &gradients.d_k, &gradients.d_v, &gradients.d_out});
   return perform(where, [&](heedful_context* context) {
     return heedful_backward(&problem, &results, &gradients, context);
   });
@@ -155,12 +139,12 @@ nb::tuple shape_of(const heedful_tensor& tensor) {
 
 // The next two spare asking the framework for sizes that the problem has already read.
 
-bool out_can_lie_as_q(const Problem& problem, bool transposed) {
+bool out_can_lie_as_q(const Problem& problem) {
   const heedful_tensor& q = problem.q;
   const heedful_tensor& v = problem.v;
   if (q.dtype == HEEDFUL_FLOAT8_E4M3FN) return false;
   if (q.rank == 0 || v.rank == 0 || q.sizes[q.rank - 1] != v.sizes[v.rank - 1]) return false;
-  if (transposed) return q.strides[q.rank - 1] == 1;
+  if (problem.transposed()) return q.strides[q.rank - 1] == 1;
   int64_t compact = 1;
   for (int i = q.rank - 1; i >= 0; compact *= q.sizes[i--]) {
     if (q.sizes[i] > 1 && q.strides[i] != compact) return false;
@@ -168,9 +152,9 @@ bool out_can_lie_as_q(const Problem& problem, bool transposed) {
   return true;
 }
 
-nb::tuple statistics_shape(const Problem& problem, bool transposed) {
+nb::tuple statistics_shape(const Problem& problem) {
   heedful_tensor heads_first = problem.q;
-  if (!transposed) transpose({&heads_first});
+  transpose({&heads_first});
   std::shift_right(heads_first.sizes, heads_first.sizes + heads_first.rank, 1);
   heads_first.sizes[0] = 2;
   return shape_of(heads_first);
@@ -276,18 +260,14 @@ void define(nb::module_& module) {
   const auto optional = nb::arg().none();
   const nb::exception<Unreadable> unreadable(module, "Unreadable", PyExc_ValueError);
   nb::class_<Problem>(module, "Problem")
-      .def(
-          "__init__",
-          [](Problem* self, nb::handle arrays, nb::handle settings, nb::handle describe) {
-            new (self) Problem(to_problem(arrays, settings, describe));
-          },
-          given, given, optional)
+      .def(nb::init<const nb::tuple&, nb::handle, nb::handle, nb::handle, bool>(), given, given, optional,
+           nb::arg().none() = nb::none(), nb::arg() = false)
       .def("set_functions", &Problem::set_functions, given, given, given, optional)
       .def("validate", validate)
       .def("out_can_lie_as_q", out_can_lie_as_q)
       .def("statistics_shape", statistics_shape)
-      .def("forward", forward, given, given, given, nb::arg() = false)
-      .def("backward", backward, given, given, given, given, nb::arg() = false)
+      .def("forward", forward)
+      .def("backward", backward)
       .def("jvp", jvp)
       .def("second_jvp", second_jvp)
       .def("hvp", hvp)

@@ -14,13 +14,11 @@ inline void put(const nb::tuple& tuple, size_t place, nb::handle value) {
   }
 }
 
-// Of the same named type.
-inline nb::tuple copy_of(const nb::tuple& source) {
-  PyTypeObject* type = Py_TYPE(source.ptr());
-  auto copy = nb::steal<nb::tuple>(PyType_GenericAlloc(type, static_cast<Py_ssize_t>(source.size())));
-  if (!copy.is_valid()) throw nb::python_error();
-  for (size_t place = 0; const nb::handle item : source) put(copy, place++, item);
-  return copy;
+inline nb::tuple tuple_of(std::span<PyObject* const> items) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(items)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (size_t place = 0; PyObject* item : items) put(tuple, place++, item);
+  return tuple;
 }
 
 inline bool has_one_of(const nb::tuple& types, nb::handle value) {
@@ -48,13 +46,15 @@ inline nb::object split_options(nb::handle reader, nb::handle q, nb::handle k, n
                                 const nb::dict& options) {
   Items items(reader);
   const auto array_types = nb::borrow<nb::tuple>(items.next());
-  const nb::tuple arrays = copy_of(nb::borrow<nb::tuple>(items.next()));
   const nb::handle array_places = items.next();
   const nb::handle read_settings = items.next();
 
-  for (size_t place = 0; const nb::handle array : {q, k, v}) {
+  constexpr size_t kMostArrays = 32;
+  std::array<PyObject*, kMostArrays> arrays{q.ptr(), k.ptr(), v.ptr()};
+  std::array<PyObject*, kMostArrays> places{};
+  size_t count = 3;
+  for (PyObject* array : std::span(arrays).first(count)) {
     if (!has_one_of(array_types, array)) return nb::none();
-    put(arrays, place++, array);
   }
   const nb::dict others;
   for (const auto [name, value] : options) {
@@ -62,20 +62,17 @@ inline nb::object split_options(nb::handle reader, nb::handle q, nb::handle k, n
       others[name] = value;
       continue;
     }
-    const nb::handle place = PyDict_GetItem(array_places.ptr(), name.ptr());
-    if (!place.is_valid() || !has_one_of(array_types, value)) return nb::none();
-    put(arrays, nb::cast<size_t>(place), value);
+    PyObject* place = PyDict_GetItem(array_places.ptr(), name.ptr());
+    if (place == nullptr || !has_one_of(array_types, value) || count == kMostArrays) return nb::none();
+    places.at(count) = place;
+    arrays.at(count++) = value.ptr();
   }
+  const nb::tuple given = tuple_of(std::span(arrays).first(count));
   const nb::tuple none;
   const auto settings = nb::steal(
       or_wait_for_exit([&] { return PyObject_Call(read_settings.ptr(), none.ptr(), others.ptr()); }));
   if (!settings.is_valid()) throw nb::python_error();
-
-  nb::list given;
-  for (const nb::handle array : arrays) {
-    if (!array.is_none()) given.append(array);
-  }
-  return nb::make_tuple(arrays, settings, nb::tuple(given));
+  return nb::make_tuple(given, tuple_of(std::span(places).subspan(3, count - 3)), settings);
 }
 
 }  // namespace heedful::python

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from heedful._abi import Context, Layout
-from heedful._table import Arrays, Settings
+from heedful._table import Settings
 
 _Array: TypeAlias = Any  # a Layout, or an array whose type has __dlpack_c_exchange_api__
 # out, lse, lse_residual and perhaps max_logits; or out, and the next two stacked
@@ -15,12 +15,21 @@ class Unreadable(ValueError):
     """The library cannot use an array's memory, device or dtype."""
 
 # Every pass returns the size of its workspace; forward returns the back end that ran, too.
-# With `transposed`, q, k, v, out and their gradients are (B, H, T, D).
 class Problem:
     def __init__(
-        self, arrays: tuple[Any, ...], settings: Settings, describe: Callable[[str, Any], Layout] | None, /
+        self,
+        arrays: tuple[Any, ...],
+        settings: Settings,
+        describe: Callable[[str, Any], Layout] | None,
+        places: tuple[int, ...] | None = None,
+        transposed: bool = False,
+        /,
     ) -> None:
-        """`arrays` is like an Arrays. Only addresses are kept: the caller keeps the arrays alive."""
+        """`arrays` is like an Arrays, or is q, k, v and then options that have `places` in an Arrays.
+
+        Only addresses are kept: the caller keeps the arrays alive. With `transposed`, q, k and v are
+        (B, H, T, D), and so are out and their gradients in forward() and backward().
+        """
     def set_functions(
         self,
         score_mod: Sequence[int],
@@ -32,20 +41,12 @@ class Problem:
         """The first three are a heedful._function.Functions."""
     def validate(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Returns the shapes of out, or without v the weights, and of lse."""
-    def out_can_lie_as_q(self, transposed: bool, /) -> bool: ...
-    def statistics_shape(self, transposed: bool, /) -> tuple[int, ...]:
+    def out_can_lie_as_q(self) -> bool: ...
+    def statistics_shape(self) -> tuple[int, ...]:
         """That of lse and its residual, stacked: one allocation, where only the backward pass reads them."""
-    def forward(
-        self, results: _Results, for_backward: bool, context: Context, transposed: bool = False, /
-    ) -> tuple[int, int]: ...
+    def forward(self, results: _Results, for_backward: bool, context: Context, /) -> tuple[int, int]: ...
     def backward(
-        self,
-        results: _Results,
-        gradients: _Gradients,
-        backend: int,
-        context: Context,
-        transposed: bool = False,
-        /,
+        self, results: _Results, gradients: _Gradients, backend: int, context: Context, /
     ) -> int: ...
     def jvp(self, results: _Results, tangents: _Tangents, context: Context, /) -> int: ...
     def second_jvp(
@@ -65,17 +66,17 @@ class Problem:
     def explain(self, results: _Results, gradients: _Gradients | None, /) -> tuple[str | None, str]: ...
 
 def split_options(
-    reader: tuple[tuple[type, ...], Arrays, dict[str, int], Callable[..., Settings]],
+    reader: tuple[tuple[type, ...], dict[str, int], Callable[..., Settings]],
     q: object,
     k: object,
     v: object,
     options: dict[str, Any],
     /,
-) -> tuple[Arrays, Settings, tuple[Any, ...]] | None:
-    """What read_options gives, and the arrays that are not None.
+) -> tuple[tuple[Any, ...], tuple[int, ...], Settings] | None:
+    """What read_options gives, as a Problem's `arrays` and `places`, and the settings.
 
-    `reader` is the arrays' exact types, an empty Arrays, each keyword's place in it, and a cached function
-    from the other keywords to Settings. None if a value cannot be a key of that cache.
+    `reader` is the arrays' exact types, each keyword's place in an Arrays, and a cached function from the
+    other keywords to Settings. None if a value cannot be a key of that cache.
     """
 
 def merge(outs: Sequence[_Array], lses: Sequence[_Array], merged: _Results, context: Context, /) -> int: ...

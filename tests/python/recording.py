@@ -19,9 +19,10 @@ def recorded_passes():
     passes = []
 
     class Problem(_native.Problem):
-        def __init__(self, arrays, settings, describe):
-            super().__init__(arrays, settings, describe)
-            fields = Arrays(*arrays)._asdict() | Settings(*settings)._asdict()
+        def __init__(self, arrays, settings, describe, places=None, transposed=False):
+            super().__init__(arrays, settings, describe, places, transposed)
+            names = Arrays._fields if places is None else [Arrays._fields[n] for n in (0, 1, 2, *places)]
+            fields = dict(zip(names, arrays, strict=False)) | Settings(*settings)._asdict()
             self.fields = {name: value for name, value in fields.items() if value is not None}
 
         def forward(self, *arguments):

@@ -61,9 +61,13 @@ def test_the_cache_of_keywords_changes_no_answer():
             return str(error)
         return found and ([id(array) for array in found[0]], repr(found[1]))
 
+    def split(*arguments):
+        found = _native.split_options(_eager._READER, *arguments)
+        return found and (_eager._as_arrays(*found[:2]), found[2])
+
     served, keywords = set(), {field.keyword for field in FIELDS}
     for name, value in itertools.product(sorted(keywords), VALUES):
-        cached = answer(_native.split_options, _eager._READER, Q, K, V, {name: value})
+        cached = answer(split, Q, K, V, {name: value})
         assert cached in (None, answer(read_options, torch.Tensor, Q, K, V, {name: value}))
         served |= {name} if isinstance(cached, tuple) and value is not None else set()
     assert served == keywords - {""}

@@ -134,7 +134,9 @@ def attend(
     arrays = seeded(checked(arrays), settings)
     wide = out_dtype is not None and _is_wide(out_dtype, arrays.q)
     given = None if _private.is_observed() else _eager.plain_tensors(arrays)
-    results = given and _eager.attention(arrays, settings, given, wide, with_lse, transposed, extras)
+    results = given and _eager.attention(
+        given, _eager.places_of(arrays), settings, wide, with_lse, transposed, extras
+    )
     results = results or _attend_by_operator(arrays, settings, wide, with_lse, transposed, extras)
     return (results[0].half(), *results[1:]) if wide and out_dtype is torch.float16 else results
 

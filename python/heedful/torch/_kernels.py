@@ -96,14 +96,14 @@ def _new_like(rows: Tensor, wide: bool) -> Tensor:
     return _new_rows(rows, rows.shape, wide, _is_heads_first(rows))
 
 
-def new_gradients(arrays: Arrays, wanted: Sequence[bool], wide: bool) -> tuple[Any, ...]:
+def new_gradients(inputs: Sequence[Any], wanted: Sequence[bool], wide: bool) -> tuple[Any, ...]:
     """Those of q, k, v, bias and sinks, or None. The first three lie as their inputs do, to spare copies."""
     return (
-        _new_like(arrays.q, wide) if wanted[0] else None,
-        _new_like(arrays.k, wide) if wanted[1] else None,
-        _new_like(arrays.v, wide) if wanted[2] else None,
-        _new_rows(arrays.bias, arrays.bias.shape, wide, False) if wanted[3] else None,
-        _new_rows(arrays.sinks, arrays.sinks.shape, wide, False) if wanted[4] else None,
+        _new_like(inputs[0], wide) if wanted[0] else None,
+        _new_like(inputs[1], wide) if wanted[1] else None,
+        _new_like(inputs[2], wide) if wanted[2] else None,
+        _new_rows(inputs[3], inputs[3].shape, wide, False) if wanted[3] else None,
+        _new_rows(inputs[4], inputs[4].shape, wide, False) if wanted[4] else None,
     )
 
 
