@@ -121,6 +121,12 @@ int64_t size_from_end(const heedful_tensor& tensor, int place) {
   return exists ? tensor.sizes[tensor.rank - place] : 1;
 }
 
+Shape Shape::or_ones() const {
+  Shape shape = *this;
+  for (int i = 0; i < rank_; ++i) shape.axes_[i].may_be_one = true;
+  return shape;
+}
+
 Shape Shape::sized_like(const heedful_tensor& tensor) const {
   Shape shape = *this;
   for (int i = 0; i < rank_; ++i) shape.axes_[i] = {axes_[i].name, axes_[i].stride, tensor.sizes[i]};
@@ -128,9 +134,10 @@ Shape Shape::sized_like(const heedful_tensor& tensor) const {
 }
 
 Shape batch_axes(int rank, int64_t outer, int64_t inner) {
-  if (rank == 0) return {};
-  if (rank == 1) return Shape() + Axis{"B", &View::inner, inner};
-  return Shape() + Axis{"B1", &View::outer, outer} + Axis{"B2", &View::inner, inner};
+  Shape shape;
+  if (rank == 1) shape.append(Axis{"B", &View::inner, inner});
+  if (rank > 1) shape.append(Axis{"B1", &View::outer, outer}, Axis{"B2", &View::inner, inner});
+  return shape;
 }
 
 heedful_tensor compact_tensor(const Shape& shape, DType dtype, Device device) {

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <initializer_list>
 #include <string>
-#include <utility>
 
 #include "core/backend.h"
 
@@ -60,17 +59,18 @@ struct Axis {
 
 class Shape {
  public:
-  Shape operator+(const Axis& axis) const& { return Shape(*this) + axis; }
-  // A call builds many shapes, so a temporary is changed in place.
-  Shape&& operator+(const Axis& axis) && {
-    axes_.at(rank_++) = axis;
-    return std::move(*this);
+  // A copy just after these stores would stall, so the shapes that every call needs are built in place.
+  template <class... Axes>
+  void append(const Axes&... axes) {
+    ((axes_.at(rank_++) = axes), ...);
+  }
+  Shape operator+(const Axis& axis) const {
+    Shape longer = *this;
+    longer.append(axis);
+    return longer;
   }
   // With every axis allowed to be 1.
-  Shape&& or_ones() && {
-    for (int i = 0; i < rank_; ++i) axes_[i].may_be_one = true;
-    return std::move(*this);
-  }
+  Shape or_ones() const;
   // With the sizes of a tensor that matches.
   Shape sized_like(const heedful_tensor& tensor) const;
 

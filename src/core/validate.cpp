@@ -118,14 +118,18 @@ Axis CheckedProblem::key_rows() const {
 }
 
 Shape CheckedProblem::query_shape(const char* features, int64_t size) const {
-  return batch_of(given(source_.q_offsets)) + query_rows() + heads() + Axis{features, &View::column, size};
+  Shape shape = batch_of(given(source_.q_offsets));
+  shape.append(query_rows(), heads(), Axis{features, &View::column, size});
+  return shape;
 }
 
 Shape CheckedProblem::key_shape(const char* features, int64_t size) const {
-  Shape rows = given(source_.page_table) ? Shape() + Axis{"pool", &View::inner, problem_.pool_pages} +
-                                               Axis{"page size", &View::row, problem_.page_size}
-                                         : batch_of(given(source_.kv_offsets)) + key_rows();
-  return std::move(rows) + Axis{"Hk", &View::head, problem_.kv_heads} + Axis{features, &View::column, size};
+  const bool paged = given(source_.page_table);
+  Shape shape =
+      paged ? Shape() + Axis{"pool", &View::inner, problem_.pool_pages} : batch_of(given(source_.kv_offsets));
+  shape.append(paged ? Axis{"page size", &View::row, problem_.page_size} : key_rows(),
+               Axis{"Hk", &View::head, problem_.kv_heads}, Axis{features, &View::column, size});
+  return shape;
 }
 
 Shape CheckedProblem::out_shape() const {
@@ -133,12 +137,16 @@ Shape CheckedProblem::out_shape() const {
 }
 
 Shape CheckedProblem::lse_shape() const {
-  return batch_of(given(source_.q_offsets)) + heads() + query_rows();
+  Shape shape = batch_of(given(source_.q_offsets));
+  shape.append(heads(), query_rows());
+  return shape;
 }
 
 Shape CheckedProblem::score_shape(const Axis& head_axis) const {
-  return batch() + head_axis + Axis{"T", &View::row, problem_.queries.longest} +
-         Axis{"S", &View::column, problem_.keys.longest};
+  Shape shape = batch();
+  shape.append(head_axis, Axis{"T", &View::row, problem_.queries.longest},
+               Axis{"S", &View::column, problem_.keys.longest});
+  return shape;
 }
 
 Shape CheckedProblem::sinks_shape() const { return batch_or_none(source_.sinks, 1) + heads(); }

@@ -18,8 +18,8 @@
 namespace heedful::cuda {
 namespace {
 
-// Older drivers cannot capture an early start in a graph.
-constexpr int kEarlyStartDriver = 12030;
+// Older drivers cannot capture a programmatic dependent launch in a graph.
+constexpr int kDependentLaunchDriver = 12030;
 
 bool measures(const Call& call) { return call.context().action == HEEDFUL_MEASURE; }
 
@@ -176,14 +176,15 @@ void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void
   if (!call_.runs()) return;
 
   const Driver& cuda = driver();
-  const bool early = grid.dependent_launch && device_.arch >= 90 && cuda.cuda_version >= kEarlyStartDriver;
-  api::LaunchAttribute early_start{api::kProgrammaticStreamSerialization, {1}};
+  const bool is_dependent =
+      grid.dependent_launch && device_.arch >= 90 && cuda.cuda_version >= kDependentLaunchDriver;
+  api::LaunchAttribute serialization{api::kProgrammaticStreamSerialization, {1}};
   const api::LaunchConfig config{.blocks = {static_cast<unsigned>(grid.blocks), 1, 1},
                                  .threads = {static_cast<unsigned>(grid.threads), 1, 1},
                                  .shared_bytes = static_cast<unsigned>(grid.shared_bytes),
                                  .stream = call_.context().stream,
-                                 .attributes = early ? &early_start : nullptr,
-                                 .attribute_count = early ? 1U : 0U};
+                                 .attributes = is_dependent ? &serialization : nullptr,
+                                 .attribute_count = is_dependent ? 1U : 0U};
   void* argument = const_cast<void*>(params);
   const api::Result result = cuda.launch(&config, function, &argument, nullptr);
   if (result != 0) {

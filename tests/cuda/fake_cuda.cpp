@@ -112,7 +112,7 @@ Result cuLaunchKernelEx(const api::LaunchConfig* config, api::Function function,
   }
   ++fake_cuda().launches;
   fake_cuda().last_launch_context = module.context;
-  fake_cuda().early_launches += static_cast<int>(config->attribute_count);
+  fake_cuda().dependent_launches += static_cast<int>(config->attribute_count);
   return 0;
 }
 

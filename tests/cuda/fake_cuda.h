@@ -20,7 +20,7 @@ struct FakeCuda {
   std::atomic<int> compilations = 0;
   std::atomic<int> loads = 0;
   std::atomic<int> launches = 0;
-  std::atomic<int> early_launches = 0;
+  std::atomic<int> dependent_launches = 0;
   std::atomic<int> failing_loads = 0;  // this many run out of memory
   std::atomic<bool> capturing = false;
   std::function<void()> while_compiling;

@@ -143,7 +143,7 @@ TEST_F(Launch, MeasuringCompilesNothingAndPreparingLeavesNothingToDo) {
     EXPECT_EQ(fake.compilations, 1);
     EXPECT_EQ(fake.loads, 1);
     EXPECT_EQ(fake.launches, 2);
-    EXPECT_EQ(fake.early_launches, 1);
+    EXPECT_EQ(fake.dependent_launches, 1);
   });
 }
 
