@@ -40,8 +40,7 @@ int64_t plan_work(Launcher& launcher, const ForwardChoices& choices, const Paddi
       take_partials(launcher.call(), problem, tiling, problem.sequences() * policy.heads * tables.slots);
   balance_lists(launcher, problem, params.lists, tiling, tiling.packed_heads, tables,
                 params.partials.merge_count);
-  const Planned planned = choices.work_batch > 1 ? plan(launcher, problem, policy)
-                                                 : plan_query_work(launcher, problem, policy, tables);
+  const Planned planned = plan_query_work(launcher, problem, policy, tables, choices.work_batch == 1);
   params.schedule = planned.schedule;
   return planned.blocks;
 }

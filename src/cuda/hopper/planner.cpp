@@ -216,12 +216,12 @@ Policy query_work_policy(const Problem& problem, const DeviceInfo& device, const
 }
 
 Planned plan_query_work(Launcher& launcher, const Problem& problem, const Policy& policy,
-                        const PieceTables& tables) {
+                        const PieceTables& tables, bool draws) {
   Planned planned = plan_tiles(launcher, problem, policy, tables);
   if (planned.on_device) return planned;
   // A run takes the counter only if it will count there, and so may need no workspace at all.
   Schedule& schedule = planned.schedule;
-  if (launcher.call().runs() && schedule.bin.work_tiles() == planned.blocks) return planned;
+  if (launcher.call().runs() && (!draws || schedule.bin.work_tiles() == planned.blocks)) return planned;
   if (const std::optional<int> place = launcher.stream_place()) {
     static uint32_t never_read = 0;  // null would tell the kernel not to draw
     schedule.next_tile_index = &never_read;

@@ -26,10 +26,11 @@ int32_t most_key_tiles(const Problem& problem, const Tiling& tiling);
 Planned plan(Launcher& launcher, const Problem& problem, const Policy& policy,
              const PieceTables& tables = {});
 
-// For kernels whose work tiles are independent query tiles. The schedule is ready to use.
+// For kernels whose work tiles are independent query tiles. The schedule is ready to use. Without `draws` the
+// kernel reads no counter.
 Policy query_work_policy(const Problem& problem, const DeviceInfo& device, const Tiling& tiling);
 Planned plan_query_work(Launcher& launcher, const Problem& problem, const Policy& policy,
-                        const PieceTables& tables = {});
+                        const PieceTables& tables = {}, bool draws = true);
 
 // ---- Split-KV
 

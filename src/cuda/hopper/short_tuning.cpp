@@ -167,11 +167,12 @@ std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Resul
         problem.keys.longest > key_tile ? 1 : ceil_div<int64_t>(4 * device.multiprocessors, units);
     for (int& parts = tiles->parts; parts <= lesser<int64_t>(most_parts, 32); ++parts) {
       if (choices.parts > 0 && parts != choices.parts) continue;
+      const double fixed = parts > 1 ? 23 : 7;  // parts must be added
+      if (choices.cost_factor * (of_bias + fixed) >= least) break;
       const auto waves = static_cast<double>(ceil_div<int64_t>(units * parts, device.multiprocessors));
       const double of_unit =
           mean_time(problem, [&](const Sequence& s) { return time_in_short_kernel(problem, *tiles, s); });
-      const double time =
-          choices.cost_factor * (of_bias + waves * of_unit + (parts > 1 ? 23 : 7));  // parts must be added
+      const double time = choices.cost_factor * (of_bias + waves * of_unit + fixed);
       if (time < least) best = tiles;
       least = lesser(least, time);
     }
