@@ -26,6 +26,9 @@ class Case(NamedTuple):
 
 def cases() -> list[Case]:
     mask = torch.ones(1, 1, 2048, 2048, dtype=torch.bool, device="cuda").tril()
+    bias = torch.randn(1, HEADS, 2048, 2048, dtype=torch.bfloat16, device="cuda")
+    offsets = torch.tensor([[0, 300, 1000, 1100, 2048]], dtype=torch.int32, device="cuda")
+    packed = {"q_offsets": offsets, "kv_offsets": offsets, "max_q_len": 948, "max_kv_len": 948}
     causal: dict[str, Any] = {"causal": True}
     is_causal: dict[str, Any] = {"is_causal": True}
     slopes = torch.rand(HEADS, device="cuda")
@@ -38,6 +41,8 @@ def cases() -> list[Case]:
         Case("causal", 2048, 2048, causal, is_causal),
         # PyTorch has no such options, so it runs without them.
         Case("window, softcap", 2048, 2048, causal | {"window": (1023, 0), "softcap": 50.0}, is_causal),
+        Case("packed", 2048, 2048, causal | packed, is_causal),
+        Case("bias", 2048, 2048, {"bias": bias}, {"attn_mask": bias}),
         Case("mask", 2048, 2048, {"mask": mask}, {"attn_mask": mask}),
         Case("functions", 2048, 2048, functions, is_causal),
         Case("dropout", 2048, 2048, causal | {"dropout": 0.1}, is_causal | {"dropout_p": 0.1}),

@@ -83,10 +83,11 @@ class Written {
   }
 
   void check(const char* name, const heedful_tensor& tensor) const {
-    if (given(tensor) && has_elements(tensor)) check(footprint_of(name, tensor));
+    if (given(tensor)) check_given(name, tensor);
   }
 
   void check(const heedful_problem& problem) const {
+#pragma GCC unroll 64  // which leaves one test for each tensor, and reads no table
     for (const heedful_field& field : kFields) {
       if (field.kind != HEEDFUL_KIND_TENSOR) continue;
       const char* address = reinterpret_cast<const char*>(&problem) + field.offset;
@@ -115,6 +116,10 @@ class Written {
   }
 
  private:
+  [[gnu::noinline]] void check_given(const char* name, const heedful_tensor& tensor) const {
+    if (has_elements(tensor)) check(footprint_of(name, tensor));
+  }
+
   void check(const Footprint& other) const {
     for (const Footprint& result : std::span(results_).first(count_)) {
       if (result.holds_an_end_of(other) || other.holds_an_end_of(result)) {

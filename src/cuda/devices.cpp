@@ -84,10 +84,10 @@ Cards& cards() {
 }
 
 Card& card(int device_index) {
-  if (const std::optional<std::string> reason = missing_device(device_index)) {
-    fail(device_count() == 0 ? HEEDFUL_MISSING_LIBRARY : HEEDFUL_INVALID_ARGUMENT, *reason);
-  }
-  return cards().list[device_index];
+  std::vector<Card>& list = cards().list;
+  if (device_index >= 0 && device_index < std::ssize(list)) return list[device_index];
+  fail(list.empty() ? HEEDFUL_MISSING_LIBRARY : HEEDFUL_INVALID_ARGUMENT,
+       missing_device(device_index).value_or(""));
 }
 
 // Of the current context. A later context may have the same handle, but then has another id.
