@@ -13,6 +13,7 @@
 
 #include "../fields.h"
 #include "exchange.h"
+#include "fingerprint.h"
 #include "heedful/heedful.h"
 #include "released_gil.h"
 
@@ -182,13 +183,19 @@ class Problem : public heedful_problem {
       ++i;
       if (array.is_none()) continue;
       const char* name = name_of(field);
-      bindings::member<heedful_tensor>(*this, field) =
-          describe.is_none() ? to_tensor(name, array)
-                             : to_tensor(name, call_python(describe, nb::str(name), array));
+      auto& tensor = bindings::member<heedful_tensor>(*this, field);
+      tensor = describe.is_none() ? to_tensor(name, array)
+                                  : to_tensor(name, call_python(describe, nb::str(name), array));
+      fingerprint_.add(field.offset);
+      fingerprint_.add(tensor);
     }
     for (Items items(settings); const heedful_field& field : all.settings) {
-      if (const nb::handle value = items.next(); !value.is_none()) read_setting(field, value, *this);
+      const nb::handle value = items.next();
+      if (value.is_none()) continue;
+      read_setting(field, value, *this);
+      if (field.offset != offsetof(heedful_problem, seed)) fingerprint_.add(field, *this);
     }
+    fingerprint_.add(transposed ? 1 : 0);
     if (transposed) transpose({&q, &k, &v});
   }
   Problem(const Problem&) = delete;
@@ -196,6 +203,8 @@ class Problem : public heedful_problem {
 
   // Whether Python gave q, k and v as (B, H, T, D), as it will give out and the gradients.
   [[nodiscard]] bool transposed() const { return transposed_; }
+
+  [[nodiscard]] Fingerprint fingerprint() const { return fingerprint_; }
 
   void set_functions(nb::handle score_fields, nb::handle mask_fields, nb::handle arrays,
                      nb::handle describe) {
@@ -207,23 +216,26 @@ class Problem : public heedful_problem {
       tensors.push_back(describe.is_none() ? to_tensor(kName, array)
                                            : to_tensor(kName, call_python(describe, nb::str(kName), array)));
     }
+    for (const heedful_tensor& tensor : tensors) fingerprint_.add(tensor);
     captured_ = std::move(tensors);
     captured = captured_.data();
     captured_count = std::ssize(captured_);
   }
 
  private:
-  static heedful_function read_steps(nb::handle fields, std::vector<heedful_step>& kept) {
+  heedful_function read_steps(nb::handle fields, std::vector<heedful_step>& kept) {
     const nb::tuple tuple(fields);
     std::vector<heedful_step> steps((tuple.size() + 3) / 4);
     for (Items items(tuple); heedful_step& step : steps) {
       for (int64_t* field : {&step.operation, &step.a, &step.b, &step.c}) *field = items.next_as<int64_t>();
+      fingerprint_.add(step.operation ^ std::rotl<uint64_t>(step.a, 8) ^ std::rotl<uint64_t>(step.b, 32));
     }
     kept = std::move(steps);
     return {kept.data(), std::ssize(kept)};
   }
 
   bool transposed_;
+  Fingerprint fingerprint_;
   std::vector<heedful_step> score_steps_, mask_steps_;
   std::vector<heedful_tensor> captured_;
 };

@@ -1,4 +1,5 @@
 // heedful._native: the C ABI for Python. It knows no framework, and sees arrays as addresses and strides.
+#include <initializer_list>
 #include <optional>
 #include <utility>
 
@@ -12,10 +13,9 @@
 namespace heedful::python {
 namespace {
 
-// Runs call(context) as a Python Context asks, and returns the size of the workspace. A good `guess` at that
-// size spares planning the call twice.
+// Runs call(context) as a Python Context asks, and returns the size of the workspace.
 template <class Call>
-size_t perform(nb::handle where, const Call& call, size_t guess = 0) {
+size_t perform(nb::handle where, const Call& call, std::optional<Fingerprint> fingerprint = {}) {
   Items items(where);
   auto context = sized<heedful_context>();
   context.action = items.next_as<heedful_action>();
@@ -28,42 +28,31 @@ size_t perform(nb::handle where, const Call& call, size_t guess = 0) {
   Workspace workspace(device ? &*device : nullptr, allocate, like);
   context.allocate = Workspace::allocate;
   context.allocator = &workspace;
-  if (guess > 0 && device && context.action == HEEDFUL_RUN) {
-    context.workspace = workspace.guess(guess);
-    context.workspace_bytes = guess;
+  static KnownSizes known;
+  const bool recalls = fingerprint && device && context.action == HEEDFUL_RUN;
+  if (recalls) {
+    fingerprint->add(context.threads);
+    context.workspace_bytes = known.of(*fingerprint);
+    if (context.workspace_bytes > 0) context.workspace = workspace.guess(context.workspace_bytes);
   }
   check(without_gil(call, context));
+  if (recalls) known.remember(*fingerprint, context.workspace_bytes);
   return context.workspace_bytes;
 }
 
-// A model repeats its shapes layer after layer, so one call's workspace is a good guess at the next one's.
-class LastWorkspace {
- public:
-  [[nodiscard]] size_t guess(const heedful_tensor& q) const {
-    return std::ranges::equal(q.sizes, q_sizes_) && bytes_ <= kMostBytes ? bytes_ : 0;
-  }
-
-  void remember(const heedful_tensor& q, size_t bytes) {
-    q_sizes_ = std::to_array(q.sizes);
-    bytes_ = bytes;
-  }
-
- private:
-  // A guess may be far too large, and then wastes no more than this.
-  static constexpr size_t kMostBytes = size_t{1} << 20;
-
-  std::array<int64_t, HEEDFUL_MAX_RANK> q_sizes_{};
-  size_t bytes_ = 0;
-};
+Fingerprint fingerprint_of(const Problem& problem, std::initializer_list<const heedful_tensor*> others) {
+  Fingerprint fingerprint = problem.fingerprint();
+  for (const heedful_tensor* tensor : others) fingerprint.add(*tensor);
+  return fingerprint;
+}
 
 nb::tuple forward(const Problem& problem, nb::handle layouts, bool for_backward, nb::handle where) {
   heedful_results results = to_results(layouts);
   if (problem.transposed()) transpose({&results.out});
   results.for_backward = static_cast<int32_t>(for_backward);
   const auto call = [&](heedful_context* context) { return heedful_forward(&problem, &results, context); };
-  static LastWorkspace last;  // the GIL guards it
-  const size_t bytes = perform(where, call, last.guess(problem.q));
-  last.remember(problem.q, bytes);
+  const size_t bytes =
+      perform(where, call, fingerprint_of(problem, {&results.out, &results.lse, &results.max_logits}));
   return nb::make_tuple(results.backend, bytes);
 }
 
@@ -75,9 +64,14 @@ size_t backward(const Problem& problem, nb::handle result_layouts, nb::handle gr
   heedful_gradients gradients = to_gradients(gradient_layouts, &d_captured);
   if (problem.transposed())
     transpose({&results.out, &gradients.d_q, &gradients.d_k, &gradients.d_v, &gradients.d_out});
-  return perform(where, [&](heedful_context* context) {
-    return heedful_backward(&problem, &results, &gradients, context);
-  });
+  const heedful_gradients& g = gradients;
+  Fingerprint fingerprint = fingerprint_of(
+      problem, {&results.out, &g.d_out, &g.d_lse, &g.d_q, &g.d_k, &g.d_v, &g.d_bias, &g.d_sinks});
+  for (const heedful_tensor& tensor : d_captured) fingerprint.add(tensor);
+  const auto call = [&](heedful_context* context) {
+    return heedful_backward(&problem, &results, &g, context);
+  };
+  return perform(where, call, fingerprint);
 }
 
 heedful_tangents to_tangents(nb::handle layouts) {

@@ -3,11 +3,41 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
+
 #include "convert.h"
 #include "exchange.h"
+#include "fingerprint.h"
 #include "released_gil.h"
 
 namespace heedful::python {
+
+// A model repeats its calls, and one whose workspace is known is planned once, not twice. An entry that is
+// wrong costs only time and memory. The GIL guards them.
+class KnownSizes {
+ public:
+  // 0 if it is not known.
+  [[nodiscard]] size_t of(Fingerprint call) const {
+    const Entry& entry = entries_.at(place_of(call));
+    return entry.call == call.value() ? entry.bytes : 0;
+  }
+
+  void remember(Fingerprint call, size_t bytes) {
+    if (bytes > 0 || of(call) > 0) entries_.at(place_of(call)) = {call.value(), bytes};
+  }
+
+ private:
+  static constexpr int kBits = 6;
+
+  struct Entry {
+    uint64_t call = 0;
+    size_t bytes = 0;
+  };
+
+  static size_t place_of(Fingerprint call) { return call.value() >> (64 - kBits); }
+
+  std::array<Entry, 1 << kBits> entries_{};
+};
 
 // Owns what it gives.
 class Workspace {

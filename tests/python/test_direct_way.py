@@ -13,6 +13,7 @@ from formula import assert_accurate, assert_same, ints, qkv, randn, with_gradien
 from recording import recorded_passes
 
 from heedful import _native
+from heedful._bench.memory import peak_bytes
 from heedful._options import read_options
 from heedful._table import FIELDS
 from heedful.torch import _eager, _operators, attention, scaled_dot_product_attention
@@ -119,6 +120,20 @@ def test_other_shapes_stay_on_the_direct_way(device):
             got = with_gradients(attention, problem)
         assert_same(got, expected)
         assert all(got[name].stride() == expected[name].stride() for name in got)
+
+
+def test_earlier_calls_leave_the_memory_of_a_call_as_it_is():
+    """The module recalls the size of a workspace, and allocates it before the call."""
+    device = torch.device("cpu")  # a GPU's allocator rounds by what it has cached
+    problem = qkv(device, queries=83, keys=291, dtype=torch.bfloat16)
+    segments = {
+        f"{side}_segments": (torch.arange(rows, device=device) // 40).expand(2, -1)
+        for side, rows in (("q", 83), ("kv", 291))
+    }
+    kinds = [{}, segments, {"deterministic": True}, {"dropout": 0.5, "seed": 1}]
+    steps = [functools.partial(with_gradients, attention, problem | options) for options in kinds]
+    first = [peak_bytes(step, device) for step in steps]
+    assert [peak_bytes(step, device) for step in reversed(steps)] == first[::-1]
 
 
 def test_the_drop_in_takes_masks_on_the_direct_way(device):
