@@ -1,6 +1,9 @@
 #include "harness/run.h"
 
 #include <algorithm>
+#include <optional>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "harness/functions.h"
@@ -134,7 +137,23 @@ void Run::pass(const std::function<heedful_status()>& call) {
 
   context.action = HEEDFUL_RUN;
   context.workspace = bytes == 0 ? nullptr : workspace.data() + before;
-  require(call());
+  // Some cases start with half of the workspace or none, and get the whole from `allocate`.
+  std::optional<Memory> first;
+  std::span<char> lent(workspace.data() + before, bytes);
+  if (test_.seed % 3 != 0) {
+    context.workspace_bytes = test_.seed % 3 == 1 ? 0 : bytes / 2;
+    context.workspace = first.emplace(test_.on_gpu(), context.workspace_bytes + 1).data();
+    first->write(0, image.data(), context.workspace_bytes);
+    context.allocator = &lent;
+    context.allocate = [](void* allocator, size_t size) -> void* {
+      const auto block = std::exchange(*static_cast<std::span<char>*>(allocator), {});
+      return size <= block.size() ? block.data() : nullptr;
+    };
+  }
+  const heedful_status status = call();
+  context.allocate = nullptr;
+  context.allocator = nullptr;
+  require(status);
   if (test_.on_gpu()) finish_gpu_work();
 
   image.resize(before + kGuardBytes);
