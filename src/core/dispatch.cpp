@@ -215,12 +215,13 @@ Policy::Policy(const heedful_problem& problem, const CallSettings& settings, hee
     : forced(known("backend", problem.backend)),
       forward(known("the results' backend", of_forward)),
       disabled_by_caller(problem.disabled_backends),
-      disabled_by_setting(disabled_in(settings.disable)),
-      logs(is_switched_on("HEEDFUL_LOG", settings.log)) {
+      disabled_by_setting(disabled_in(settings.disable)) {
   if (!settings.backend.empty()) {
     const heedful_backend by_setting = backend_named("HEEDFUL_BACKEND", settings.backend);
     if (forced == HEEDFUL_BACKEND_AUTO) forced = by_setting;
   }
+  logs = is_switched_on("HEEDFUL_LOG",
+                        settings.log);  // NOLINT(*-prefer-member-initializer): its error comes last
 }
 
 Choice choose(const Request& request, const Policy& policy) {
