@@ -223,8 +223,6 @@ Planned plan_query_work(Launcher& launcher, const Problem& problem, const Policy
   Schedule& schedule = planned.schedule;
   if (launcher.call().runs() && (!draws || schedule.bin.work_tiles() == planned.blocks)) return planned;
   if (const std::optional<int> place = launcher.stream_place()) {
-    static uint32_t never_read = 0;  // null would tell the kernel not to draw
-    schedule.next_tile_index = &never_read;
     schedule.stream_place = *place;  // which spares the host a second launch
   } else {
     schedule.next_tile_index = launcher.call().take<uint32_t>(1);

@@ -39,13 +39,13 @@ class BinScheduler {
  private:
   HEEDFUL_DEVICE uint32_t draw() const {
     constexpr bool kOwnFirst = kDrawing == Drawing::kOwnFirst;
-    if (schedule_.next_tile_index == nullptr) return ~0U;
     if (kOwnFirst && schedule_.stream_place >= 0) {
       // Each block has one tile index without a draw, and draws one past the end. So there are as many draws
       // as work tiles, and the last leaves the counter at 0 for the next launch.
       static uint32_t counters[kStreamPlaces];
       return atomic_count(counters + schedule_.stream_place, schedule_.bin.work_tiles() - 1) + block_count();
     }
+    if (schedule_.next_tile_index == nullptr) return ~0U;
     return atomic_add(schedule_.next_tile_index, 1U) + (kOwnFirst ? block_count() : 0);
   }
 
