@@ -122,6 +122,7 @@ TEST_F(Values, AnFp32OutputGradientCancelsOnASingleKey) { expect_right("T=200 S=
 TEST_F(Values, Tf32CancelsOnASingleKey) {
   if (backend() == "cpu") GTEST_SKIP() << "the CPU has no TF32";
   expect_right("dtype=fp32 tf32=1 T=300 H=2 left=0 right=0 bias=B,H,T,S dropout=0.6");
+  expect_right("dtype=fp32 tf32=1 B=8 T=1 S=1 H=8 Hk=2");
 }
 
 // Dropout's factor makes the output inexact, and the bias's gradient adds that up over the heads.
