@@ -141,7 +141,8 @@ bool suits_decode(const Problem& problem) {
   const bool unknown = problem.queries.offsets.given() && problem.queries.typical >= problem.queries.rows;
   if (unknown) return queries <= 2;
   if (queries <= kMostDecodedQueries) return queries <= 4 || problem.keys.typical >= 8 * queries;
-  return queries * problem.group() <= 64 && problem.keys.typical >= 1024;
+  const int64_t rows = queries * problem.group();
+  return rows <= 64 && problem.keys.typical >= 16 * rows;
 }
 
 void decode(Launcher& launcher, const Problem& problem, const Results& results) {

@@ -147,8 +147,10 @@ bool may_take_heads_as_rows(const Problem& problem, const View& out) {
 
 // Few queries against many keys: a server's step, or a long context's last tokens.
 bool has_few_queries(const Problem& problem) {
+  constexpr double kFewestSteps = 4;  // that can repay a split's merge
   const double keys = mean_length(problem, problem.keys);
-  return problem.page_table.given() || (keys >= 2 * mean_length(problem, problem.queries) && keys > 512);
+  return problem.page_table.given() || (keys >= 2 * mean_length(problem, problem.queries) &&
+                                        keys > kFewestSteps * KeyStreamTiles{}.key_tile);
 }
 
 // The decode kernel starts soonest, and wastes no rows on a large group. It reads the keys once for each 16
@@ -321,6 +323,8 @@ bool serves_token_lists(const Problem& problem, const View& out) {
 double forward_clocks(const Problem& problem, const KeyStreamTiles& tiles, int multiprocessors) {
   // Two blocks run like one with the rows of both, but each loads its own keys.
   constexpr double kOwnKeys = 1.08;
+  // They also cover each other's start and end.
+  constexpr double kCoveredClocks = 4000;
   const Tiling tiling = tiles.tiling();
   const Tiling together{tiling.query_tile * tiles.resident_blocks, tiling.key_tile};
   const int blocks = multiprocessors * tiles.resident_blocks;
@@ -339,7 +343,8 @@ double forward_clocks(const Problem& problem, const KeyStreamTiles& tiles, int m
   if (work_tiles == 0) return 0;
   // Equal work tiles run in waves. Unequal ones go longest first, and leave a short tail.
   const double waves = even ? std::ceil(work_tiles / blocks) : greater(work_tiles / blocks + 0.2, 1.5);
-  return waves * clocks / work_tiles * (tiles.resident_blocks > 1 ? kOwnKeys : 1);
+  const double total = waves * clocks / work_tiles;
+  return tiles.resident_blocks == 1 ? kCoveredClocks + total : kOwnKeys * total;
 }
 
 int choose_fp8_key_tile(const Problem& problem) {

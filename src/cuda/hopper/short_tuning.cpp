@@ -1,5 +1,6 @@
 #include "cuda/hopper/short_tuning.h"
 
+#include <cmath>
 #include <utility>
 
 #include "cuda/hopper/backward_tuning.h"
@@ -112,14 +113,16 @@ double mean_time(const Problem& problem, Function time_of) {
 double time_in_short_kernel(const Problem& problem, const ShortTiles& tiles, const Sequence& s) {
   const double columns = (problem.head_dim + problem.value_dim) / 2.0;
   double step = (0.32 + 0.0042 * tiles.key_tile + 0.0043 * columns) * (1 + 1.0 / tiles.score_groups);
-  if (s.kv_length > tiles.key_tile) step *= 2;                   // for out, and the sums of dQ
+  // Several passes also read out and keep sums of dQ, so that rows count, and not whole steps.
+  const bool has_passes = s.kv_length > tiles.key_tile;
+  if (has_passes) step *= 2.8;
   if (problem.bias.row != 0) step *= 1 + tiles.key_tile / 96.0;  // for loads that nothing hides
   double time = 0;
   for (int32_t key = 0; key < s.kv_length; key += tiles.key_tile) {
     const int32_t queries = key == 0 ? s.q_length : s.queries_seeing({key, key + tiles.key_tile}).size();
-    const int64_t steps =
-        ceil_div<int64_t>(problem.group() * ceil_div(queries, kRunRows), kStepRuns * tiles.parts);
-    time += static_cast<double>(steps) * step + 0.00016 * columns * tiles.key_tile;
+    const double steps =
+        static_cast<double>(problem.group() * ceil_div(queries, kRunRows)) / (kStepRuns * tiles.parts);
+    time += (has_passes ? steps : std::ceil(steps)) * step + 0.00016 * columns * tiles.key_tile;
   }
   return time;
 }
@@ -129,7 +132,7 @@ double time_in_other_kernels(const Problem& problem, const Tiling& tiling, const
   const auto group = static_cast<double>(problem.group());
   const double steps = group * tiling.key_tiles(s) * tiling.cost(s).average;
   if (takes_two_kernels(problem))
-    return columns * (0.025 * steps + 0.013 * group * ceil_div(s.q_length, 128));
+    return 1.4 * steps + columns * (0.02 * tiling.key_tiles(s) + 0.0004 * group * s.q_length);
   // The prologue has more to read for a step of more than 64 queries.
   const double further_rows = group * greater(s.q_length - 64 * tiling.query_tiles(s), 0);
   return (problem.bias.row != 0 ? 3.7 : 3.1) * steps + 0.01 * further_rows +

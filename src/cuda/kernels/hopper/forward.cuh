@@ -1,8 +1,8 @@
 // The forward pass in 16 bits, for heads up to 256. Each consumer warpgroup has 64 rows of the query tile.
 //
 // In step j a warpgroup issues S(j) = Q K(j)' together with O += P(j - 1) V(j - 1), and turns S(j) into P(j)
-// while that product and the other warpgroups' run. The chain runs on from work tile to work tile, so an
-// epilogue hides behind the first step of the next. docs/kernels.md draws the schedule.
+// while that product and the other warpgroups' run. With kChains that runs on from work tile to work tile, so
+// an epilogue hides behind the first step of the next. docs/kernels.md draws the schedule.
 #pragma once
 
 #include "cuda/kernels/hopper/forward_results.cuh"
@@ -19,6 +19,8 @@ struct Forward {
   using Turns = PingPong<Block::kWarpgroups, (Config::kValueDim <= 192 && Block::kWarpgroups > 1)>;
   static constexpr int kThreads = kWarpgroup * (Block::kWarpgroups + 1);
   static constexpr int kBlocksPerMultiprocessor = Config::kResidentBlocks;
+  // With one stage, the next Q is still on its way when a work tile ends, and the epilogue covers that.
+  static constexpr bool kChains = Config::kQueryStages > 1;
   static constexpr int kScoreCount = Config::kKeyTile / 2;
   static constexpr DType kType = Config::kValueType;
   // A step that searches moves the running maxima early, which spares later speculations from failing.
@@ -37,7 +39,7 @@ struct Forward {
       for (Work work = scorer_.begin_work(); work != Work::kNone;) {
         const bool idle = Config::kSkipsIdleRows && work == Work::kIdle;
         work = idle ? scorer_.skip_work(ping_pong_, value_use_) : take_chain();
-        if constexpr (!Config::kSkipsIdleRows) break;
+        if constexpr (kChains && !Config::kSkipsIdleRows) break;
       }
       ping_pong_.close();
       writer_.drain();
@@ -62,7 +64,8 @@ struct Forward {
       bool accumulate = false;
       for (;; value_use_.advance()) {
         // 1. After a work tile's last step, move on to the next.
-        const bool new_work = scorer_.is_last_step();
+        if (!kChains && scorer_.is_last_step()) break;
+        const bool new_work = kChains && scorer_.is_last_step();
         const Softmax finished = softmax_;
         if (new_work) {
           speculates = false;
@@ -118,9 +121,10 @@ struct Forward {
       issue_output(accumulate);
       finish_output();
       value_use_.advance();
-      writer_.write(scorer_.work_use().previous(), softmax_, out_);
-      writer_.send(scorer_.work_use().previous());
-      return next;
+      const auto last = kChains ? scorer_.work_use().previous() : scorer_.work_use();
+      writer_.write(last, softmax_, out_);
+      writer_.send(last);
+      return kChains ? next : scorer_.next_work();
     }
 
     HEEDFUL_DEVICE void issue_output(bool accumulate) {
