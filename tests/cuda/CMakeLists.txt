@@ -43,6 +43,11 @@ if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
     ENVIRONMENT TSAN_OPTIONS=halt_on_error=1)
 endif()
 
+add_executable(forward_tuning_test forward_tuning_test.cpp)
+target_compile_options(forward_tuning_test PRIVATE -O0)
+target_link_libraries(forward_tuning_test PRIVATE heedful_objects GTest::gtest_main)
+add_test(NAME cuda.forward_tuning COMMAND forward_tuning_test)
+
 add_executable(code_generation_test code_generation_test.cpp)
 target_compile_options(code_generation_test PRIVATE -O0)
 target_compile_definitions(code_generation_test PRIVATE
