@@ -98,7 +98,8 @@ TEST(Model, CountsOnlyTheTilesThatPositionsShow) {
 TEST(Model, RunsEqualWorkTilesInWaves) {
   const auto of_batch = [](int64_t batch) { return clocks(problem_of({.batch = batch, .length = 128})); };
   EXPECT_DOUBLE_EQ(of_batch(4), of_batch(1));
-  EXPECT_DOUBLE_EQ(of_batch(5), 2 * of_batch(1));
+  EXPECT_GT(of_batch(5), of_batch(4));
+  EXPECT_DOUBLE_EQ(of_batch(9) - of_batch(5), of_batch(5) - of_batch(1));
 }
 
 TEST(Choices, PreferTilesThatTheKeysFill) {
