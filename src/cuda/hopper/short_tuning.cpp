@@ -115,14 +115,14 @@ double time_in_short_kernel(const Problem& problem, const ShortTiles& tiles, con
   double step = (0.32 + 0.0042 * tiles.key_tile + 0.0043 * columns) * (1 + 1.0 / tiles.score_groups);
   // Several passes also read out and keep sums of dQ, so that rows count, and not whole steps.
   const bool has_passes = s.kv_length > tiles.key_tile;
-  if (has_passes) step *= 2.8;
+  if (has_passes) step = greater(4.9, 0.047 * columns - 2.4);
   if (problem.bias.row != 0) step *= 1 + tiles.key_tile / 96.0;  // for loads that nothing hides
   double time = 0;
   for (int32_t key = 0; key < s.kv_length; key += tiles.key_tile) {
     const int32_t queries = key == 0 ? s.q_length : s.queries_seeing({key, key + tiles.key_tile}).size();
     const double steps =
         static_cast<double>(problem.group() * ceil_div(queries, kRunRows)) / (kStepRuns * tiles.parts);
-    time += (has_passes ? steps : std::ceil(steps)) * step + 0.00016 * columns * tiles.key_tile;
+    time += has_passes ? steps * step : std::ceil(steps) * step + 0.00016 * columns * tiles.key_tile;
   }
   return time;
 }
@@ -131,12 +131,10 @@ double time_in_other_kernels(const Problem& problem, const Tiling& tiling, const
   const double columns = (problem.head_dim + problem.value_dim) / 2.0;
   const auto group = static_cast<double>(problem.group());
   const double steps = group * tiling.key_tiles(s) * tiling.cost(s).average;
-  if (takes_two_kernels(problem))
-    return 1.4 * steps + columns * (0.02 * tiling.key_tiles(s) + 0.0004 * group * s.q_length);
-  // The prologue has more to read for a step of more than 64 queries.
-  const double further_rows = group * greater(s.q_length - 64 * tiling.query_tiles(s), 0);
-  return (problem.bias.row != 0 ? 3.7 : 3.1) * steps + 0.01 * further_rows +
-         0.014 * columns * tiling.key_tiles(s);
+  const double of_key_tiles = 0.02 * columns * tiling.key_tiles(s);
+  const double query_elements = group * s.q_length * columns;
+  if (takes_two_kernels(problem)) return 1.4 * steps + 0.0004 * query_elements + of_key_tiles;
+  return (problem.bias.row != 0 ? 2.7 : 2.1) * steps + 0.00018 * query_elements + of_key_tiles;
 }
 
 }  // namespace
