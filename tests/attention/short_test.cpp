@@ -17,8 +17,7 @@ TEST_F(ShortSequences, GroupsHaveAnySize) {
 // The forward pass then gives each multiprocessor two blocks.
 TEST_F(ShortSequences, ASequenceFillsHalfATile) {
   const int sequences = on_gpu() && !on_emulator() ? 900 : 20;
-  for (const char* words :
-       {"T=49 D=32 bias=1,H,T,S", "T=64 S=200 q_lengths=random kv_lengths=random mask=B,1,T,S"})
+  for (const char* words : {"T=49 D=32 bias=1,H,T,S", "T=40 q_lengths=random kv_lengths=random mask=B,1,T,S"})
     expect_right(text("B=", sequences, " H=2 backward=0 ", words));
 }
 

@@ -177,7 +177,7 @@ bool prefers_decode(const Problem& problem) {
 void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles& best) {
   constexpr double kWorthCompiling = 0.97;
   const KeyStreamTiles usual = best;
-  const bool keeps_keys = problem.batch_invariant || has_tables(problem) || usual.in_fp8;
+  const bool keeps_keys = problem.batch_invariant || usual.in_fp8;
   double least = forward_clocks(problem, best, blocks);
   for (const int query_tile : {128, 192, 64}) {
     for (const int packed_heads : {1, static_cast<int>(problem.group())}) {
@@ -191,7 +191,9 @@ void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles
                                    .in_fp8 = usual.in_fp8,
                                    .sums_by_product = usual.sums_by_product,
                                    .bias_stages = usual.bias_stages};
-        if (!is_possible(problem, tiles)) continue;
+        // A tile that straddles the cells of the tile map is more often partial.
+        const bool straddles = has_tables(problem) && key_tile != usual.key_tile && key_tile != kCellSize;
+        if (straddles || !is_possible(problem, tiles)) continue;
         // Unknown lengths waste half a tile of any size, and do not tell close sizes apart.
         const bool is_distinct = std::exchange(is_widest, false) || key_tile == 64 || key_tile == 32;
         if (problem.ragged() && !is_distinct) continue;
