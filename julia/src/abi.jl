@@ -35,7 +35,8 @@ end
 struct Field
     name::Symbol
     keyword::Symbol
-    axes::Vector{String}
+    own_axes::Int  # all but the batch's
+    rows::Vector{Vector{Symbol}}  # for each axis of queries or keys, :T or :S and then the fields that divide it
     kind::Symbol
     offset::Int
     size::Int
@@ -54,8 +55,10 @@ function fields()
     found = Field[]
     while (address = ccall(entry(:heedful_problem_field), Ptr{Row}, (Csize_t,), length(found))) != C_NULL
         row = unsafe_load(address)
-        name, keyword, axes = unsafe_string.((row.name, row.keyword, row.axes))
-        push!(found, Field(Symbol(name), Symbol(keyword), split(axes), keys(KINDS)[row.kind + 1], row.offset, row.size))
+        axes = split(unsafe_string(row.axes))
+        rows = [Symbol.(split(axis, '/')) for axis in axes if first(axis) in "TS"]
+        push!(found, Field(Symbol.(unsafe_string.((row.name, row.keyword)))..., count(!startswith("B"), axes), rows,
+                           keys(KINDS)[row.kind + 1], row.offset, row.size))
     end
     return FIELDS[] = found
 end

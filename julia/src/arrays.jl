@@ -53,7 +53,7 @@ struct View
 end
 
 "As in broadcasting, missing axes up to `rank` have size 1."
-function View(name, @nospecialize(x::AbstractArray), own::Int, rank::Int)
+function View(name, x::AbstractArray, own::Int, rank::Int)
     ndims(x) <= rank || throw(ArgumentError("$name has size $(size(x)), but must have at most $rank axes"))
     sizes, steps = ones(Int, rank), zeros(Int, rank)
     copyto!(sizes, size(x))

@@ -4,9 +4,8 @@
 const Named = Dict{Symbol,AbstractArray}
 const DIFFERENTIABLE = (:q, :k, :v, :bias, :sinks)
 
-# Those of the results, in the words of the library's table, which has the inputs'.
-const RESULT_AXES = Dict(:out => ["B", "T", "H", "Dv"], :lse => ["B", "H", "T"], :lse_residual => ["B", "H", "T"],
-                         :max_logits => ["B", "H", "T"], :weights => ["B", "H", "T", "S"])
+# The inputs that the sizes of the results follow from. Pages are refused without lengths.
+const SIZING = (:q, :k, :v, :q_offsets, :kv_offsets, :page_table, :kv_lengths)
 
 is_packed(arrays::Named) = haskey(arrays, :q_offsets) || haskey(arrays, :kv_offsets)
 
@@ -14,13 +13,18 @@ is_packed(arrays::Named) = haskey(arrays, :q_offsets) || haskey(arrays, :kv_offs
 How many axes come before the batch axes. Packed sequences are the ABI's last batch axis, and Julia's first: an
 array that has an entry for each sequence counts that axis as its own.
 """
-function own_axes(arrays::Named, name::Symbol, numbers=Dict{Symbol,Any}())
-    kind = Symbol(chopprefix(String(name), "d_"))
-    axes = get(() -> field_named(kind).axes, RESULT_AXES, kind)
-    rows = [split(axis, '/') for axis in axes if first(axis) in "TS"]
-    lacks_sequences = length(rows) == 1 && haskey(arrays, rows[1][1] == "T" ? :q_offsets : :kv_offsets) &&
-                      all(block -> something(get(numbers, Symbol(block), nothing), 1) == 1, rows[1][2:end])
-    return count(!startswith("B"), axes) + (is_packed(arrays) && !lacks_sequences)
+function own_axes(arrays::Named, name::Symbol, numbers=(;))
+    field = field_named(name)
+    # A result, or its gradient, ends with the batch axes of q. An input's gradient is like that input.
+    if field === nothing
+        input = Symbol(chopprefix(String(name), "d_"))
+        input in DIFFERENTIABLE && return own_axes(arrays, input)
+        return ndims(arrays[name])::Int - ndims(arrays[:q])::Int + own_axes(arrays, :q)
+    end
+    rows = field.rows
+    lacks_sequences = length(rows) == 1 && haskey(arrays, rows[1][1] === :T ? :q_offsets : :kv_offsets) &&
+                      all(block -> something(get(numbers, block, nothing), 1) == 1, rows[1][2:end])
+    return field.own_axes + (is_packed(arrays) && !lacks_sequences)
 end
 
 batch_of(arrays::Named) = collect(Int, size(arrays[:q])[(own_axes(arrays, :q) + 1):end])
@@ -84,7 +88,24 @@ function inputs_of(options::Options, q, k, v, bias, sinks)
 end
 
 allocate(like::AbstractArray, T, sizes) = similar(storage(like), T, Tuple(sizes))
-lse_eltype(T) = T == Float64 ? Float64 : Float32
+
+"The element type and the sizes of out, or without v of the weights, and those of lse, as the library gives them."
+function described(arrays::Named, options::Options)
+    q = arrays[:q]
+    dtype_of(haskey(arrays, :v) ? :out : :weights, something(options.out_eltype, eltype(q)))  # or it throws
+    batch, calls = batch_of(arrays), calls_of(arrays, options)
+    first_index = CartesianIndex(ntuple(_ -> 1, max(length(batch) - batch_room(arrays), 0)))
+    # A loop over an empty batch has no first call.
+    views = isempty(calls) ? Dict(n => sliced(v, first_index) for (n, v) in views_of(arrays, options)) : calls[1][1]
+    problem, results = Problem(), Results()
+    foreach(name -> haskey(views, name) && (problem[name] = Tensor(views[name])), SIZING)
+    check(ccall(entry(:heedful_describe_results), Int32, (Ptr{UInt64}, Ref{Results}), problem.words, results))
+    call_axes = length(views[:q].sizes) - (ndims(q) - length(batch))  # which give way to the whole batch's
+    return map((results.out, results.lse)) do x
+        T = x.dtype == views[:q].dtype ? eltype(q) : findfirst(==(x.dtype), DTYPES)
+        return T, [Int[x.sizes[axis] for axis in x.rank:-1:(call_axes + 1)]; batch]
+    end
+end
 
 "The gradients of q, k, v, bias and sinks; nothing for one that is absent or not wanted."
 function gradients_of(run, arrays::Named, scale, options::Options, wanted)
@@ -109,8 +130,9 @@ function attention_pass(q, k, v, bias, sinks, scale, options::Options, for_backw
     @nospecialize q k v bias sinks scale
     arrays = inputs_of(options, q, k, v, bias, sinks)
     like = storage(arrays[:q])
-    out = arrays[:out] = allocate(like, something(options.out_eltype, eltype(q)), (size(v, 1), size(q)[2:end]...))
-    lse = arrays[:lse] = allocate(like, lse_eltype(eltype(q)), (size(q, 3), size(q, 2), size(q)[4:end]...))
+    (T, sizes), of_lse = described(arrays, options)
+    out = arrays[:out] = allocate(like, something(options.out_eltype, T), sizes)
+    lse = arrays[:lse] = allocate(like, of_lse...)
     for_backward && (arrays[:lse_residual] = similar(lse))
     maxima = options.with_max ? (arrays[:max_logits] = similar(lse)) : nothing
     backend = Ref(Int32(0))
@@ -136,21 +158,16 @@ function longest(arrays::Named, options::Options, offsets::Symbol, maximum_name:
     return given === nothing ? maximum(diff(Array(arrays[offsets]); dims=1); init=0) : max(given, 0)
 end
 
-function weights_size(arrays::Named, options::Options)
-    q, k = arrays[:q], arrays[:k]
-    keys = haskey(arrays, :kv_offsets) ? longest(arrays, options, :kv_offsets, :max_kv_len) :
-           haskey(arrays, :page_table) ? size(arrays[:page_table], 1) * size(k, 3) : size(k, 3)
-    haskey(arrays, :q_offsets) || return (keys, size(q, 3), size(q, 2), size(q)[4:end]...)
-    queries = longest(arrays, options, :q_offsets, :max_q_len)
-    return (keys, queries, size(q, 2), max(sequence_count(arrays), 0), size(q)[4:end]...)
-end
-
 function scores_pass(q, k, bias, sinks, scale, options::Options)
     @nospecialize q k bias sinks scale
     options.with_max && throw(ArgumentError("return_max_logits needs fused attention: no scores, and no fdrop"))
     arrays = inputs_of(options, q, k, nothing, bias, sinks)
     like = storage(arrays[:q])
-    weights = allocate(like, something(options.out_eltype, eltype(q)), Int.(weights_size(arrays, options)))
+    (T, sizes), _ = described(arrays, options)
+    # For packed sequences the library leaves S and T to its caller.
+    haskey(arrays, :kv_offsets) && (sizes[1] = longest(arrays, options, :kv_offsets, :max_kv_len))
+    haskey(arrays, :q_offsets) && (sizes[2] = longest(arrays, options, :q_offsets, :max_q_len))
+    weights = allocate(like, something(options.out_eltype, T), sizes)
     each_call(merge(arrays, Named(:weights => weights)), scale, options) do problem, results, _
         perform(:heedful_scores, like, problem, Ref(results.out))
     end

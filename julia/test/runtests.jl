@@ -160,6 +160,14 @@ flat(x) = reshape(x, size(x)[1:3]..., :)
         @test Heedful.explain(q, k, v).declined[:hopper] == "the tensors are on the CPU"
     end
 
+    @testset "sizes of results that no call of the library has" begin
+        x = randn(8, 2, 5, 2, 3, 0)  # the bias keeps these batch axes from folding
+        @test size.(sdpa(x, x, x, randn(5, 5, 1, 2); return_lse=true)) == (size(x), (5, 2, 2, 3, 0))
+        x = randn(8, 2, 5)
+        @test size.(sdpa(x, x, x; kv_offsets=[0, 5], return_lse=true)) == (size(x), (5, 2))
+        @test size(scores(x, x; q_offsets=[0, 2, 5], kv_offsets=[0, 1, 5])) == (4, 3, 2, 2)
+    end
+
     @testset "packed heads" begin
         joined(x) = reshape(x, :, size(x)[3:end]...)
         expected = formula(k, k, v)
