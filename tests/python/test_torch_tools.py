@@ -1,7 +1,10 @@
 """The native functions under tools and modes of PyTorch that change what a call may assume."""
 
+import ast
 import contextlib
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,6 +96,7 @@ import pytest, torch, formula
 
 with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError), pytest.warns(match="has no"):
     import heedful.torch as ht
+from recording import recorded_passes
 
 def both(function):
     def call(q, k, v):
@@ -107,8 +111,43 @@ formula.assert_accurate(formula.with_gradients(both(ht.attention), problem), bot
 q, k, v = problem.values()
 with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
     ht.attention(torch.autograd.forward_ad.make_dual(q, q), k, v)
+
+def doubled(q):
+    mul = torch.ops.aten.mul
+    return ht.attention(q, k, v, score_mod=lambda score, *_: mul(mul.Tensor(score, 4), 0.5), scale=0.25)
+
+for function in (doubled, torch.compile(doubled, backend="eager")):
+    torch.testing.assert_close(function(q), ht.attention(q, k, v, scale=0.5))
+
+from torch.nn.attention.flex_attention import flex_attention
+with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError):
+    with pytest.warns(match="leaves flex_attention to PyTorch"):
+        ht.install()
+with recorded_passes() as passes:
+    routed = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    torch.testing.assert_close(flex_attention(q, q, q), routed)
+assert len(passes) == 1
+
+from heedful.transformers._mask import make_mask
+with pytest.raises(RuntimeError, match="has no torch._C:DisableTorchFunctionSubclass, so heedful cannot"):
+    make_mask(1, 2, 2).sum()
 """
 
 
 def test_a_pytorch_without_the_private_names(run_python):
     run_python("-c", WITHOUT_PRIVATE_NAMES)
+
+
+def test_private_names_are_reached_only_through_the_guards():
+    """Or the test above would not take them away. An operator's name is no Python name."""
+    private = re.compile(r"(torch|Tensor|dist)(?!\.ops\.aten)(\.\w+)*\.(_[^_]|ops\.higher_order)")
+    package, found = Path(heedful.__file__).resolve().parent, []
+    for path in package.rglob("*.py"):
+        if path.name in ("_private.py", "_dispatcher.py") or path.parent.name == "_bench":
+            continue
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                names = [f"{getattr(node, 'module', '')}.{x.name}".lstrip(".") for x in node.names]
+            found += [f"{path.name}: {name}" for name in names if private.match(name)]
+    assert not found

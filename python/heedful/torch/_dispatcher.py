@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 import torch
 import torch.compiler.config
 from torch import Tensor
-from torch._C import DispatchKey
 from torch.nn.attention import SDPBackend
 
 from heedful.torch._private import hidden_from_dynamo
@@ -40,7 +39,7 @@ def replaced_kernels(kernels: dict[tuple[str, str], Kernel]) -> Iterator[None]:
 def current_kernel(name: str, key: str) -> Kernel:
     """An aten operator's kernel, which stays callable while another stands in for it."""
     kernel = torch.library.get_kernel(f"aten::{name}", key)
-    keys = torch._C.DispatchKeySet(getattr(DispatchKey, key))
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
     return lambda *arguments, **options: kernel.call_boxed(keys, *arguments, **options)
 
 
@@ -126,7 +125,7 @@ def is_traced(tensor: Tensor) -> bool:
 
 def has_own_kernels(tensor: Tensor) -> bool:
     """Whether it is of a subclass that computes in its own way, as a quantized tensor does."""
-    return bool(torch._C._dispatch_keys(tensor).has(DispatchKey.Python)) and not is_traced(tensor)
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)) and not is_traced(tensor)
 
 
 def in_context_parallel(dtensor: Any) -> bool:
@@ -144,7 +143,7 @@ def eager_choice(*arguments: Any, **options: Any) -> int:
 
 def pytorch_choice(query: Tensor, *arguments: Any, **options: Any) -> int:
     """The value of the SDPBackend that PyTorch would run. No mode sees the question."""
-    key = DispatchKey.CUDA if query.is_cuda else DispatchKey.CPU
+    key = torch._C.DispatchKey.CUDA if query.is_cuda else torch._C.DispatchKey.CPU
     try:
         return int(torch.ops.aten._fused_sdp_choice.default._op_dk(key, query, *arguments, **options))
     except RuntimeError:  # none of those that are enabled can serve

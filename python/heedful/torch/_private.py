@@ -1,30 +1,45 @@
 """The names that PyTorch keeps private, each with what stands in if a release lacks it.
 
-They spare the host's time, let torch.func differentiate the operators, and show an autograd.Function in a
-score_mod. No result of a valid call depends on them.
+A stand-in is slower, or refuses the one feature that needs the name. Those that install() needs, to replace
+PyTorch's kernels, are in _dispatcher.py.
 """
 
 import contextlib
+import importlib
 import pkgutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+_SLOWER = "heedful's calls may cost the host more, and torch.func may refuse them"
 
-def _find(name: str, stand_in: Any) -> Any:
+
+def _lack(name: str, effect: str) -> str:
+    return f"PyTorch {torch.__version__} has no {name}, so {effect}; update heedful"
+
+
+def _find(name: str, stand_in: Any, effect: str = _SLOWER) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        warnings.warn(
-            f"PyTorch {torch.__version__} has no {name}, so heedful's calls may cost the host more, and"
-            " torch.func may refuse them; update heedful",
-            stacklevel=2,
-        )
+        warnings.warn(_lack(name, effect), stacklevel=2)
         return stand_in
+
+
+def _needed(name: str, purpose: str) -> Any:
+    """A function that nothing can stand in for. Its lack shows only when it is called."""
+
+    def refuse(*arguments: Any) -> None:
+        raise RuntimeError(_lack(name, f"heedful cannot {purpose}"))
+
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return refuse
 
 
 def _maybe(*arguments: Any) -> bool:
@@ -54,6 +69,18 @@ _compiler_config = _find("torch._functorch.config", None)
 _FrameStrategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy", None)
 _SKIP_FRAME = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP", None)
 _set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy", None)
+torch_functions = _find("torch._C:_VariableFunctions", None, "a score_mod may be traced anew in each call")
+HigherOrderOperator = _find(
+    "torch._ops:HigherOrderOperator", object, "a score_mod or a mask_mod breaks the graph of torch.compile"
+)
+backward_pass_id = _find(
+    "torch._C:_current_graph_task_id", lambda: -1, "output_attentions may fail under gradient checkpointing"
+)
+without_subclasses = _needed("torch._C:DisableTorchFunctionSubclass", "mask a model of transformers")
+make_subclass = _needed("torch:Tensor._make_subclass", "export a model of transformers")
+without_modes = _needed("torch.utils._python_dispatch:_disable_current_modes", "plan a sparse model's calls")
+assert_async = _needed("torch:_assert_async", "check torchtitan's load balancer")
+group_named = _needed("torch.distributed.distributed_c10d:_resolve_process_group", "run a ring")
 
 
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,6 +144,26 @@ def eager_state(tensors: Sequence[Any]) -> list[Any] | None:
 
 def compiler_may_recompute_anything() -> bool:
     return bool(getattr(_compiler_config, "activation_memory_budget", 0) < 1)
+
+
+@contextlib.contextmanager
+def flex_operator() -> Iterator[Any]:
+    """The operator behind PyTorch's flex_attention, or None. Meanwhile that function may train on the CPU."""
+    path, effect = "torch.nn.attention.flex_attention", "install() leaves flex_attention to PyTorch"
+    names = f"{path}:_validate_device", f"{path}:_WARNINGS_SHOWN", "torch:ops.higher_order.flex_attention"
+    validate, shown, operator = found = [_find(name, None, effect) for name in names]
+    if None in found:
+        yield None
+        return
+    module: Any = importlib.import_module(path)
+    module._validate_device = lambda query, key, value: None if query.is_cpu else validate(query, key, value)
+    untrue = {"flex_attention_performance"} - shown  # that uncompiled calls are unfused
+    shown |= untrue
+    try:
+        yield operator
+    finally:
+        module._validate_device = validate
+        shown -= untrue
 
 
 SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", None)

@@ -1,4 +1,4 @@
-"""Functions under torch.compile, and PyTorch's FlexAttention operator. The private names are all here.
+"""Functions under torch.compile, and PyTorch's FlexAttention operator.
 
 Dynamo makes a graph of each function of that operator, with guards, and passes what it captures as arguments.
 Such a graph is then traced as the function would have been.
@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from heedful._symbol_math import narrowed
 from heedful._symbols import Symbol
+from heedful.torch import _private
 from heedful.torch._dispatcher import Kernel
 
 _NARROW_INTEGERS = torch.uint8, torch.int8, torch.int16
@@ -89,11 +90,12 @@ def is_dynamos(graph: Any) -> bool:
     return isinstance(graph, GraphModule) and "example_value" in next(iter(graph.graph.nodes)).meta
 
 
-class _Lifting(torch._ops.HigherOrderOperator):
+class _Lifting(_private.HigherOrderOperator):  # type: ignore[misc]
     """In Dynamo's graph it stands for a call; the next stage finds only the operators of that call."""
 
     def __init__(self) -> None:
-        super().__init__("heedful_functions")
+        if _private.HigherOrderOperator is not object:  # or else __call__ runs, and breaks the graph
+            super().__init__("heedful_functions")
         # Dynamo chooses by this name how to treat the arguments, and the graph's code finds it here.
         self.__name__, self.__module__ = "flex_attention", __name__
 
@@ -128,25 +130,15 @@ def call_with_graphs(target: str, like: Tensor, score_mod: Any, mask_mod: Any, *
 @contextlib.contextmanager
 def replaced_flex_attention(wrap: Callable[[Kernel], Kernel]) -> Iterator[None]:
     """Stands in for the operator behind PyTorch's flex_attention, compiled or not."""
-    import torch.nn.attention.flex_attention
-
-    module: Any = torch.nn.attention.flex_attention
-    operator = torch.ops.higher_order.flex_attention
-    kind: Any = type(operator)
-    original, validate = kind.__call__, module._validate_device
-    routed = wrap(functools.partial(original, operator))
-
-    def validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
-        """PyTorch's refuses to train on the CPU."""
-        if not query.is_cpu:
-            validate(query, key, value)
-
-    untrue = {"flex_attention_performance"} - module._WARNINGS_SHOWN  # that uncompiled calls are unfused
-    kind.__call__ = lambda self, *arguments, **options: routed(*arguments, **options)
-    module._validate_device = validate_device
-    module._WARNINGS_SHOWN |= untrue
-    try:
-        yield
-    finally:
-        kind.__call__, module._validate_device = original, validate
-        module._WARNINGS_SHOWN -= untrue
+    with _private.flex_operator() as operator:
+        if operator is None:
+            yield
+            return
+        kind: Any = type(operator)
+        original = kind.__call__
+        routed = wrap(functools.partial(original, operator))
+        kind.__call__ = lambda self, *arguments, **options: routed(*arguments, **options)
+        try:
+            yield
+        finally:
+            kind.__call__ = original

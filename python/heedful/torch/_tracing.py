@@ -243,7 +243,7 @@ def _name_of(function: Any) -> str:
     name: str = getattr(function, "__name__", str(function))
     if name == "__get__":
         name = function.__self__.__name__
-    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if hasattr(function, "overloadpacket") or hasattr(function, "overloads"):  # one of torch.ops
         qualified = str(function).split(".")[:2]
         return qualified[1] if qualified[0] == "aten" else ".".join(qualified)
     return name.strip("_") if name.endswith("__") else name
@@ -363,7 +363,7 @@ def _is_constant(value: Any) -> bool:
         return (
             value is Tensor
             or value is torch.finfo
-            or hasattr(torch._C._VariableFunctions, getattr(value, "__name__", "."))
+            or hasattr(_private.torch_functions, getattr(value, "__name__", "."))
         )
     return module in _PURE_MODULES
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from heedful.torch._private import assert_async
+
 _CAUSAL = "get_causal_mask_mod.<locals>._causal_mask"
 _WINDOW = "get_sliding_window_mask_mod.<locals>.sliding_window_mod"
 _CAUSAL_DOCUMENTS = "get_efficient_causal_mask_mod_for_packed_document.<locals>.packed_document_mask"
@@ -94,9 +96,7 @@ def pattern_of(mask_mod: Any, q: Tensor, k: Tensor) -> Pattern | str:
     if (orders := _captured(to_position, sharded[2])) is not None:
         positions, chunks, key_order = orders[0], 2, orders[0].argsort()
         adjacent = (positions.view(-1, q.shape[1] // 2).diff() == 1).all() & (orders == positions).all()
-        torch._assert_async(
-            adjacent, "heedful.torchtitan does not serve the load balancer ptrr; use headtail"
-        )
+        assert_async(adjacent, "heedful.torchtitan does not serve the load balancer ptrr; use headtail")
     runs = [
         options | {"diagonal": own[0], "q_segments": None if ids is None else ids[:, own]}
         for own in positions[to_gathered(rows[: q.shape[1]])].chunk(chunks)

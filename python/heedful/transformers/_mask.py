@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from heedful.torch._private import may_be_transformed
+from heedful.torch._private import make_subclass, may_be_transformed, without_subclasses
 from heedful.transformers import _quirks
 from heedful.transformers._patterns import MaskFunction, Pattern
 
@@ -34,7 +33,7 @@ class Visibility(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             mask = args[0] if args else None
             if isinstance(mask, Visibility) and name in _LAYOUT:
                 return func(mask.outline, *args[1:], **kwargs)
@@ -53,7 +52,10 @@ class Visibility(Tensor):
                     if like is empty:
                         return mask
                     if like.is_floating_point():
-                        options = tree_map_only(Tensor, lambda x: x.to(like.device), mask.options)
+                        options = {
+                            n: x.to(like.device) if isinstance(x, Tensor) else x
+                            for n, x in mask.options.items()
+                        }
                         return _visibility(options, mask.outline.shape, like.dtype, like.device, mask.chunked)
             return func(*_real(args), **{key: _real(value) for key, value in kwargs.items()})
 
@@ -66,7 +68,7 @@ def _visibility(
     if torch.compiler.is_dynamo_compiling() or type(outline) is Tensor:
         mask = outline.as_subclass(Visibility)
     else:  # a fake tensor, as in torch.export, cannot change its class
-        mask = Tensor._make_subclass(Visibility, _REAL_NAN)
+        mask = make_subclass(Visibility, _REAL_NAN)
     mask.options, mask.extent, mask.chunked = options, (shape[2], shape[3]), chunked
     mask.outline, mask.dense = outline, None
     return mask

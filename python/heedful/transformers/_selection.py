@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from heedful.torch import explain
+from heedful.torch._private import without_modes
 
 _TILE_ROWS = 64
 
@@ -51,7 +51,7 @@ def _backend_of(
     """In training, with lists of `block` keys or with none. `sizes` are the heads of a group, D and Dv."""
     if (key := (device, dtype, sizes, block, mask_rows)) not in _backends:
         group, size, value_size = sizes
-        with _disable_current_modes(), torch.enable_grad():
+        with without_modes(), torch.enable_grad():
             shapes = (2 * group, size), (2, size), (2, value_size)
             q, k, v = (torch.zeros(1, 2, *x, dtype=dtype, device=device, requires_grad=True) for x in shapes)
             options: dict[str, Any] = {

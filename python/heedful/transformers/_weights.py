@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
+from heedful.torch._private import backward_pass_id
+
 _recorded_layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def is_recomputing() -> bool:
     """Gradient checkpointing runs a layer again in the backward pass, when its model has long returned."""
-    return torch._C._current_graph_task_id() != -1
+    return bool(backward_pass_id() != -1)
 
 
 class Request:

@@ -8,14 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from heedful._ring_plan import Span, Split
+from heedful.torch._private import group_named
 
 
 def rows_of(shard: Tensor, span: Span, dim: int) -> Tensor:
     return shard.narrow(dim, span.local, span.size)
-
-
-def group_named(name: str) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 class Layout:
@@ -32,7 +29,7 @@ class Layout:
         if self._rank < 0:
             raise ValueError("this process is not a member of group")
         self._ranks = dist.get_world_size(group)
-        self._group_name: str = (group or dist.distributed_c10d._get_default_group()).group_name
+        self._group_name: str = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
         self._length = length
 
     @property

@@ -16,8 +16,9 @@ from heedful import _abi, _native
 from heedful._options import Arrays, Settings
 from heedful._ring_plan import Band, Blocks, Host, Problem, Results, Span, Split, backward_inputs, merge
 from heedful.torch import _kernels
+from heedful.torch._private import group_named
 from heedful.torch.context_parallel import _stages
-from heedful.torch.context_parallel._layout import group_named, rows_of
+from heedful.torch.context_parallel._layout import rows_of
 from heedful.torch.context_parallel._stages import Message, Stage
 from heedful.torch.context_parallel._transfer import Transfer, joined
 
