@@ -17,6 +17,7 @@ using uint64_t = unsigned long;
 #ifdef __CUDACC__
 #define HEEDFUL_INLINE __host__ __device__ __forceinline__
 #define HEEDFUL_DEVICE __device__ __forceinline__
+#define HEEDFUL_CALLED __device__ __noinline__
 #define HEEDFUL_UNROLL _Pragma("unroll")
 #define HEEDFUL_NO_UNROLL _Pragma("unroll 1")
 #define HEEDFUL_PRAGMA(text) _Pragma(#text)
@@ -24,6 +25,7 @@ using uint64_t = unsigned long;
 #else
 #define HEEDFUL_INLINE inline
 #define HEEDFUL_DEVICE inline
+#define HEEDFUL_CALLED inline
 #define HEEDFUL_UNROLL
 #define HEEDFUL_NO_UNROLL
 #define HEEDFUL_UNROLL_BY(count)

@@ -24,7 +24,9 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=hiding mask_mod=blocks q_packed=random kv_packed=random",
                     "score_mod=guarded mask_mod=guarded kv_starts=random precise=1",
                     "score_mod=gates mask_mod=dilated causal=1 layout=random dtype=fp32",
-                    "score_mod=dot mask_mod=causal",
+                    "score_mod=dot mask_mod=any B=1 H=2 T=100",
+                    "score_mod=sines softcap=3 deterministic=1 B=1 H=2 T=70 S=130",
+                    "score_mod=long_parts H=2 T=100", "score_mod=relative mask_mod=causal D=160 B=1",
                     "score_mod=dense segments=3 N=2 B=1 op=scores dtype=fp32"));
 
 INSTANTIATE_TEST_SUITE_P(
@@ -32,6 +34,7 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         "T=1 S=900 page=16 omit=lse_residual score_mod=relative mask_mod=blocks sinks=H",
         "T=3 S=900 backward=0 omit=lse_residual score_mod=gates mask_mod=documents softcap=3",
+        "T=2 S=500 backward=0 omit=lse_residual score_mod=sines mask_mod=any",
         "T=40 q_packed=1,40 page=16 omit=lse_residual score_mod=guarded mask_mod=dilated causal=1"));
 
 class MaxLogits : public Served {};

@@ -57,7 +57,8 @@ INSTANTIATE_TEST_SUITE_P(
     Functions, Tour,
     testing::Values("score_mod=relative mask_mod=documents T=330 max_logits=1 deterministic=1 repeats=1",
                     "score_mod=distances mask_mod=neighbours T=1100 S=1200 D=32",
-                    "score_mod=gates mask_mod=box D=128 softcap=3",
+                    "score_mod=gates mask_mod=box D=128 softcap=3", "score_mod=sines mask_mod=any",
+                    "score_mod=relative D=256 causal=1",
                     "T=1 S=900 page=16 score_mod=alibi mask_mod=blocks max_logits=1 omit=lse_residual"));
 
 INSTANTIATE_TEST_SUITE_P(

@@ -7,222 +7,31 @@
 
 #include "core/error.h"
 #include "cuda/lazy.h"
+#include "cuda/support/function_values.h"
 
 namespace heedful::cuda {
 namespace {
 
 constexpr uint8_t kOnSides = kOnQuery | kOnKey;
 
-// Of the reals from kFloor to kErf.
-const char* elementary(Op op) {
-  constexpr std::array kNames = {"floor", "round", "exp",  "exp2", "expm1", "log",  "log2",
-                                 "log1p", "sqrt",  "tanh", "sin",  "cos",   "atan", "erf"};
-  return kNames.at(static_cast<size_t>(op) - static_cast<size_t>(Op::kFloor));
+// Sizes, as Values::size() counts. A kernel holds up to 200 copies of a function, one for each score of each
+// kind of step, and the compiler's time grows faster than their number. So a larger one is compiled once, for
+// a Patch of scores, and called.
+constexpr int kMostInlined = 100;
+constexpr int kMostInlinedInMask = 200;  // which has fewer copies, in a loop
+constexpr int kMostInPatch = 4000;
+
+// A power of 2.
+int copies_within(int most, int size) {
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(most / greater(size, 1), 1, 16)));
 }
 
-const char* infix(Op op) {
-  static const std::map<Op, const char*> kSigns = {
-      {Op::kAdd, " + "},      {Op::kSubtract, " - "},  {Op::kMultiply, " * "}, {Op::kDivide, " / "},
-      {Op::kAnd, " & "},      {Op::kOr, " | "},        {Op::kXor, " ^ "},      {Op::kFloorDivide, " / "},
-      {Op::kEqual, " == "},   {Op::kNotEqual, " != "}, {Op::kLess, " < "},     {Op::kLessEqual, " <= "},
-      {Op::kRemainder, " % "}};
-  return kSigns.at(op);
+const char* linkage(bool is_inlined) {
+  return is_inlined ? "static HEEDFUL_DEVICE " : "static HEEDFUL_CALLED ";
 }
-
-// Writes a statement for each node. The compiler works out once what several scores have in common.
-class Values {
- public:
-  explicit Values(const Function& function) : function_(function) {}
-
-  static std::string name(int32_t node) { return concat("v", node); }
-
-  // Later statements take this node from elsewhere.
-  void give(int32_t node, std::string expression) { given_[node] = std::move(expression); }
-
-  std::string statements(std::span<const int32_t> outputs) const {
-    std::string text;
-    for (const int32_t node : function_.needed_for(outputs))
-      text += concat("      const auto ", name(node), " = static_cast<", type_of(at(node)), ">(",
-                     given_.contains(node) ? given_.at(node) : expression(at(node)), ");\n");
-    return text;
-  }
-
-  std::string load(const Node& node, const std::string& offset) const {
-    return concat("math::load<DType{", static_cast<int>(function_.signature.tensors[node.constant].dtype),
-                  "}>(captured, ", node.constant, ", ", offset, ")");
-  }
-
-  static const char* type_of(const Node& node) {
-    if (node.type == ValueType::kInteger) return node.is_narrow() ? "int32_t" : "int64_t";
-    return node.type == ValueType::kBool ? "bool" : "float";
-  }
-
- private:
-  const Node& at(int32_t node) const { return function_.nodes[node]; }
-
-  std::string expression(const Node& node) const {
-    const auto [a, b, c] = node.operands;
-    switch (node.op) {
-      case Op::kScore:
-        return "score";
-      case Op::kBatch:
-        return "at.batch";
-      case Op::kHead:
-        return "at.head";
-      case Op::kQuery:
-      case Op::kKey:
-        // An overhanging tile's positions can wrap at the limit of a length.
-        return concat(node.op == Op::kQuery ? "at.query" : "at.key",
-                      function_.signature.is_short ? "" : " & 0x7fffffff");
-      case Op::kConstant:
-        if (node.type != ValueType::kReal) return concat(static_cast<uint64_t>(node.constant), "UL");
-        return concat("float_from_bits(",
-                      std::bit_cast<uint32_t>(static_cast<float>(std::bit_cast<double>(node.constant))),
-                      "U)");
-      case Op::kSize:
-        return concat("captured->sizes[", node.constant, "]");
-      case Op::kStride:
-        return concat("captured->strides[", node.constant, "]");
-      case Op::kPosition:
-        return concat(at(a).bounds.low >= 0 ? "lesser<" : "position_on<", type_of(at(a)), ">(", name(a),
-                      ", captured->sizes[", node.constant, at(a).bounds.low >= 0 ? "] - 1)" : "])");
-      case Op::kLoad:
-        return load(node, name(a));
-      case Op::kCast:
-        if (node.type == ValueType::kInteger && at(a).type == ValueType::kReal)
-          return concat("to_integer(", name(a), ")");
-        return node.type == ValueType::kReal && !function_.signature.is_mask ? as_real(a) : name(a);
-      case Op::kStopGradient:
-        return name(a);
-      case Op::kWhere:
-        return concat(name(a), " ? ", name(b), " : ", name(c));
-      case Op::kNot:
-        return concat(node.type == ValueType::kBool ? "!" : "~", name(a));
-      default:
-        if (is_test_of_distance(node)) return test_of_distance(node);
-        if (node.op >= Op::kAnd) return concat(name(a), infix(node.op), name(b));
-        return node.type == ValueType::kReal ? of_reals(node) : of_integers(node);
-    }
-  }
-
-  // |x| <= c is one unsigned comparison, of x + c with 2 c.
-  bool is_test_of_distance(const Node& node) const {
-    if (node.op != Op::kLess && node.op != Op::kLessEqual) return false;
-    const Node& left = at(node.operands[0]);
-    const Node& right = at(node.operands[1]);
-    return left.op == Op::kAbs && left.type == ValueType::kInteger && left.bounds.known() &&
-           right.op == Op::kConstant && right.constant > 0 && right.is_narrow();
-  }
-
-  std::string test_of_distance(const Node& node) const {
-    const Node& magnitude = at(node.operands[0]);
-    const int64_t most = at(node.operands[1]).constant - (node.op == Op::kLess ? 1 : 0);
-    return concat(magnitude.is_narrow() ? "static_cast<uint32_t>(" : "static_cast<uint64_t>(",
-                  name(magnitude.operands[0]), ") + ", most, "U <= ", 2 * most, "U");
-  }
-
-  // Sums of positions that fp32 holds exactly are worked out in it, since converting each is slow.
-  std::string as_real(int32_t index, int depth = 3) const {
-    const auto is_exact = [&](int32_t n) {
-      return n == kNoNode || greater(-at(n).bounds.low, at(n).bounds.high) <= 1 << 24;
-    };
-    const Node& node = at(index);
-    const auto [a, b, c] = node.operands;
-    if (depth > 0 && is_exact(index) && is_exact(a) && is_exact(b)) {
-      if (node.op == Op::kQuery || node.op == Op::kKey)
-        return node.op == Op::kKey ? "at.real_key" : "at.real_query";
-      if (node.op == Op::kAbs) return concat("magnitude(", as_real(a, depth - 1), ")");
-      if (node.op == Op::kNegate) return concat("(0 - ", as_real(a, depth - 1), ")");
-      if (node.op == Op::kAdd || node.op == Op::kSubtract)
-        return concat("(", as_real(a, depth - 1), infix(node.op), as_real(b, depth - 1), ")");
-    }
-    return concat("static_cast<float>(", name(index), ")");
-  }
-
-  // Products are fused here and never by the compiler, so that all kernels round alike. Only what depends on
-  // the score may be approximated: anything else may well be cut to an index.
-  std::string of_reals(const Node& node) const {
-    const std::string a = name(node.operands[0]);
-    const std::string b = name(node.operands[1]);
-    const bool on_score = (node.depends & kOnScore) != 0;
-    switch (node.op) {
-      case Op::kNegate:
-        return concat("-", a);
-      case Op::kAbs:
-        return concat("magnitude(", a, ")");
-      case Op::kAdd:
-      case Op::kSubtract: {
-        const Node& right = at(node.operands[1]);
-        if (!on_score || right.op != Op::kMultiply || given_.contains(node.operands[1]))
-          return concat(a, infix(node.op), b);
-        return concat("multiply_add(", node.op == Op::kAdd ? "" : "-", name(right.operands[0]), ", ",
-                      name(right.operands[1]), ", ", a, ")");
-      }
-      case Op::kMultiply:
-        return concat("rounded_product(", a, ", ", b, ")");
-      case Op::kDivide:
-        if (!on_score) return concat(a, " / ", b);
-        if (at(node.operands[1]).op == Op::kConstant) return concat("rounded_product(", a, ", 1 / ", b, ")");
-        return concat("rounded_product(", a, ", fast_reciprocal(", b, "))");
-      case Op::kPower:
-        return concat("math::power(", a, ", ", b, ")");
-      case Op::kMinimum:
-      case Op::kMaximum:
-        return concat(node.op == Op::kMinimum ? "math::least(" : "math::most(", a, ", ", b, ")");
-      default:
-        if (on_score && node.op == Op::kTanh) return concat("tanh_for<kType>(", a, ")");
-        return concat("math::", elementary(node.op), "(", a, ")");
-    }
-  }
-
-  std::string of_integers(const Node& node) const {
-    const Node& left = at(node.operands[0]);
-    const Node& right = node.operands[1] == kNoNode ? left : at(node.operands[1]);
-    const bool narrow = node.is_narrow() && left.is_narrow() && right.is_narrow();
-    const char* signed_type = narrow ? "int32_t" : "int64_t";
-    const auto as_unsigned = [&](int n) {
-      return concat(narrow ? "static_cast<uint32_t>(" : "static_cast<uint64_t>(", name(node.operands[n]),
-                    ")");
-    };
-    const auto call = [&](const std::string& function) {
-      return concat(function, "(", name(node.operands[0]), ", ", name(node.operands[1]), ")");
-    };
-    switch (node.op) {
-      case Op::kNegate:
-        return concat("-", as_unsigned(0));
-      case Op::kAbs:
-        return concat(name(node.operands[0]), " < 0 ? -", as_unsigned(0), " : ", as_unsigned(0));
-      case Op::kMinimum:
-      case Op::kMaximum:
-        return call(concat(node.op == Op::kMinimum ? "lesser<" : "greater<", signed_type, ">"));
-      case Op::kShiftLeft:
-      case Op::kShiftRight:
-        return call(node.op == Op::kShiftLeft ? "shift_left" : "shift_right");
-      case Op::kFloorDivide:
-      case Op::kRemainder:
-        if (left.bounds.low >= 0 && right.bounds.low > 0) break;
-        return call(
-            concat(node.op == Op::kRemainder ? "floor_remainder<" : "floor_divide<", signed_type, ">"));
-      default:
-        break;
-    }
-    return concat(as_unsigned(0), infix(node.op), as_unsigned(1));
-  }
-
-  const Function& function_;
-  std::map<int32_t, std::string> given_;
-};
 
 std::string member(const std::string& head, const std::string& body) {
   return concat("    ", head, " {\n", body, "    }\n");
-}
-
-// `expression(n)` for a constant n below `count`.
-template <class Expression>
-std::string one_of(size_t count, const char* n, Expression expression) {
-  std::string text;
-  for (size_t i = 0; i + 1 < count; ++i) text += concat(n, " == ", i, " ? ", expression(i), " : ");
-  return text + expression(count - 1);
 }
 
 // Of the nodes for which belongs(node) holds, the first `most` that others take and that have a load, a
@@ -251,9 +60,8 @@ std::vector<int32_t> costly_values(const Function& function, size_t most, Belong
   return found;
 }
 
-// A struct of such values, which `user` then takes from its argument of that `name`.
-std::string struct_of(const Function& function, const std::vector<int32_t>& nodes, const char* type,
-                      const char* name, Values& user) {
+// A struct of such values.
+std::string struct_of(const Function& function, const std::vector<int32_t>& nodes, const char* type) {
   std::string fields;
   std::string own;
   std::string shuffled;
@@ -263,40 +71,107 @@ std::string struct_of(const Function& function, const std::vector<int32_t>& node
     fields += concat("    ", is_bool ? "int32_t" : Values::type_of(function.nodes[node]), " ", field, ";\n");
     own += concat(field, ", ");
     shuffled += concat("shuffle(", field, ", lane), ");
-    user.give(node, concat(name, ".", field));
   }
-  return concat(
-      "  struct ", type, " {\n", fields,
-      member(concat("static HEEDFUL_DEVICE ", type, " find(const Captured* captured, Indices<int32_t> at)"),
-             concat(Values(function).statements(nodes), "      return {", own, "};\n")),
-      member(concat("HEEDFUL_DEVICE ", type, " of_lane(int lane) const"),
-             concat("      return {", shuffled, "};\n")),
-      "  };\n");
+  const Values values(function);
+  return concat("  struct ", type, " {\n", fields,
+                member(concat(linkage(values.size(nodes) <= kMostInlined), type,
+                              " find(const Captured* captured, Indices<int32_t> at)"),
+                       concat(values.statements(nodes), "      return {", own, "};\n")),
+                member(concat("HEEDFUL_DEVICE ", type, " of_lane(int lane) const"),
+                       concat("      return {", shuffled, "};\n")),
+                "  };\n");
+}
+
+// Values that many scores share, and that a kernel finds once for them all.
+struct SharedValues {
+  const char* type;
+  const char* name;
+  std::vector<int32_t> nodes;
+};
+
+// What is left for each score.
+struct Remainder {
+  Values values;
+  std::string structs;
+  int patch = 0;  // how many scores a call takes; 0 if each has its own copy
+};
+
+// If more than `most` is left, nothing is taken out: within a patch the compiler finds what is shared.
+Remainder take_out(const Function& function, const std::vector<SharedValues>& shared, int most) {
+  const std::array outputs{function.result, function.slope};
+  Values rest(function);
+  for (const auto& [type, name, nodes] : shared) {
+    for (const int32_t node : nodes) rest.give(node, concat(name, ".", Values::name(node)));
+  }
+  const bool is_small = rest.size(outputs) <= most;
+  std::string structs;
+  for (const SharedValues& some : shared)
+    structs += struct_of(function, is_small ? some.nodes : std::vector<int32_t>(), some.type);
+  if (is_small) return {rest, structs};
+  const Values whole(function);
+  return {whole, structs, copies_within(kMostInPatch, whole.size(outputs))};
 }
 
 // Whether it reads memory, or does much, apart from the nodes that are `given`.
 bool is_heavy(const Function& function, const std::vector<int32_t>& given) {
   constexpr int kMostLightSteps = 8;
-  std::vector<bool> needed(function.nodes.size());
-  needed[function.result] = true;
+  Values values(function);
+  for (const int32_t node : given) values.give(node, "");
   int steps = 0;
-  for (int32_t index = function.result; index >= 0; --index) {
-    if (!needed[index] || std::ranges::count(given, index) > 0) continue;
+  for (const int32_t index : values.needed_for(std::array{function.result})) {
+    if (std::ranges::count(given, index) > 0) continue;
     const Node& node = function.nodes[index];
     if (node.op == Op::kLoad && (node.depends & (kOnSides | kOnScore)) != 0) return true;
     if (node.is_mixed()) ++steps;
-    for (const int32_t operand : node.operands) {
-      if (operand != kNoNode) needed[operand] = true;
-    }
   }
   return steps > kMostLightSteps;
+}
+
+// The partial derivatives whose elements scores share along one kind of line. They are found together, since
+// they have most of their work in common.
+std::string partials_along(const Function& function, std::string_view line) {
+  constexpr int kMostInRegisters = 80;
+  constexpr int kMostUnrolled = 800;
+  std::vector<Partial> partials = function.partials;
+  std::erase_if(partials, [&](const Partial& partial) {
+    const Node& element = function.nodes[partial.element];
+    return line !=
+           (element.is_mixed() ? "Diagonals" : ((element.depends & kOnKey) != 0 ? "Queries" : "Keys"));
+  });
+  std::ranges::stable_sort(partials, {}, &Partial::tensor);
+  std::vector<int32_t> outputs;
+  std::string shares;
+  std::string tensors;
+  for (size_t n = 0; n < partials.size(); ++n) {
+    const auto [tensor, element, factor] = partials[n];
+    outputs.insert(outputs.end(), {element, factor});
+    shares += concat("      shares[", n, "] = {", Values::name(element), ", ", Values::name(factor), "};\n");
+    if (n + 1 == partials.size() || partials[n + 1].tensor != tensor)
+      tensors += concat("n <= ", n, " ? ", tensor, " : ");
+  }
+  const Values values(function);
+  const bool in_registers = std::ssize(partials) <= kMostInRegisters;
+  const int size = values.size(outputs) + 8 * static_cast<int>(partials.size());
+  return concat("  struct Along", line, " {\n    static constexpr Sharing kSharing = Sharing::kAlong", line,
+                ";\n    static constexpr int kCount = ", partials.size(),
+                ", kAtOnce = ", copies_within(kMostUnrolled, size),
+                ";\n    static constexpr bool kInRegisters = ", in_registers ? "true;\n" : "false;\n",
+                member("static HEEDFUL_DEVICE constexpr int tensor_of(int n)",
+                       concat("      return ", tensors, "0;\n")),
+                member(concat(linkage(in_registers),
+                              "void find(const Captured* captured, float score, Indices<int32_t> at, "
+                              "ScoreShare<Element>* __restrict__ shares)"),
+                       values.statements(outputs) + shares),
+                "  };\n");
 }
 
 FunctionSource score_source(const Function& function) {
   constexpr const char* kArguments = "(const Captured* captured, float score, Indices<int32_t> at)";
   constexpr const char* kFinds =
       "      const OfHead of_head = OfHead::find(captured, at);\n"
-      "      const OfDiagonal of_diagonal = OfDiagonal::find(captured, at);\n";
+      "      const OfDiagonal of_diagonal = OfDiagonal::find(captured, at);\n"
+      "      const OfQuery of_query = OfQuery::find(captured, at);\n"
+      "      const OfKey of_key = OfKey::find(captured, at);\n";
   // Long positions can wrap in an overhanging tile, and their differences with them.
   const auto by_distance = [&](int32_t node) {
     return function.signature.is_short && function.nodes[node].drift == 0;
@@ -307,55 +182,55 @@ FunctionSource score_source(const Function& function) {
   const std::vector<int32_t> of_diagonal =
       costly_values(function, 2, [&](int32_t node) { return by_distance(node) && !is_of_head(node); });
 
-  Values values(function);
-  const std::vector<Partial>& partials = function.partials;
+  // Short work on one side is left to the compiler, which needs no shuffle for it.
+  const auto of_side = [&](uint8_t side) {
+    constexpr size_t kMost = 4;
+    std::vector<int32_t> nodes = costly_values(function, kMost + 1, [&](int32_t node) {
+      return (function.nodes[node].depends & (kOnSides | kOnScore)) == side;
+    });
+    if (nodes.size() > kMost || Values(function).size(nodes) <= kMostInlined / 3) nodes.clear();
+    return nodes;
+  };
+  auto [values, structs, patch] = take_out(function,
+                                           {{"OfHead", "of_head", costly_values(function, 4, is_of_head)},
+                                            {"OfDiagonal", "of_diagonal", of_diagonal},
+                                            {"OfQuery", "of_query", of_side(kOnQuery)},
+                                            {"OfKey", "of_key", of_side(kOnKey)}},
+                                           kMostInlined);
+
   FunctionSource source;
   source.is_heavy = is_heavy(function, {});
-  source.is_heavy_beside_diagonals = is_heavy(function, of_diagonal);
+  source.is_heavy_beside_diagonals = patch > 0 || is_heavy(function, of_diagonal);
   const bool only_adds = function.slope == kNoNode;
   const std::string value_and_slope = concat("      return {", Values::name(function.result), ", ",
                                              only_adds ? "1" : Values::name(function.slope));
-  source.text = struct_of(function, costly_values(function, 4, is_of_head), "OfHead", "of_head", values);
-  source.text += struct_of(function, of_diagonal, "OfDiagonal", "of_diagonal", values);
-  source.text += concat(
-      "    static constexpr bool kHasDiagonalValues = ", of_diagonal.empty() ? "false;\n" : "true;\n",
-      member("static HEEDFUL_DEVICE ModifiedScore modify(const Captured* captured, float score, "
-             "Indices<int32_t> "
-             "at, OfHead of_head, OfDiagonal of_diagonal)",
-             concat(values.statements(std::array{function.result, function.slope}), value_and_slope, "};\n")),
-      member(concat("static HEEDFUL_DEVICE ModifiedScore modify", kArguments),
-             concat(kFinds, "      return modify(captured, score, at, of_head, of_diagonal);\n")));
-  source.text += member(
-      concat("static HEEDFUL_DEVICE CurvedScore curve", kArguments),
-      concat(kFinds, values.statements(std::array{function.result, function.slope, function.curvature}),
-             value_and_slope, ", ", only_adds ? "0" : Values::name(function.curvature), "};\n"));
-  if (!partials.empty()) {
-    std::string shares;
+  const std::array curved{function.result, function.slope, function.curvature};
+  const std::string curve =
+      member(concat(linkage(values.size(curved) <= kMostInlined), "CurvedScore curve", kArguments),
+             concat(kFinds, values.statements(curved), value_and_slope, ", ",
+                    only_adds ? "0" : Values::name(function.curvature), "};\n"));
+  if (only_adds) values.give_product();
+  source.text = concat(
+      structs, "    static constexpr int kPatch = ", patch,
+      ";\n    static constexpr bool kHasDiagonalValues = ", of_diagonal.empty() ? "false;\n" : "true;\n",
+      member(
+          "static HEEDFUL_DEVICE ModifiedScore modify(const Captured* captured, float product, float scale, "
+          "Indices<int32_t> at, OfHead of_head, OfDiagonal of_diagonal, OfQuery of_query, OfKey of_key)",
+          concat("      const float score = rounded_product(product, scale);\n",
+                 values.statements(std::array{function.result, function.slope}), value_and_slope, "};\n")),
+      member(
+          concat("static HEEDFUL_DEVICE ModifiedScore modify", kArguments),
+          concat(kFinds,
+                 "      return modify(captured, score, 1, at, of_head, of_diagonal, of_query, of_key);\n")),
+      curve);
+  if (!function.partials.empty()) {
     bool has_wide_elements = false;
-    for (size_t n = 0; n < partials.size(); ++n) {
-      const auto [tensor, element, factor] = partials[n];
+    for (const auto [tensor, element, factor] : function.partials) {
       if (!only_adds || !by_distance(element) || !by_distance(factor)) source.off_diagonals |= 1U << tensor;
       has_wide_elements |= !function.nodes[element].is_narrow();
-      shares += concat(n + 1 < partials.size() ? concat("      case ", n) : "      default", ": {\n", kFinds,
-                       values.statements(std::array{element, factor}), "      return {",
-                       Values::name(element), ", ", Values::name(factor), "};\n      }\n");
     }
-    const auto sharing = [&](size_t n) -> std::string {
-      const Node& element = function.nodes[partials[n].element];
-      if (element.is_mixed()) return "Sharing::kAlongDiagonals";
-      return (element.depends & kOnKey) != 0 ? "Sharing::kAlongQueries" : "Sharing::kAlongKeys";
-    };
-    const auto tensor = [&](size_t n) { return std::to_string(partials[n].tensor); };
-    source.text += concat("    static constexpr int kPartials = ", partials.size(),
-                          ";\n    using Element = ", has_wide_elements ? "int64_t;\n" : "int32_t;\n",
-                          member("static HEEDFUL_DEVICE constexpr int tensor_of(int n)",
-                                 concat("      return ", one_of(partials.size(), "n", tensor), ";\n")),
-                          member("static HEEDFUL_DEVICE constexpr Sharing sharing_of(int n)",
-                                 concat("      return ", one_of(partials.size(), "n", sharing), ";\n")),
-                          member("static HEEDFUL_DEVICE ScoreShare<Element> share(int partial, const "
-                                 "Captured* captured, float score, "
-                                 "Indices<int32_t> at)",
-                                 concat("      switch (partial) {\n", shares, "      }\n")));
+    source.text += concat("    using Element = ", has_wide_elements ? "int64_t;\n" : "int32_t;\n");
+    for (const char* line : {"Keys", "Queries", "Diagonals"}) source.text += partials_along(function, line);
   }
   source.text = concat("  struct ScoreMod {\n", source.text, "  };\n");
   return source;
@@ -374,6 +249,7 @@ class MaskBounds {
     bound(function.result);
   }
 
+  bool is_large() const { return values_.size(std::array{function_.result}) > kMostInlinedInMask; }
   const std::vector<int32_t>& tabulated(int side) const { return tabulated_.at(side); }
 
   std::string statements() const {
@@ -421,8 +297,11 @@ class MaskBounds {
     }
     const std::string b = node.operands[1] == kNoNode ? a : bound(node.operands[1]);
     const std::string c = node.operands[2] == kNoNode ? a : bound(node.operands[2]);
-    return concat("bounds_of(Op{", static_cast<int>(node.op), "}, ValueType{", static_cast<int>(node.type),
-                  "}, ", a, ", ", b, ", ", c, ")");
+    const std::string what =
+        concat("Op{", static_cast<int>(node.op), "}, ValueType{", static_cast<int>(node.type), "}");
+    return concat(
+        is_large() ? concat("math::called_bounds_of<", what, ">(") : concat("bounds_of(", what, ", "), a,
+        ", ", b, ", ", c, ")");
   }
 
   const Function& function_;
@@ -448,16 +327,16 @@ FunctionSource mask_source(const Function& function) {
     }
     tabulation += "      }\n";
   }
-  Values sees(function);
   const auto of_side = [&](uint8_t side) {
     return costly_values(function, 8,
                          [&](int32_t node) { return (function.nodes[node].depends & kOnSides) == side; });
   };
-  std::string sides = struct_of(function, of_side(kOnQuery), "OfQuery", "of_query", sees);
-  sides += struct_of(function, of_side(kOnKey), "OfKey", "of_key", sees);
+  const auto [sees, sides, patch] =
+      take_out(function, {{"OfQuery", "of_query", of_side(kOnQuery)}, {"OfKey", "of_key", of_side(kOnKey)}},
+               kMostInlinedInMask);
   source.text =
       concat("  struct MaskMod {\n    static constexpr int kQuerySpans = ", source.spans[0],
-             ", kKeySpans = ", source.spans[1], ";\n", sides,
+             ", kKeySpans = ", source.spans[1], ", kPatch = ", patch, ";\n", sides,
              member("static HEEDFUL_DEVICE bool sees(const Captured* captured, Indices<int32_t> at, OfQuery "
                     "of_query, OfKey of_key)",
                     concat(sees.statements(std::array{function.result}), "      return ",
@@ -465,9 +344,9 @@ FunctionSource mask_source(const Function& function) {
              member("template <int kSide> static HEEDFUL_DEVICE void tabulate(const Captured* captured, "
                     "Indices<int32_t> at, Bounds* spans)",
                     tabulation),
-             member("static HEEDFUL_DEVICE Bounds bounds(const Captured* captured, Indices<Bounds> at, const "
-                    "Bounds* of_queries, "
-                    "const Bounds* of_keys)",
+             member(concat(linkage(!bounds.is_large()),
+                           "Bounds bounds(const Captured* captured, Indices<Bounds> at, const "
+                           "Bounds* of_queries, const Bounds* of_keys)"),
                     bounds.statements()),
              "  };\n");
   return source;

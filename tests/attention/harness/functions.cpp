@@ -60,6 +60,13 @@ class Writer {
       const Term shown = bools({100})[k];
       return (k < 100) & shown;
     }
+    if (name == "any") {
+      const Term chosen = integers({test_.heads, length_ / 64 + 1, 32}, 0, length_ / 2)[h][quotient(q, 64)];
+      const Term block = quotient(k, 8);
+      Term any = equal(q, k);
+      for (int n = 0; n < 32; ++n) any = any | equal(chosen[n], block);
+      return any;
+    }
     if (name != "random") throw std::invalid_argument("unknown mask_mod: " + name);
     // Half are sparse, so that tiles are skipped.
     const Term drawn = boolean(3);
@@ -103,6 +110,21 @@ class Writer {
       for (int n = 0; n < kSize; ++n) {
         const Term left = of_query[n];
         sum = sum + left * of_key[n];
+      }
+      return sum;
+    }
+    if (name == "long_parts") {
+      const auto wave = [](const Term& x) { return apply(HEEDFUL_OP_SIN, apply(HEEDFUL_OP_COS, x) * 2.0); };
+      const Term gated = score * wave(reals({test_.heads, length_})[h][q]);
+      const Term shifted = gated + wave(reals({batch_, length_})[b][k]);
+      return shifted + wave((q - k) * 0.125);
+    }
+    if (name == "sines") {
+      const Term weights = reals({test_.heads, 7}, 0.1)[h];
+      Term sum = score * reals({33}, 0.1, 1)[clamp(q - k, 0, 32)];
+      for (int n = 0; n < 7; ++n) {
+        const Term weight = weights[n];
+        sum = sum + weight * apply(HEEDFUL_OP_SIN, sum);
       }
       return sum;
     }

@@ -79,9 +79,11 @@ class GroupPlace {
     }
     if constexpr (Config::kMaskMod) {
       using MaskMod = typename Config::MaskMod;
-      const Indices<int32_t> at = indices_of(*this, i);
-      visible &= MaskMod::sees(problem.captured, at, MaskMod::OfQuery::find(problem.captured, at),
-                               MaskMod::OfKey::find(problem.captured, at));
+      if constexpr (MaskMod::kPatch > 0) {
+        visible &= sees_patch<MaskMod>(problem.captured, Patch<GroupPlace, 1>(*this, i)) != 0;
+      } else {
+        visible &= sees<MaskMod>(problem.captured, indices_of(*this, i));
+      }
     }
     return visible;
   }

@@ -2,8 +2,8 @@
 // the keys, and finds the logits' gradient again.
 //
 // Many scores share an element: a row's, a column's, or with relative positions a diagonal's. So a warp lays
-// its shares out in shared memory, each lane follows such a line, and it only adds to global memory when the
-// element changes.
+// its scores out in shared memory, and each lane follows a line of each kind. There it finds all the partial
+// derivatives of that kind together, and it only adds to global memory when their elements change.
 #pragma once
 
 #include "cuda/kernels/portable/block.cuh"
@@ -21,9 +21,11 @@ struct CapturedGradients {
   static constexpr int kBlocksPerMultiprocessor = Config::kBlocks;
   static constexpr int kCount = Shape::kCount;
 
+  static_assert(Shape::kFragments == 1 && Shape::kStep <= 32, "a lane must keep to one row, and one column");
+
   struct Shares {
-    Element elements[16][Shape::kStep + 1];
-    float terms[16][Shape::kStep + 1];
+    float scores[16][Shape::kStep + 1];
+    float gradients[16][Shape::kStep + 1];  // of the function's values
   };
   static_assert(Shape::kMap.shares + Config::kRowWarps * sizeof(Shares) <= Shape::kMap.bytes);
 
@@ -31,63 +33,120 @@ struct CapturedGradients {
   struct Run {
     Element element = 0;
     float sum = 0;
-
-    HEEDFUL_DEVICE void end(const Params& p, int tensor) {
-      if (sum == 0) return;
-      const CapturedSums& to = p.captured_sums[tensor];
-      if constexpr (!Config::kDeterministic) {
-        atomic_add(static_cast<float*>(to.sums) + element, sum);
-      } else if (p.finds_largest) {
-        atomic_raise(to.largest + element, bits_of(sum) & 0x7fffffffU);
-      } else {
-        atomic_add(static_cast<uint64_t*>(to.sums) + element,
-                   static_cast<uint64_t>(support::FixedPoint(to.largest[element]).from(sum)));
-      }
-      sum = 0;
-    }
   };
 
-  static HEEDFUL_DEVICE void follow_lines(const Params& p, const Shares& shares, Sharing sharing, int tensor,
-                                          Run& run) {
-    // Lanes come to the end of a run at different times, and wait with it, so that they add together.
-    Run ended;
-    HEEDFUL_UNROLL
-    for (int n = 0; n < kCount; ++n) {
-      const uint32_t place = lane() * kCount + n;
-      const uint32_t row = sharing == Sharing::kAlongKeys ? place / Shape::kStep : place % 16;
-      uint32_t column = sharing == Sharing::kAlongKeys ? place : place / 16;
-      column = (column + (sharing == Sharing::kAlongDiagonals ? row : 0)) % Shape::kStep;
-      const Element element = shares.elements[row][column];
-      const bool changes = element != run.element;
-      if (changes && ended.sum != 0) ended.end(p, tensor);
-      ended = changes ? run : ended;
-      run = {element, (changes ? 0 : run.sum) + shares.terms[row][column]};
-    }
-    ended.end(p, tensor);
+  static HEEDFUL_DEVICE constexpr bool is_wanted(int tensor) {
+    return (Config::kWantedTensors >> tensor & 1) != 0;
   }
 
-  // `gradients` are those of the function's values.
-  static HEEDFUL_DEVICE void add_shares(const Params& p, Shares& shares, const Place<false>& place,
-                                        const float (&scores)[kCount], const float (&gradients)[kCount],
-                                        Run* runs) {
-    HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod>)
-    for (int partial = 0; partial < ScoreMod::kPartials; ++partial) {
-      const int tensor = ScoreMod::tensor_of(partial);
-      if ((Config::kWantedTensors >> tensor & 1) == 0) continue;
-      sync_warp();
-      HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod> == ScoreMod::kPartials ? kCount : 1)
-      for (int i = 0; i < kCount; ++i) {
-        const ScoreShare<Element> share =
-            ScoreMod::share(partial, p.problem.captured, scores[i], indices_of(place, i));
-        const int row = lane_row(half_of(i));
-        const int column = lane_column() + column_of(i);
-        shares.elements[row][column] = share.element;
-        shares.terms[row][column] = gradients[i] == 0 ? 0 : gradients[i] * share.factor;
-      }
-      sync_warp();
-      follow_lines(p, shares, ScoreMod::sharing_of(partial), tensor, runs[partial]);
+  static HEEDFUL_DEVICE void add(CapturedSums to, bool finds_largest, Run run) {
+    if (run.sum == 0) return;
+    if constexpr (!Config::kDeterministic) {
+      atomic_add(static_cast<float*>(to.sums) + run.element, run.sum);
+    } else if (finds_largest) {
+      atomic_raise(to.largest + run.element, bits_of(run.sum) & 0x7fffffffU);
+    } else {
+      atomic_add(static_cast<uint64_t*>(to.sums) + run.element,
+                 static_cast<uint64_t>(support::FixedPoint(to.largest[run.element]).from(run.sum)));
     }
   }
+  static HEEDFUL_CALLED void add_by_call(CapturedSums to, bool finds_largest, Run run) {
+    add(to, finds_largest, run);
+  }
+
+  // A lane's runs for the partial derivatives of one kind.
+  template <class Partials>
+  class Line {
+   public:
+    // Adds the terms of one step.
+    HEEDFUL_DEVICE void follow(const Params& p, const Shares& tile, const Place<false>& place) {
+      if constexpr (Partials::kCount > 0) {
+        Run ended[kPartials];
+        constexpr int kAtOnce = lesser(Partials::kAtOnce, kCount);
+        HEEDFUL_NO_UNROLL
+        for (int first = 0; first < kCount; first += kAtOnce) {
+          // All before the first addition to memory, after which the compiler would read sizes and strides
+          // again.
+          ScoreShare<Element> shares[kAtOnce][kPartials];
+          HEEDFUL_UNROLL
+          for (int n = 0; n < kAtOnce; ++n)
+            Partials::find(p.problem.captured, at(tile.scores, first + n), indices(place, first + n),
+                           shares[n]);
+          HEEDFUL_UNROLL
+          for (int n = 0; n < kAtOnce; ++n) take(p, at(tile.gradients, first + n), shares[n], ended);
+        }
+        HEEDFUL_UNROLL_BY(kUnrolled)
+        for (int m = 0; m < kPartials && kAlongDiagonals; ++m) end(p, m, ended[m]);
+      }
+    }
+
+    // `place` is that of a step whose terms the runs hold.
+    HEEDFUL_DEVICE void finish(const Params& p, const Place<false>& place) {
+      if constexpr (Partials::kCount > 0) {
+        ScoreShare<Element> shares[kPartials];
+        if constexpr (!kAlongDiagonals) Partials::find(p.problem.captured, 0, indices(place, 0), shares);
+        HEEDFUL_UNROLL_BY(kUnrolled)
+        for (int m = 0; m < kPartials; ++m) {
+          end(p, m, {kAlongDiagonals ? runs_[m].element : shares[m].element, runs_[m].sum});
+        }
+      }
+    }
+
+   private:
+    static constexpr int kPartials = greater(Partials::kCount, 1);
+    static constexpr int kUnrolled = Partials::kInRegisters ? kPartials : 1;
+    static constexpr bool kAlongKeys = Partials::kSharing == Sharing::kAlongKeys;
+    static constexpr bool kAlongDiagonals = Partials::kSharing == Sharing::kAlongDiagonals;
+
+    struct Point {
+      int row, column;
+    };
+
+    static HEEDFUL_DEVICE Point point(int n) {
+      const int first = lane() * kCount;
+      if constexpr (kAlongKeys) return {first / Shape::kStep, first % Shape::kStep + n};
+      const int row = first % 16 + n;
+      return {row, (first / 16 + (kAlongDiagonals ? row : 0)) & (Shape::kStep - 1)};
+    }
+
+    static HEEDFUL_DEVICE float at(const float (&tile)[16][Shape::kStep + 1], int n) {
+      return tile[point(n).row][point(n).column];
+    }
+
+    static HEEDFUL_DEVICE Indices<int32_t> indices(const Place<false>& place, int n) {
+      return indices_at(place.sequence.batch.inner, place.head, place.first_query + point(n).row,
+                        place.first_key + point(n).column);
+    }
+
+    HEEDFUL_DEVICE void take(const Params& p, float gradient, const ScoreShare<Element>* shares, Run* ended) {
+      HEEDFUL_UNROLL_BY(kUnrolled)
+      for (int m = 0; m < kPartials; ++m) {
+        if (!is_wanted(Partials::tensor_of(m))) continue;
+        Run& run = runs_[m];
+        if constexpr (kAlongDiagonals) {
+          // Lanes come to the end of a run at different times, and wait with it, so that they add together.
+          const bool changes = shares[m].element != run.element;
+          if (changes) end(p, m, ended[m]);
+          ended[m] = changes ? run : ended[m];
+          run = {shares[m].element, changes ? 0 : run.sum};
+        }
+        // The factor of a hidden score may be anything.
+        run.sum = gradient == 0 ? run.sum : multiply_add(gradient, shares[m].factor, run.sum);
+      }
+    }
+
+    static HEEDFUL_DEVICE void end(const Params& p, int partial, Run run) {
+      const int tensor = Partials::tensor_of(partial);
+      if (!is_wanted(tensor)) return;
+      if constexpr (kUnrolledPartials<Partials> < kPartials) {
+        add_by_call(p.captured_sums[tensor], p.finds_largest, run);
+      } else {
+        add(p.captured_sums[tensor], p.finds_largest, run);
+      }
+    }
+
+    Run runs_[kPartials];
+  };
 
   static HEEDFUL_DEVICE void run(const Params& p) {
     const Shape block;
@@ -102,36 +161,48 @@ struct CapturedGradients {
     d_out.load(Shape::query_rows(p.d_out, s, own.head), own.rows.begin, own.rows);
     const RowStatistics<Shape::kFragments> rows(p, s, own.head, own.rows.begin + block.warp_row);
     Shares& shares = shared_at<Shares>(Shape::kMap.shares)[block.warp / Config::kSlices];
-    Run runs[ScoreMod::kPartials];
+    Line<typename ScoreMod::AlongKeys> of_row;
+    Line<typename ScoreMod::AlongDiagonals> of_diagonal;
 
     own.stream_keys(block, p, [&](WarpScores<Config, false>& warp, Step step, int stage, auto prefetch) {
       typename Shape::Scores weights;
       typename Shape::Scores gradients;
-      typename Shape::Scores scores;
       multiply_both(block, q, d_out, stage, weights, gradients, prefetch);
       if (Config::kSlices > 1 && any_lane(block.slice != 0)) return;
+      const Place<false> place = warp.place(0);
+      sync_warp();
       HEEDFUL_UNROLL
-      for (int n = 0; n < Shape::kFragments * kCount; ++n)
-        scores[n / kCount][n % kCount] = rounded_product(weights[n / kCount][n % kCount], p.constants.scale);
+      for (int i = 0; i < kCount; ++i)
+        own_element(shares.scores, i) = rounded_product(weights[0][i], p.constants.scale);
       warp.modify_and_mask(weights, step);
       warp.to_weights(weights, rows);
       warp.to_logit_gradients(gradients, weights, rows, own.draws);
       HEEDFUL_UNROLL
-      for (int m = 0; m < Shape::kFragments; ++m) {
-        if constexpr (Config::kSoftcap) through_cap(p, warp.place(m), scores[m], gradients[m]);
-        add_shares(p, shares, warp.place(m), scores[m], gradients[m], runs);
-      }
+      for (int i = 0; i < kCount; ++i) own_element(shares.gradients, i) = gradients[0][i];
+      if constexpr (Config::kSoftcap) through_cap(p, place, shares);
+      sync_warp();
+      of_row.follow(p, shares, place);
+      of_diagonal.follow(p, shares, place);
+      Line<typename ScoreMod::AlongQueries> of_column;
+      of_column.follow(p, shares, place);
+      of_column.finish(p, place);
     });
-    HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod>)
-    for (int n = 0; n < ScoreMod::kPartials; ++n) runs[n].end(p, ScoreMod::tensor_of(n));
+    const Place<false> place{p.problem, s, own.head, own.rows.begin + block.warp_row, 0};
+    of_row.finish(p, place);
+    of_diagonal.finish(p, place);
   }
 
-  static HEEDFUL_DEVICE void through_cap(const Params& p, const Place<false>& place,
-                                         const float (&scores)[kCount], float (&gradients)[kCount]) {
-    HEEDFUL_UNROLL
+  static HEEDFUL_DEVICE float& own_element(float (&tile)[16][Shape::kStep + 1], int i) {
+    return tile[lane_row(half_of(i))][lane_column() + column_of(i)];
+  }
+
+  static HEEDFUL_DEVICE void through_cap(const Params& p, const Place<false>& place, Shares& shares) {
+    HEEDFUL_UNROLL_BY(ScoreMod::kPatch > 0 ? 1 : kCount)
     for (int i = 0; i < kCount; ++i) {
-      const float value = ScoreMod::modify(p.problem.captured, scores[i], indices_of(place, i)).value;
-      gradients[i] *= maximum(softcap_slope(tanh_for<Config::kType>(value * p.constants.before)), 0);
+      const float value =
+          ScoreMod::modify(p.problem.captured, own_element(shares.scores, i), indices_of(place, i)).value;
+      own_element(shares.gradients, i) *=
+          maximum(softcap_slope(tanh_for<Config::kType>(value * p.constants.before)), 0);
     }
   }
 };

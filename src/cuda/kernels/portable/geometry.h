@@ -71,7 +71,7 @@ struct SharedMap {
   int score_gradients = 0;  // two tiles, on their way to d_q
   int zeros = 0;            // one for each streamed query
   int votes = 0;            // one for each warp
-  int shares = 0;           // in the gradient of a captured tensor: an element and a term for each score
+  int shares = 0;           // in the gradient of a captured tensor: each score, and its value's gradient
   int bytes = 0;
 };
 
@@ -95,7 +95,7 @@ HEEDFUL_INLINE constexpr SharedMap shared_map(Pass pass, const Tiling& t) {
   map.score_gradients = take(pass == Pass::kAllGradients, 2 * tile_bytes(t.dtype, t.own_rows(), t.step, 1));
   map.zeros = take(streams_queries(pass), 4 * t.step);
   map.votes = take(pass == Pass::kDeltas, t.threads() / 32 * 4);
-  map.shares = take(pass == Pass::kCapturedGradients, t.row_warps * 16 * (t.step + 1) * 12);
+  map.shares = take(pass == Pass::kCapturedGradients, t.row_warps * 16 * (t.step + 1) * 8);
   // The finished sums lie over everything else, with one more column against bank conflicts.
   if (pass == Pass::kScoreSums) map.bytes = greater(map.bytes, score_bytes + t.own_rows() * 4);
   return map;

@@ -19,6 +19,8 @@ HEEDFUL_DEVICE int lane_row(int half) { return lane() / 4 + 8 * half; }
 HEEDFUL_DEVICE int lane_column() { return 2 * (lane() % 4); }
 HEEDFUL_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 HEEDFUL_DEVICE constexpr int column_of(int i) { return 8 * (i / 4) + i % 2; }
+// Of element i, among those of its row.
+HEEDFUL_DEVICE constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
 
 // The shuffle tells the compiler that the warp agrees, so that what follows can use uniform registers.
 template <class T>

@@ -22,6 +22,10 @@ struct Spans {
   }
 };
 
+// For a loop over them: `any` of a captured row has one for each element.
+template <int kCount>
+constexpr int kUnrolledSpans = kCount <= 8 ? kCount : 1;
+
 struct FunctionTables : Captured {
   Spans spans[2];  // of the queries, and of the keys
 };
@@ -32,7 +36,15 @@ struct Indices {
   int32_t batch, head;
   T query, key;
   float real_query = 0, real_key = 0;  // since a conversion for each score would be slow
+  float real_distance = 0;             // their difference, which the scores of a diagonal share
 };
+
+HEEDFUL_INLINE Indices<int32_t> indices_at(int64_t batch, int64_t head, int32_t query, int32_t key) {
+  const auto real_query = static_cast<float>(query);
+  const auto real_key = static_cast<float>(key);
+  return {static_cast<int32_t>(batch), static_cast<int32_t>(head), query, key, real_query, real_key,
+          real_query - real_key};
+}
 
 // For a tile within its sequence: whether MaskMod is always true, and whether it may be.
 template <class MaskMod>
@@ -46,7 +58,7 @@ HEEDFUL_INLINE Bounds mask_bounds(const Captured* captured, const Sequence& s, i
       HEEDFUL_NO_UNROLL
       for (int32_t cell = first; cell <= (rows.end - 1) / kCellSize; ++cell) {
         const Bounds* of_cell = spans.at<kCount>(s.batch, first_row, head, cell);
-        HEEDFUL_UNROLL
+        HEEDFUL_UNROLL_BY(kUnrolledSpans<kCount>)
         for (int n = 0; n < kCount; ++n)
           known[kSide][n] = cell == first ? of_cell[n] : of_cell[n].with(known[kSide][n]);
       }

@@ -37,19 +37,23 @@ struct ScoreShare {
   float factor;
 };
 
-// Along which lines of a tile neighbouring scores are most likely to share an element.
+// Along which lines of a tile scores share an element. On diagonals that is only likely.
 enum class Sharing : uint8_t { kAlongKeys, kAlongQueries, kAlongDiagonals };
 
 // Of a thread's element i.
 template <class Where>
 HEEDFUL_DEVICE Indices<int32_t> indices_of(const Where& place, int i) {
-  const auto batch = static_cast<int32_t>(place.sequence.batch.inner);
-  const auto head = static_cast<int32_t>(place.head_of(half_of(i)));
+  constexpr bool kKeyRows = Where::kKeyRows;
   const int32_t row = place.raw_row(half_of(i));
   const int32_t column = place.raw_column(i);
-  if constexpr (Where::kKeyRows)
-    return {batch, head, column, row, place.real_column(i), static_cast<float>(row)};
-  return {batch, head, row, column, static_cast<float>(row), place.real_column(i)};
+  Indices<int32_t> at = indices_at(place.sequence.batch.inner, place.head_of(half_of(i)),
+                                   kKeyRows ? column : row, kKeyRows ? row : column);
+  (kKeyRows ? at.real_query : at.real_key) = place.real_column(i);
+  if constexpr (!Where::kPacksHeads) {
+    const int32_t first = place.raw_row(0) - place.raw_column(0);
+    at.real_distance = static_cast<float>(kKeyRows ? -first : first) + Where::distance_from_first(i);
+  }
+  return at;
 }
 
 // Calls use(i, its Values, those of i + 1) for each even element i, where Values::find() depends on the
@@ -64,12 +68,11 @@ HEEDFUL_DEVICE void for_each_pair(const Where& place, Use use) {
     Values held[ceil_div(kRuns, 3)];
     HEEDFUL_UNROLL
     for (int n = 0; n < ceil_div(kRuns, 3); ++n) {
-      Indices<int32_t> at = indices_of(place, 0);
-      (Where::kKeyRows ? at.key : at.query) = place.first_row() + 15;
-      (Where::kKeyRows ? at.query : at.key) = place.first_column() + 24 * n + lane();
-      at.real_query = static_cast<float>(at.query);
-      at.real_key = static_cast<float>(at.key);
-      held[n] = Values::find(captured, at);
+      const int32_t row = place.first_row() + 15;
+      const int32_t column = place.first_column() + 24 * n + lane();
+      held[n] =
+          Values::find(captured, indices_at(place.sequence.batch.inner, place.head,
+                                            Where::kKeyRows ? column : row, Where::kKeyRows ? row : column));
     }
     HEEDFUL_UNROLL
     for (int run = 0; run < kRuns; ++run) {
@@ -86,10 +89,108 @@ HEEDFUL_DEVICE void for_each_pair(const Where& place, Use use) {
   }
 }
 
-// A dot product of captured rows has a partial derivative for each element. Unrolled, it compiles for
-// minutes.
-template <class ScoreMod>
-constexpr int kUnrolledPartials = ScoreMod::kPartials <= 6 ? ScoreMod::kPartials : 1;
+// A function's OfQuery, or its OfKey, for a fragment. Each lane finds those of its rows, or of one column
+// in 32.
+template <class Values, bool kOfKey, class Where, int kCount>
+class SideValues {
+ public:
+  HEEDFUL_DEVICE explicit SideValues(const Where& place) : place_(place) {
+    if constexpr (!Where::kPacksHeads) {
+      HEEDFUL_UNROLL
+      for (int n = 0; n < kHeld; ++n) {
+        const int32_t position = kOfRows ? place.raw_row(n) : place.first_column() + 32 * n + lane();
+        held_[n] = Values::find(place.problem.captured,
+                                indices_at(place.sequence.batch.inner, place.head, position, position));
+      }
+    }
+  }
+
+  HEEDFUL_DEVICE Values of(int i) const {
+    if constexpr (Where::kPacksHeads) {
+      return Values::find(place_.problem.captured, indices_of(place_, i));
+    } else if constexpr (kOfRows) {
+      return held_[half_of(i)];
+    } else {
+      return held_[column_of(i) / 32].of_lane(column_of(i) % 32 + lane_column());
+    }
+  }
+
+ private:
+  static constexpr bool kOfRows = kOfKey == Where::kKeyRows;
+  static constexpr int kHeld = kOfRows ? 2 : ceil_div(kCount, 16);
+  const Where& place_;
+  Values held_[kHeld];
+};
+
+// The positions of kCount of a thread's elements, from one that is a multiple of kCount. A large function is
+// compiled once, for such a patch, and the kernel calls it. Rows and columns are held once, so that the
+// compiler sees what the elements share.
+template <class Where, int kCount>
+class Patch {
+ public:
+  HEEDFUL_DEVICE Patch(const Where& place, int first)
+      : batch_(static_cast<int32_t>(place.sequence.batch.inner)) {
+    HEEDFUL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      heads_[half_of(i) % kHeads] = static_cast<int32_t>(place.head_of(half_of(first + i)));
+      rows_[half_of(i)] = place.raw_row(half_of(first + i));
+      columns_[bit_of(i)] = place.raw_column(first + i);
+    }
+  }
+
+  HEEDFUL_DEVICE Indices<int32_t> operator[](int i) const {
+    const int32_t query = Where::kKeyRows ? columns_[bit_of(i)] : rows_[half_of(i)];
+    const int32_t key = Where::kKeyRows ? rows_[half_of(i)] : columns_[bit_of(i)];
+    return indices_at(batch_, heads_[half_of(i) % kHeads], query, key);
+  }
+
+ private:
+  static constexpr int kRows = kCount < 4 ? 1 : 2;
+  static constexpr int kHeads = Where::kPacksHeads ? kRows : 1;
+  int32_t batch_, heads_[kHeads], rows_[kRows], columns_[kCount / kRows];
+};
+
+// The most elements, up to kMost, of the patches that make up a fragment.
+template <int kMost, int kCount>
+constexpr int kPatchSize = lesser(kMost, kCount & -kCount);
+
+template <int kCount>
+struct Floats {
+  float at[kCount];
+};
+
+// Gives the values, and with kSlopes the slopes after them.
+template <class ScoreMod, bool kSlopes, class Where, int kCount>
+HEEDFUL_CALLED auto modify_patch(const Captured* captured, Patch<Where, kCount> patch,
+                                 Floats<kCount> scores) {
+  Floats<kSlopes ? 2 * kCount : kCount> results;
+  HEEDFUL_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const ModifiedScore modified = ScoreMod::modify(captured, scores.at[i], patch[i]);
+    results.at[i] = modified.value;
+    if constexpr (kSlopes) results.at[kCount + i] = modified.slope;
+  }
+  return results;
+}
+
+template <class MaskMod>
+HEEDFUL_DEVICE bool sees(const Captured* captured, Indices<int32_t> at) {
+  return MaskMod::sees(captured, at, MaskMod::OfQuery::find(captured, at),
+                       MaskMod::OfKey::find(captured, at));
+}
+
+// Bit i is set if element i is visible.
+template <class MaskMod, class Where, int kCount>
+HEEDFUL_CALLED uint32_t sees_patch(const Captured* captured, Patch<Where, kCount> patch) {
+  uint32_t visible = 0;
+  HEEDFUL_UNROLL
+  for (int i = 0; i < kCount; ++i) visible |= sees<MaskMod>(captured, patch[i]) ? 1U << i : 0;
+  return visible;
+}
+
+// For a loop over a function's partial derivatives, of which a dot product has one for each element.
+template <class Partials>
+constexpr int kUnrolledPartials = Partials::kCount <= 6 ? Partials::kCount : 1;
 
 namespace math {
 
@@ -111,6 +212,18 @@ HEEDFUL_DEVICE auto load(const Captured* captured, int tensor, int64_t offset) {
   } else {
     return unpack<kType>(read(uint16_t{}), 0);
   }
+}
+
+// For a function with so many elementary ones that each should be compiled once.
+template <auto kFunction, class... Reals>
+HEEDFUL_CALLED float called(Reals... x) {
+  return kFunction(x...);
+}
+
+// bounds_of(), compiled once for each operation.
+template <Op kOp, ValueType kType>
+HEEDFUL_CALLED Bounds called_bounds_of(Bounds a, Bounds b, Bounds c) {
+  return bounds_of(kOp, kType, a, b, c);
 }
 
 // NaN if either is.

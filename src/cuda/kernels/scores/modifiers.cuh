@@ -169,11 +169,7 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
                                     const Where& place, const HeadValues<Config, kHeads>& of_heads,
                                     const ScoreConstants& constants) {
   using ScoreMod = typename Config::ScoreMod;
-  using OfDiagonal = typename ScoreMod::OfDiagonal;
-  const auto slope_after_applying = [&](int i, OfDiagonal of_diagonal) {
-    const ModifiedScore modified =
-        ScoreMod::modify(place.problem.captured, rounded_product(scores[i], constants.scale),
-                         indices_of(place, i), of_heads.of_function(i), of_diagonal);
+  const auto slope_after_taking = [&](int i, ModifiedScore modified) {
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(modified.value * constants.before);
       scores[i] = rounded_product(tanh, constants.after);
@@ -183,12 +179,40 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
       return modified.slope;
     }
   };
-  for_each_pair<OfDiagonal, kCount, ScoreMod::kHasDiagonalValues>(
-      place, [&](int i, OfDiagonal of_first, OfDiagonal of_second) {
-        const float first = slope_after_applying(i, of_first);
-        const float second = slope_after_applying(i + 1, of_second);
-        if constexpr (Config::kDerivatives) derivatives.set(i, first, second);
-      });
+  if constexpr (ScoreMod::kPatch > 0) {
+    constexpr int kAtOnce = kPatchSize<ScoreMod::kPatch, kCount>;
+    float slopes[kCount];
+    HEEDFUL_UNROLL
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      Floats<kAtOnce> scaled;
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) scaled.at[i] = rounded_product(scores[first + i], constants.scale);
+      const auto results = modify_patch<ScoreMod, Config::kDerivatives>(
+          place.problem.captured, Patch<Where, kAtOnce>(place, first), scaled);
+      HEEDFUL_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        const int i = first + n;
+        slopes[i] =
+            slope_after_taking(i, {results.at[n], Config::kDerivatives ? results.at[kAtOnce + n] : 1});
+        if (Config::kDerivatives && i % 2 == 1) derivatives.set(i - 1, slopes[i - 1], slopes[i]);
+      }
+    }
+  } else {
+    using OfDiagonal = typename ScoreMod::OfDiagonal;
+    const SideValues<typename ScoreMod::OfQuery, false, Where, kCount> queries(place);
+    const SideValues<typename ScoreMod::OfKey, true, Where, kCount> keys(place);
+    const auto slope_after_applying = [&](int i, OfDiagonal of_diagonal) {
+      return slope_after_taking(
+          i, ScoreMod::modify(place.problem.captured, scores[i], constants.scale, indices_of(place, i),
+                              of_heads.of_function(i), of_diagonal, queries.of(i), keys.of(i)));
+    };
+    for_each_pair<OfDiagonal, kCount, ScoreMod::kHasDiagonalValues>(
+        place, [&](int i, OfDiagonal of_first, OfDiagonal of_second) {
+          const float first = slope_after_applying(i, of_first);
+          const float second = slope_after_applying(i + 1, of_second);
+          if constexpr (Config::kDerivatives) derivatives.set(i, first, second);
+        });
+  }
   if constexpr (!Where::kPacksHeads) place.hide_overhanging_queries(scores, of_heads.q_length());
 }
 

@@ -12,11 +12,16 @@ struct ScatterDiagonals : CellScan {
   using Params = ScatterDiagonalsParams;
   using ScoreMod = typename Config::ScoreMod;
 
+  template <class Partials>
   static HEEDFUL_DEVICE void add_shares(const Params& params, const Indices<int32_t>& at, float sum) {
-    HEEDFUL_UNROLL_BY(kUnrolledPartials<ScoreMod>)
-    for (int partial = 0; partial < ScoreMod::kPartials; ++partial) {
-      if (float* const gradient = params.gradients[ScoreMod::tensor_of(partial)]) {
-        const auto [element, factor] = ScoreMod::share(partial, params.captured, 0, at);
+    if constexpr (Partials::kCount > 0) {
+      ScoreShare<typename ScoreMod::Element> shares[Partials::kCount];
+      Partials::find(params.captured, 0, at, shares);
+      HEEDFUL_UNROLL_BY(kUnrolledPartials<Partials>)
+      for (int n = 0; n < Partials::kCount; ++n) {
+        float* const gradient = params.gradients[Partials::tensor_of(n)];
+        if (gradient == nullptr) continue;
+        const auto [element, factor] = shares[n];
         // The factor of a hidden diagonal may be anything.
         float term = sum == 0 ? 0 : sum * factor;
         // A clamp or a bucket gives many diagonals one element.
@@ -35,11 +40,11 @@ struct ScatterDiagonals : CellScan {
     for_each_cell<32>(params.counts, [&](BatchIndex batch, int64_t head, int32_t run, int32_t) {
       const int32_t diagonal = params.diagonals.begin + 32 * run + lane();
       const int32_t query = greater(diagonal, 0);
-      const int32_t key = query - diagonal;
-      add_shares(params,
-                 {static_cast<int32_t>(batch.inner), static_cast<int32_t>(head), query, key,
-                  static_cast<float>(query), static_cast<float>(key)},
-                 diagonal < params.diagonals.end ? *params.sums.at(batch, head, diagonal) : 0);
+      const Indices<int32_t> at = indices_at(batch.inner, head, query, query - diagonal);
+      const float sum = diagonal < params.diagonals.end ? *params.sums.at(batch, head, diagonal) : 0;
+      add_shares<typename ScoreMod::AlongKeys>(params, at, sum);
+      add_shares<typename ScoreMod::AlongQueries>(params, at, sum);
+      add_shares<typename ScoreMod::AlongDiagonals>(params, at, sum);
     });
   }
 };

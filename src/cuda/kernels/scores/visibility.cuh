@@ -20,9 +20,6 @@ HEEDFUL_DEVICE Diagonals diagonals_at(const Sequence& sequence, int32_t query, i
   return {from_corner(sequence.lowest), from_corner(sequence.highest)};
 }
 
-// Of element i, among those of its row.
-HEEDFUL_DEVICE constexpr int bit_of(int i) { return 2 * (i / 4) + i % 2; }
-
 // One bit for each element of a fragment, in as few words as hold them.
 template <int kCount>
 struct alignas(kCount <= 32 ? 4 : 8) VisibleBits {
@@ -116,7 +113,31 @@ class Visibility {
       });
     }
     if constexpr (Config::kSegments) by_segment(place);
-    if constexpr (Config::kMaskMod) by_function<typename Config::MaskMod>(place);
+    if constexpr (Config::kMaskMod) {
+      using MaskMod = typename Config::MaskMod;
+      if constexpr (MaskMod::kPatch > 0) {
+        by_large_function<MaskMod>(place);
+      } else {
+        by_function<MaskMod>(place);
+      }
+    }
+  }
+
+  template <class MaskMod, bool kKeyRows>
+  HEEDFUL_DEVICE void by_large_function(const Place<kKeyRows>& place) {
+    constexpr int kAtOnce = kPatchSize<MaskMod::kPatch, kCount>;
+    HEEDFUL_NO_UNROLL
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      const uint32_t visible =
+          sees_patch<MaskMod>(place.problem.captured, Patch<Place<kKeyRows>, kAtOnce>(place, first));
+      HEEDFUL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const uint32_t hidden = (~visible >> i & 1) << bit_of(first + i) % 32;
+        const int word = bit_of(first + i) / 32 * 2 + half_of(first + i);
+        HEEDFUL_UNROLL
+        for (int n = 0; n < 2 * kWords; ++n) bits_[n % 2][n / 2] &= n == word ? ~hidden : ~0U;
+      }
+    }
   }
 
   // 32 columns at a time, since a function may be long and registers are few. Loads wait long behind a

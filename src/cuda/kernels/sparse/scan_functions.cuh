@@ -21,10 +21,10 @@ struct ScanFunctions : CellScan {
       Bounds values[kCount];
       Config::MaskMod::template tabulate<kSide>(
           &params.tables, {static_cast<int32_t>(batch.inner), static_cast<int32_t>(head), row, row}, values);
-      HEEDFUL_UNROLL
+      HEEDFUL_UNROLL_BY(kUnrolledSpans<kCount>)
       for (int i = 0; i < kCount; ++i) spans[i] = n < 32 ? values[i] : spans[i].with(values[i]);
     }
-    HEEDFUL_UNROLL
+    HEEDFUL_UNROLL_BY(kUnrolledSpans<kCount>)
     for (int i = 0; i < kCount; ++i) {
       for (int mask = 1; mask < 32; mask *= 2)
         spans[i] = spans[i].with({shuffle_xor(spans[i].low, mask), shuffle_xor(spans[i].high, mask)});
