@@ -178,6 +178,7 @@ bool run_key_gradients(Launcher& launcher, const BackwardParams& common, DType t
       .set("kStatisticsTile", tiles.statistics_tile)
       .set("kKeyStages", tiles.key_stages)
       .set("kStoresScores", chunks.has_value())
+      .set("kSumsDiagonals", may_sum_diagonals(problem))
       .set("kDeterministic", false);
   if (chunks) {
     run_score_chunks(launcher, spec, params, policy, *chunks, counters);
@@ -255,8 +256,8 @@ void launch_prologue(Launcher& launcher, const BackwardParams& params, const Bac
 }
 
 bool sums_diagonals(const Problem& problem, const Gradients& gradients) {
-  return widest(problem) <= 128 &&
-         (gradients.d_q.given() || gradients.d_k.given() || gradients.d_v.given()) &&
+  const bool of_keys = gradients.d_k.given() || gradients.d_v.given();
+  return widest(problem) <= 256 && (of_keys || (gradients.d_q.given() && !takes_two_kernels(problem))) &&
          gradients_follow_diagonals(problem, gradients);
 }
 

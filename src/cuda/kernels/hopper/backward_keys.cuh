@@ -2,6 +2,7 @@
 // the first warpgroup computes its weights and dV, and hands the weights to the second, which computes dK.
 #pragma once
 
+#include "cuda/kernels/hopper/diagonal_sums.cuh"
 #include "cuda/kernels/hopper/query_producer.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/hopper/stored_params.h"
@@ -24,6 +25,24 @@ struct BackwardKeys {
   struct Handover {
     Floats4 weights[kScoreCount / 4][32];
     Pipe<1> pipe;
+  };
+
+  // A warp's dS, on its way to the DiagonalSums. It lies over the weights that it was made from.
+  struct WarpTile {
+    static constexpr int kColumns = Config::kQueryTile;
+    uint32_t first;
+
+    HEEDFUL_DEVICE uint32_t address(int row, int column) const {
+      return first + 2 * (row * (kColumns + 8) + column);
+    }
+
+    HEEDFUL_DEVICE void store(const uint32_t (&packed)[kScoreCount / 8][4]) const {
+      sync_warp();
+      HEEDFUL_UNROLL
+      for (int n = 0; n < kScoreCount / 8; ++n)
+        store_matrices(address(lane() % 16, 16 * n + lane() / 16 * 8), packed[n]);
+      sync_warp();
+    }
   };
 
   struct Shared {
@@ -150,12 +169,19 @@ struct BackwardKeys {
         for (int n = 0; n < 4; ++n)
           gradients[i + n] = step.differentiate(i + n, gradients[i + n], factors.value[n]);
       }
-      handover.pipe.release(handover_use);
-      handover_use.advance();
+      if constexpr (!Config::kSumsDiagonals) handover.pipe.release(handover_use);
 
       uint32_t packed[kScoreCount / 8][4];
       pack_operands<kType>(packed, gradients);
+      const WarpTile tile{shared_address(handover.weights)};
+      if constexpr (Config::kSumsDiagonals) tile.store(packed);
       multiply<kType>(d_k, packed, shared.tiles.q[use.stage()]);
+      if constexpr (Config::kSumsDiagonals) {
+        add_diagonal_sums<kType>(params.diagonals, tile, 0, step.place(work), hidden_zero(step.flags(), 0));
+        sync_warp();
+        handover.pipe.release(handover_use);
+      }
+      handover_use.advance();
       if constexpr (Config::kStoresScores) store_scores(params, step.place(work), warp, gradients);
       finish<0>(d_k, packed);
       return step.flags();
