@@ -12,6 +12,7 @@
 #include "core/derivative_call.h"
 #include "core/dispatch.h"
 #include "core/fields.h"
+#include "core/function.h"
 #include "core/overlap.h"
 #include "core/validate.h"
 #include "heedful/heedful.h"
@@ -218,6 +219,12 @@ heedful_status heedful_forward(const heedful_problem* problem, heedful_results* 
       // The gradient of a sum or a mean is one number, which one more kernel spreads out.
       shaped_like_inputs.d_out.column = 0;
       choice.backend.backward(valid, outputs, shaped_like_inputs, call);
+      if (valid.modifiers.score_mod == nullptr) return;
+      std::array<CapturedGradient, Captured::kTensors> trained{};
+      for (const Partial& partial : valid.modifiers.score_mod->partials)
+        trained.at(partial.tensor).elements = 1;
+      shaped_like_inputs.d_captured = trained.data();
+      choice.backend.backward(checked.problem_for(shaped_like_inputs), outputs, shaped_like_inputs, call);
     };
     perform(checked, *where, forward, std::cref(likely_backward));
     written->backend = choice.id;
