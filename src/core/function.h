@@ -47,9 +47,12 @@ struct Signature {
     DType dtype;
     int32_t rank;
     bool is_small;  // its offsets and its count of elements fit 32 bits
+    // How many elements, up to kMostAligned, a GPU can read from the start of each row in pieces of 16 bytes.
+    int32_t aligned = 0;
     auto operator<=>(const Tensor&) const = default;
   };
   static constexpr int32_t kShort = 1 << 22;
+  static constexpr int32_t kMostAligned = 256;
 
   bool is_mask = false;
   bool takes_band = false;  // the call has no window of its own, and no other use for its diagonal

@@ -37,6 +37,20 @@ void use_band_as_window(Problem& problem) {
   if (may_go && rest.op == Op::kConstant && rest.constant != 0) problem.mask_mod = nullptr;
 }
 
+int32_t aligned_elements(const heedful_tensor& tensor) {
+  constexpr int64_t kBytes = 16;
+  const int64_t piece = kBytes / size_of(dtype_of(tensor));
+  const int last = tensor.rank - 1;
+  if (tensor.device_type == HEEDFUL_DEVICE_CPU || last < 0 || tensor.strides[last] != 1 ||
+      reinterpret_cast<uintptr_t>(tensor.data) % kBytes != 0) {
+    return 0;
+  }
+  for (int axis = 0; axis < last; ++axis) {
+    if (tensor.sizes[axis] > 1 && tensor.strides[axis] % piece != 0) return 0;
+  }
+  return static_cast<int32_t>(std::min<int64_t>(tensor.sizes[last], Signature::kMostAligned) / piece * piece);
+}
+
 }  // namespace
 
 Signature CheckedProblem::read_captured() {
@@ -67,8 +81,9 @@ Signature CheckedProblem::read_captured() {
       captured.strides[axes] = size > 1 ? tensor.strides[axis] : 0;
       reach += std::abs(captured.strides[axes]) * (size - 1);
     }
-    signature.tensors.push_back(
-        {dtype_of(tensor), tensor.rank, reach <= INT32_MAX && element_count(tensor) <= INT32_MAX});
+    signature.tensors.push_back({dtype_of(tensor), tensor.rank,
+                                 reach <= INT32_MAX && element_count(tensor) <= INT32_MAX,
+                                 aligned_elements(tensor)});
   }
   return signature;
 }

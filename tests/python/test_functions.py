@@ -37,6 +37,19 @@ def test_functions_combine_with_options(device):
     assert_accurate(with_gradients(ours, problem), plain, problem)
 
 
+@pytest.mark.parametrize(("size", "first"), [(96, 0), (20, 1)])
+def test_a_long_trained_dot(device, size, first):
+    """Rows that are aligned or not, with more partial derivatives than fit the registers or fewer."""
+
+    def rotary(attend, q, k, v, table):
+        left, right = table[:4, :, first:], table[4, :, first:]
+        return attend(q, k, v, score_mod=lambda s, b, h, i, j: s + (left[h, i] * right[j]).sum(-1) / 8)
+
+    problem = qkv(device, queries=70, dim=64) | {"table": randn(5, 70, first + size, device=device)}
+    results = with_gradients(functools.partial(rotary, attention), problem)
+    assert_accurate(results, functools.partial(rotary, formula.attention), problem)
+
+
 def test_indices_count_within_packed_and_paged_sequences(device):
     problem = problem_on(device, queries=32, dim=64)
     expected, offsets = ours(**problem), ints([0, 32, 64], device)

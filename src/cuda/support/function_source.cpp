@@ -109,7 +109,13 @@ Remainder take_out(const Function& function, const std::vector<SharedValues>& sh
     structs += struct_of(function, is_small ? some.nodes : std::vector<int32_t>(), some.type);
   if (is_small) return {rest, structs};
   const Values whole(function);
-  return {whole, structs, copies_within(kMostInPatch, whole.size(outputs))};
+  // What a patch's rows and columns share waits in registers.
+  constexpr size_t kMostHeld = 48;
+  const auto is_of_side = [&](int32_t node) {
+    return !function.nodes[node].is_mixed() && (function.nodes[node].depends & kOnSides) != 0;
+  };
+  const int most_scores = costly_values(function, kMostHeld + 1, is_of_side).size() > kMostHeld ? 2 : 16;
+  return {whole, structs, lesser(copies_within(kMostInPatch, whole.size(outputs)), most_scores)};
 }
 
 // Whether it reads memory, or does much, apart from the nodes that are `given`.
@@ -200,7 +206,7 @@ FunctionSource score_source(const Function& function) {
 
   FunctionSource source;
   source.is_heavy = is_heavy(function, {});
-  source.is_heavy_beside_diagonals = patch > 0 || is_heavy(function, of_diagonal);
+  source.is_heavy_beside_diagonals = is_heavy(function, of_diagonal);
   const bool only_adds = function.slope == kNoNode;
   const std::string value_and_slope = concat("      return {", Values::name(function.result), ", ",
                                              only_adds ? "1" : Values::name(function.slope));

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <set>
 
 namespace heedful::cuda {
 namespace {
+
+constexpr int kPieceBytes = 16;
 
 // Of the reals from kFloor to kErf.
 const char* elementary(Op op) {
@@ -58,7 +61,33 @@ int size_of_code(const Node& node) {
 
 Values::Values(const Function& function) : function_(function) {
   constexpr int kMostWithOwnCopies = 2000;
+  find_pieces();
   calls_elementary_ = size(std::array{function.result, function.slope}) > kMostWithOwnCopies;
+}
+
+// Lanes read different rows, so each load costs a cycle of the cache for every row, whatever its width.
+void Values::find_pieces() {
+  std::map<std::array<int64_t, 3>, std::map<int32_t, int32_t>>
+      loads;  // by tensor, row and piece; then by place
+  for (int32_t index = 0; index <= function_.result; ++index) {
+    if (at(index).op != Op::kLoad) continue;
+    const Signature::Tensor& tensor = function_.signature.tensors[at(index).constant];
+    if (tensor.aligned == 0 || (size_of(tensor.dtype) != 2 && size_of(tensor.dtype) != 4)) continue;
+    // See FunctionBuilder::indexed().
+    const Node& offset = at(at(index).operands[0]);
+    const Node& step = tensor.rank > 1 ? at(offset.operands[1]) : offset;
+    const Node& column = at(at(step.operands[0]).operands[0]);
+    if (column.op != Op::kConstant || column.constant < 0 || column.constant >= tensor.aligned) continue;
+    const int64_t place = column.constant % (kPieceBytes / size_of(tensor.dtype));
+    const int32_t row = tensor.rank > 1 ? offset.operands[0] : kNoNode;
+    loads[{at(index).constant, row, column.constant - place}][static_cast<int32_t>(place)] = index;
+  }
+  for (const auto& [key, by_place] : loads) {
+    const auto [tensor, row, first] = key;
+    if (std::ssize(by_place) * size_of(function_.signature.tensors[tensor].dtype) < kPieceBytes) continue;
+    for (const auto& [place, load] : by_place)
+      pieces_[load] = {static_cast<int32_t>(row), static_cast<int32_t>(first), place, by_place.at(0)};
+  }
 }
 
 std::vector<int32_t> Values::needed_for(std::span<const int32_t> outputs) const {
@@ -70,8 +99,11 @@ std::vector<int32_t> Values::needed_for(std::span<const int32_t> outputs) const 
   for (auto node = static_cast<int32_t>(needed.size()) - 1; node >= 0; --node) {
     if (!needed[node]) continue;
     order.push_back(node);
-    for (const int32_t operand : at(node).operands) {
-      if (operand != kNoNode && !given_.contains(node)) needed[operand] = true;
+    if (given_.contains(node)) continue;
+    const bool in_piece = pieces_.contains(node);
+    for (const int32_t operand :
+         in_piece ? std::array{pieces_.at(node).row, kNoNode, kNoNode} : at(node).operands) {
+      if (operand != kNoNode) needed[operand] = true;
     }
   }
   std::ranges::reverse(order);
@@ -80,15 +112,35 @@ std::vector<int32_t> Values::needed_for(std::span<const int32_t> outputs) const 
 
 int Values::size(std::span<const int32_t> outputs) const {
   int sum = 0;
-  for (const int32_t node : needed_for(outputs)) sum += given_.contains(node) ? 0 : size_of_code(at(node));
+  for (const int32_t node : needed_for(outputs)) {
+    if (given_.contains(node)) continue;
+    sum += pieces_.contains(node) && pieces_.at(node).place > 0 ? 2 : size_of_code(at(node));
+  }
   return sum;
 }
 
 std::string Values::statements(std::span<const int32_t> outputs) const {
   std::string text;
-  for (const int32_t node : needed_for(outputs))
-    text += concat("      const auto ", name(node), " = static_cast<", type_of(at(node)), ">(",
-                   given_.contains(node) ? given_.at(node) : expression(at(node)), ");\n");
+  std::set<int32_t> read;
+  for (const int32_t node : needed_for(outputs)) {
+    std::string value;
+    if (given_.contains(node)) {
+      value = given_.at(node);
+    } else if (pieces_.contains(node)) {
+      const auto [row, first, place, leader] = pieces_.at(node);
+      if (read.insert(leader).second) {
+        text += concat("      const math::Piece<DType{",
+                       static_cast<int>(function_.signature.tensors[at(node).constant].dtype), "}> p", leader,
+                       "(captured, ", at(node).constant, ", ", row == kNoNode ? "0" : name(row), ", ", first,
+                       ");\n");
+      }
+      value = concat("p", leader, "[", place, "]");
+    } else {
+      value = expression(at(node));
+    }
+    text +=
+        concat("      const auto ", name(node), " = static_cast<", type_of(at(node)), ">(", value, ");\n");
+  }
   return text;
 }
 

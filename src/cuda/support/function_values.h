@@ -31,6 +31,15 @@ class Values {
   std::string load(const Node& node, const std::string& offset) const;
 
  private:
+  // A load that is part of 16 bytes of a row, all of which the function takes.
+  struct InPiece {
+    int32_t row;     // the node of its offset, if the tensor has other axes
+    int32_t first;   // element of the piece
+    int32_t place;   // within it
+    int32_t leader;  // the load that names the piece
+  };
+
+  void find_pieces();
   const Node& at(int32_t node) const { return function_.nodes[node]; }
 
   std::string expression(const Node& node) const;
@@ -43,6 +52,7 @@ class Values {
 
   const Function& function_;
   std::map<int32_t, std::string> given_;
+  std::map<int32_t, InPiece> pieces_;
   bool calls_elementary_ = false;  // each long one is compiled once, and not for each use
   bool has_product_ = false;
 };

@@ -120,9 +120,9 @@ class Writer {
       return shifted + wave((q - k) * 0.125);
     }
     if (name == "sines") {
-      const Term weights = reals({test_.heads, 7}, 0.1)[h];
-      Term sum = score * reals({33}, 0.1, 1)[clamp(q - k, 0, 32)];
-      for (int n = 0; n < 7; ++n) {
+      const Term weights = reals({test_.heads, 8}, 0.1)[h];
+      Term sum = score;
+      for (int n = 0; n < 8; ++n) {
         const Term weight = weights[n];
         sum = sum + weight * apply(HEEDFUL_OP_SIN, sum);
       }

@@ -214,6 +214,33 @@ HEEDFUL_DEVICE auto load(const Captured* captured, int tensor, int64_t offset) {
   }
 }
 
+// 16 aligned bytes of a captured tensor's row.
+template <DType kType>
+class Piece {
+ public:
+  HEEDFUL_DEVICE Piece(const Captured* captured, int tensor, int64_t row, int first) {
+    const char* const bytes =
+        static_cast<const char*>(captured->data[tensor]) + (row + first) * size_of(kType);
+    words_ = *in_global_memory(reinterpret_cast<const Words*>(bytes));
+  }
+
+  HEEDFUL_DEVICE auto operator[](int n) const {
+    if constexpr (kType == DType::kInt32) {
+      return static_cast<int32_t>(words_.at[n]);
+    } else if constexpr (kType == DType::kFloat32) {
+      return float_from_bits(words_.at[n]);
+    } else {
+      return unpack<kType>(words_.at[n / 2], n % 2);
+    }
+  }
+
+ private:
+  struct alignas(16) Words {
+    uint32_t at[4];
+  };
+  Words words_;
+};
+
 // For a function with so many elementary ones that each should be compiled once.
 template <auto kFunction, class... Reals>
 HEEDFUL_CALLED float called(Reals... x) {
