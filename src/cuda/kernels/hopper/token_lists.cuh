@@ -22,9 +22,7 @@ struct SortTokens {
     const auto kv_head = static_cast<int32_t>(index / side.rows % problem.kv_heads);
     const int64_t line = index / side.rows / problem.kv_heads;
     if (!side.offsets.given()) return {problem.batch_index(line), kv_head, row, 0};
-    const int32_t inner = last_that({0, static_cast<int32_t>(problem.inner_batch)},
-                                    [&](int32_t n) { return slot_of(side, {line, n}).begin <= row; });
-    return {{line, inner}, kv_head, row, 0};
+    return {batch_around(problem, side, {line, 0}, row), kv_head, row, 0};
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {
