@@ -1,7 +1,7 @@
 // Summarises a mask whose blocks are smaller than a cell on some side.
 #pragma once
 
-#include "cuda/kernels/scores/mask_bits.cuh"
+#include "cuda/kernels/scores/store_rows.cuh"
 #include "cuda/kernels/sparse/cell_scan.cuh"
 
 namespace heedful::cuda {
@@ -30,36 +30,35 @@ struct ScanMask : CellScan {
            (any_lane((hidden & 0x80808080U) != 0) ? kSomeHidden : 0);
   }
 
-  // By a warp.
-  static HEEDFUL_DEVICE uint32_t scan_scores(const Problem& problem, BatchIndex batch, int64_t slice,
-                                             int32_t first_query, int32_t first_key) {
-    const int32_t key = first_key + 8 * lane_column();
-    const uint32_t all = (1U << clamped(problem.keys.longest - key, 0, 16)) - 1;
-    const int64_t head = slice * problem.mask.heads_per_slice;
-    uint32_t visible = 0;
-    uint32_t hidden = 0;
-    HEEDFUL_UNROLL
-    for (int n = 0; n < kCellSize; n += 8) {
-      const int32_t query = lesser(first_query + n + lane_row(0), problem.queries.longest - 1);
-      const uint32_t bits = mask_bits(problem, batch, head, query, key, problem.keys.longest);
-      visible |= bits;
-      hidden |= bits ^ all;
+  // The mask's entries on one axis that a cell touches.
+  static HEEDFUL_DEVICE Range entries_of(int32_t first, int32_t length, int32_t block) {
+    return {first / block, (first + lesser(kCellSize, length - first) - 1) / block + 1};
+  }
+
+  // By a warp, whose lanes take neighbouring columns. The loads of many rows go out together.
+  static HEEDFUL_DEVICE uint32_t scan_bytes(const View& mask, const uint8_t* slice, Range rows,
+                                            Range columns) {
+    constexpr int kRowsAtOnce = 8;
+    uint32_t found = 0;
+    HEEDFUL_NO_UNROLL
+    for (int32_t first = 0; first < rows.size(); first += kRowsAtOnce) {
+      HEEDFUL_UNROLL
+      for (int n = 0; n < kRowsAtOnce * kCellSize / 32; ++n) {
+        const int32_t row = rows.begin + lesser(first + n % kRowsAtOnce, rows.size() - 1);
+        const int32_t column = columns.begin + lesser(n / kRowsAtOnce * 32 + lane(), columns.size() - 1);
+        found |= slice[row * mask.row + column * mask.column] != 0 ? kSomeVisible : kSomeHidden;
+      }
     }
-    return (any_lane(visible != 0) ? kSomeVisible : 0) | (any_lane(hidden != 0) ? kSomeHidden : 0);
+    return or_over_warp(found);
   }
 
   // By a thread, where a cell has few entries.
-  static HEEDFUL_DEVICE uint32_t scan_blocks(const Problem& problem, BatchIndex batch, int64_t slice,
-                                             int32_t first_query, int32_t first_key) {
-    const auto blocks = [](int32_t first, int32_t length, int32_t size) {
-      return Range{first / size, (first + lesser(kCellSize, length - first) - 1) / size + 1};
-    };
-    const Range rows = blocks(first_query, problem.queries.longest, problem.mask_block_rows);
-    const Range columns = blocks(first_key, problem.keys.longest, problem.mask_block_keys);
+  static HEEDFUL_DEVICE uint32_t scan_blocks(const View& mask, const uint8_t* slice, Range rows,
+                                             Range columns) {
     uint32_t found = 0;
     for (int32_t row = rows.begin; row < rows.end; ++row) {
       for (int32_t column = columns.begin; column < columns.end; ++column)
-        found |= *problem.mask.at<uint8_t>(batch, slice, row, column) != 0 ? kSomeVisible : kSomeHidden;
+        found |= slice[row * mask.row + column * mask.column] != 0 ? kSomeVisible : kSomeHidden;
     }
     return found;
   }
@@ -68,10 +67,14 @@ struct ScanMask : CellScan {
                                            int32_t query, int32_t key) {
     const int64_t corner = key - query;
     if (corner + kCellSize <= params.seen.begin || corner - kCellSize + 1 >= params.seen.end) return 0;
-    if constexpr (Config::kLanes == 1) return scan_blocks(params.problem, batch, slice, query, key);
-    if (params.has_words && params.problem.keys.longest - key >= kCellSize)
-      return scan_words(params.problem, batch, slice, query, key);
-    return scan_scores(params.problem, batch, slice, query, key);
+    const Problem& problem = params.problem;
+    if (Config::kLanes > 1 && params.has_words && problem.keys.longest - key >= kCellSize)
+      return scan_words(problem, batch, slice, query, key);
+    const uint8_t* entries = problem.mask.at<uint8_t>(batch, slice);
+    const Range rows = entries_of(query, problem.queries.longest, problem.mask_block_rows);
+    const Range columns = entries_of(key, problem.keys.longest, problem.mask_block_keys);
+    return Config::kLanes == 1 ? scan_blocks(problem.mask, entries, rows, columns)
+                               : scan_bytes(problem.mask, entries, rows, columns);
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {
