@@ -26,6 +26,19 @@ HEEDFUL_DEVICE uint32_t mask_bits(const Problem& problem, BatchIndex batch, int6
     }
     return bits;
   }
+  if (block_keys == 1) {
+    // Each round waits for its loads, and more at once would take too many registers.
+    constexpr int kAtOnce = 4;
+    HEEDFUL_NO_UNROLL
+    for (int first = 0; first < count; first += kAtOnce) {
+      HEEDFUL_UNROLL
+      for (int n = first; n < first + kAtOnce; ++n) {
+        const int key = lesser(n, count - 1);
+        bits |= (row[(first_key + key) * mask.column] != 0 ? 1U : 0) << key;
+      }
+    }
+    return bits;
+  }
   int32_t block = first_key / block_keys;
   int32_t run = block_keys - first_key % block_keys;
   HEEDFUL_NO_UNROLL
