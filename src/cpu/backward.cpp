@@ -33,11 +33,10 @@ class alignas(kCacheLine) BackwardWorker {
         gradients_(gradients),
         sums_(sums),
         lookahead_(problem_,
-                   {{{{results.out, problem_.value_dim},
+                   {{{{results.lse, 1}, {results.lse_residual, 1}}},
+                    {{{problem_.q, problem_.head_dim},
                       {gradients.d_out, problem_.value_dim},
-                      {problem_.q, problem_.head_dim},
-                      {results.lse, 1},
-                      {results.lse_residual, 1}}},
+                      {results.out, problem_.value_dim}}},
                     {{{gradients.d_q, problem_.head_dim}}},
                     sums.d_bias.sums()},
                    ceil_div(3 * problem_.head_dim + 2 * problem_.value_dim, kernels_.per_word)),
@@ -51,9 +50,9 @@ class alignas(kCacheLine) BackwardWorker {
         needs_only_words_(kernels_.gradient_words != nullptr && problem_.value_dim > 0 &&
                           problem_.dropout.threshold == 0 && !gradients.d_bias.given() &&
                           problem_.modifiers.softcap == 0 && problem_.modifiers.score_mod == nullptr),
-        words_{take_rows<Real>(call, needs_only_words_ ? kKeyTile : 0, kPanel / 2),
-               take_rows<Real>(call, needs_only_words_ ? kKeyTile : 0, kPanel / 2),
-               take_rows<Real>(call, kernels_.per_word == 2 ? kKeyTile / 2 : 0, kPanel)},
+        words_{call.take<Real>(needs_only_words_ ? kKeyTile * Words::kPitch : 0),
+               call.take<Real>(needs_only_words_ ? kKeyTile * Words::kPitch : 0),
+               call.take<Real>(kernels_.per_word == 2 ? kKeyTile / 2 * Words::kStackedPitch : 0)},
         adder_(logits_, shared, call, lookahead_.wanted()),
         staging_(take_rows<Real>(call, int64_t{2} * kStrip,
                                  pitch_for(greater(problem_.head_dim, problem_.value_dim)))) {}
@@ -61,103 +60,119 @@ class alignas(kCacheLine) BackwardWorker {
   void run(const Link& link, const Turn& turn) {
     begin(link.block);
     if (problem_.precise_gradients && problem_.value_dim > 0) sum_deltas();
-    for (int lane = 0; lane < link.block.strips * kStrip; ++lane) saved_.delta[lane] -= d_lse_[lane];
     lookahead_.begin(logits_, link.upcoming ? &*link.upcoming : nullptr);
     reached_ = link.block.sequence.kv_start;
     captured_.begin(turn);
     logits_.for_each_step([&](std::span<const Tile> tiles) {
       const Range keys = logits_.list().hull_of(logits_.present());
       skip_to(link, turn, keys.begin);
-      look_ahead(link, tiles);
       if (problem_.value_dim > 0) values_.load(problem_, problem_.v, logits_);
       advance_to(link, turn, keys.end, tiles);
     });
     skip_to(link, turn, link.block.sequence.kv_length);
-    for (int s = 0; gradients_.d_q.given() && s < link.block.strips; ++s)
-      d_q_.store(logits_, s, problem_.scale, gradients_.d_q);
+    store_d_q(logits_.all_strips());
     captured_.end(link, turn);
     if (!sums_.d_sinks.given() && (!sums_.d_bias.given() || sums_.d_bias.has_keys())) return;
+    load_d_out(logits_.all_strips());
     turn.wait_for(Turn::kEnd);
     for (int s = link.block.strips - 1; s >= 0; --s) add_row_sums(link, s);
   }
 
  private:
+  using Words = ScoreWords<Real>;
+
   void begin(const Block& block) {
     logits_.begin(block);
     saved_.load(results_, logits_);
-    logits_.load_queries(saved_.lse.data());
+    logits_.set_queries(saved_.lse.data());
     d_q_.clear();
     row_bias_.clear();
-    for (int s = 0; s < block.strips; ++s) load_d_out(s);
+    unread_ = unwritten_ = logits_.all_strips();
+  }
+
+  void store_d_q(StripSet strips) {
+    if (!gradients_.d_q.given()) return;
+    for_each_strip(take_from(unwritten_, strips),
+                   [&](int s) { d_q_.store(logits_, s, problem_.scale, gradients_.d_q); });
   }
 
   // Adds the tiles to the sums, in its turn. The first block of a key head clears the sums as it goes, and
-  // the last stores them.
+  // the last to see a key stores them.
   void advance_to(const Link& link, const Turn& turn, int32_t end, std::span<const Tile> tiles) {
     const Range keys = {std::exchange(reached_, end), end};
     turn.wait_for(end);
     // They need no clearing if the first tile can overwrite them all.
-    const bool empty = link.first && !tiles.empty() && tiles.front().slots.size() == keys.size();
+    bool empty = link.first && !tiles.empty() && tiles.front().slots.size() == keys.size();
     if (!empty) {
       sums_.d_k.open(link, keys);
       sums_.d_v.open(link, keys);
     }
-    for (size_t i = 0; i < tiles.size(); ++i) {
-      if (reads_bias_) lookahead_.add_bias(tiles.subspan(i));
-      logits_.multiply(tiles[i]);
-      if (problem_.value_dim > 0) compute_d_weights(tiles[i]);
-      if (needs_only_words_) {
-        differentiate_in_words(link, tiles[i], empty && i == 0);
-      } else {
-        differentiate(link, tiles[i], empty && i == 0);
-      }
-    }
+    if (!tiles.empty()) want_keys(link, false, tiles.front().scores());
+    lookahead_.for_each_tile(
+        tiles, [&](int64_t left) { want_keys(link, true, left); },
+        [&](const Tile& tile) {
+          logits_.multiply(tile);
+          load_d_out(tile.strips());
+          if (problem_.value_dim > 0) compute_d_weights(tile);
+          if (needs_only_words_) {
+            differentiate_in_words(link, tile, std::exchange(empty, false));
+          } else {
+            differentiate(link, tile, std::exchange(empty, false));
+          }
+          store_d_q(tile.strips() & logits_.ended());
+        });
     sums_.d_k.close(kernels_, link, keys, problem_.scale);
     sums_.d_v.close(kernels_, link, keys, problem_.dropout.keep_scale);
     turn.pass(end);
   }
 
   void skip_to(const Link& link, const Turn& turn, int32_t end) {
-    if (link.first || link.last) {
-      for_each_key_tile({reached_, end}, kKeyTile, [&](Range keys) { advance_to(link, turn, keys.end, {}); });
-    } else {
-      turn.pass(end);
-    }
+    const Range skipped = {reached_, end};
+    for_each_key_tile(link.first ? skipped : intersection(skipped, link.final_keys), kKeyTile,
+                      [&](Range keys) { advance_to(link, turn, keys.end, {}); });
+    turn.pass(end);
   }
 
-  void look_ahead(const Link& link, std::span<const Tile> tiles) {
-    lookahead_.step(tiles);
-    logits_.list().for_each_run(logits_.present(), [&](Range keys, int) {
-      const auto want = [&](const KeySums<Real>& sums, const View& gradient, int columns) {
-        if (!gradient.given()) return;
-        if (link.last) lookahead_.add(sums.result(link, keys.begin), keys.size(), columns);
-        if (!link.first) lookahead_.add(as_matrix(sums.from(link, keys.begin)), keys.size(), columns);
-      };
-      want(sums_.d_k, gradients_.d_k, problem_.head_dim);
-      want(sums_.d_v, gradients_.d_v, problem_.value_dim);
+  // The sums that this step adds to, or else the results that it stores.
+  void want_keys(const Link& link, bool results, int64_t due) {
+    if (results ? link.final_keys.empty() : link.first) return;
+    logits_.list().for_each_run(logits_.present(), [&](Range run, int) {
+      const Range keys = results ? intersection(run, link.final_keys) : run;
+      for (const KeySums<Real>* sums : {&sums_.d_v, &sums_.d_k}) {
+        if (!sums->given() || keys.empty()) continue;
+        lookahead_.add(results ? sums->result(link, keys.begin) : as_matrix(sums->from(link, keys.begin)),
+                       keys.size(), sums->columns(), due);
+      }
     });
   }
 
+  void load_d_out(StripSet strips) {
+    for_each_strip(take_from(unread_, strips), [&](int s) { load_d_out_of(s); });
+  }
+
   // Also finds delta = dO . O, from dO as the products will see it, or it would not cancel with dP.
-  void load_d_out(int index) {
+  void load_d_out_of(int index) {
     const Sequence& sequence = logits_.sequence();
     const Strip& strip = logits_.strips()[index];
     const Real* const lse = saved_.of(index).lse;
     const int columns = problem_.value_dim;
-    Real dots[kStrip] = {};
-    Real d_lse[2 * kStrip] = {};
+    Real* const delta = &saved_.delta[index * kStrip];
     if (columns > 0) {
       const Rows<Real> d_out = d_out_.load(gradients_.d_out, sequence, index, strip, lse);
-      if (!problem_.precise_gradients) dot_with_out(strip, d_out, dots);
+      if (!problem_.precise_gradients) dot_with_out(strip, d_out, delta);
     }
     if (gradients_.d_lse.given()) {
+      Real d_lse[2 * kStrip] = {};
       for_each_matrix(gradients_.d_lse, sequence, strip, [&](const Matrix& column, int lane) {
         kernels_.load({column.data, column.dtype, 0, column.row}, 1, strip.queries.size(), {d_lse + lane, 0});
       });
+      for (int i = 0; i < kStrip; ++i) {
+        d_lse_[index * kStrip + i] = lse[i] != kInfinity<Real> ? d_lse[i] : 0;
+        delta[i] -= d_lse[i];
+      }
     }
-    for (int i = 0, lane = index * kStrip; i < kStrip; ++i, ++lane) {
-      saved_.delta[lane] = lse[i] != kInfinity<Real> ? dots[i] : 0;
-      d_lse_[lane] = lse[i] != kInfinity<Real> ? d_lse[i] : 0;
+    for (int i = 0; i < kStrip; ++i) {
+      if (lse[i] == kInfinity<Real>) delta[i] = 0;
     }
   }
 
@@ -185,23 +200,26 @@ class alignas(kCacheLine) BackwardWorker {
     typename SavedRows<Real>::Lanes sums;
     const int lanes = logits_.block().strips * kStrip;
     std::fill_n(sums.begin(), lanes, 0);
+    load_d_out(logits_.all_strips());
+    std::fill_n(saved_.delta.begin(), lanes, 0);
     lookahead_.begin(logits_, nullptr);
     logits_.for_each_step([&](std::span<const Tile> tiles) {
-      lookahead_.step(tiles);
       values_.load(problem_, problem_.v, logits_);
-      for (const Tile& tile : tiles) {
-        logits_.compute(tile);
-        compute_d_weights(tile);
-        for (int s = tile.first_strip; s < tile.end_strip; ++s) {
-          // With a delta of 0, each line becomes a weight times its gradient.
-          const Lines<Real> terms = logits_.lines(d_scores_, tile, s);
-          kernels_.gradient_step(logits_.lines(logits_.scores(), tile, s), terms.data, saved_.of(s),
-                                 logits_.dropout(tile, s));
-          add_lines(kernels_, terms, &sums[s * kStrip]);
-        }
-      }
+      lookahead_.for_each_tile(
+          tiles, [](int64_t) {},
+          [&](const Tile& tile) {
+            logits_.compute(tile);
+            compute_d_weights(tile);
+            for (int s = tile.first_strip; s < tile.end_strip; ++s) {
+              // With a delta of 0, each line becomes a weight times its gradient.
+              const Lines<Real> terms = logits_.lines(d_scores_, tile, s);
+              kernels_.gradient_step(logits_.lines(logits_.scores(), tile, s), terms.data, saved_.of(s),
+                                     logits_.dropout(tile, s));
+              add_lines(kernels_, terms, &sums[s * kStrip]);
+            }
+          });
     });
-    std::copy_n(sums.begin(), lanes, saved_.delta.begin());
+    for (int lane = 0; lane < lanes; ++lane) saved_.delta[lane] = sums[lane] - d_lse_[lane];
   }
 
   void compute_d_weights(const Tile& tile) {
@@ -217,25 +235,24 @@ class alignas(kCacheLine) BackwardWorker {
 
   // As differentiate, where nothing but the products reads the weights or their gradient.
   void differentiate_in_words(const Link& link, const Tile& tile, bool empty) {
-    reads_bias_ = false;
-    for (int s = tile.end_strip - 1; s >= tile.first_strip; --s) {
-      reads_bias_ |= logits_.finish(tile, s, nullptr);
-      const int lane = (s - tile.first_strip) * kStrip;
-      kernels_.gradient_words(logits_.lines(logits_.scores(), tile, s), d_scores_.data + lane, saved_.of(s),
-                              {from_row(words_.weights, 0, lane / 2), from_row(words_.gradient, 0, lane / 2),
-                               from_row(words_.stacked_gradient, 0, lane)});
-    }
-    if (gradients_.d_v.given()) adder_.add_words(link, tile, words_.weights, d_out_, sums_.d_v, empty);
+    const bool plain = logits_.is_plain(tile);
+    for (int s = tile.first_strip; !plain && s < tile.end_strip; ++s) logits_.finish(tile, s, nullptr);
+    kernels_.gradient_words(logits_.lines(logits_.scores(), tile, tile.first_strip),
+                            tile.end_strip - tile.first_strip, d_scores_.data, saved_.of(tile.first_strip),
+                            words_);
+    if (gradients_.d_v.given())
+      adder_.add_words(link, tile, {words_.weights, Words::kPitch}, d_out_, sums_.d_v, empty);
     if (gradients_.d_k.given())
-      adder_.add_words(link, tile, words_.gradient, logits_.queries(), sums_.d_k, empty);
-    if (gradients_.d_q.given()) d_q_.add(logits_.key_rows(), tile, words_.stacked_gradient);
+      adder_.add_words(link, tile, {words_.gradient, Words::kPitch}, logits_.queries(), sums_.d_k, empty);
+    if (gradients_.d_q.given())
+      d_q_.add(logits_.key_rows(), tile, {words_.stacked_gradient, Words::kStackedPitch});
   }
 
   // Goes on from the two products of scores. The sums of dK and dV may be `empty`.
   void differentiate(const Link& link, const Tile& tile, bool empty) {
-    reads_bias_ = false;
+    const bool plain = logits_.is_plain(tile);
     for (int s = tile.end_strip - 1; s >= tile.first_strip; --s) {
-      reads_bias_ |= logits_.finish(tile, s, slopes_.data);
+      if (!plain) logits_.finish(tile, s, slopes_.data);
       const Lines<Real> d_scores = logits_.lines(d_scores_, tile, s);
       if (problem_.value_dim == 0)
         load_weight_gradient(shared_, logits_, gradients_.d_out, tile, s, d_scores);
@@ -254,7 +271,7 @@ class alignas(kCacheLine) BackwardWorker {
     if (gradients_.d_q.given()) {
       Rows<Real> stacked = d_scores_;
       if (kernels_.per_word == 2) {
-        stacked = words_.stacked_gradient;
+        stacked = {words_.stacked_gradient, Words::kStackedPitch};
         kernels_.load_stacked(as_matrix(d_scores_), tile.slots.size(), tile.lanes(), stacked);
       }
       d_q_.add(logits_.key_rows(), tile, stacked);
@@ -280,7 +297,7 @@ class alignas(kCacheLine) BackwardWorker {
   }
 
   SavedRows<Real> saved_;
-  typename SavedRows<Real>::Lanes d_lse_;
+  typename SavedRows<Real>::Lanes d_lse_{};
   RowBiasSums<Real> row_bias_;
   const Shared<Real>& shared_;
   const Problem& problem_;
@@ -297,11 +314,12 @@ class alignas(kCacheLine) BackwardWorker {
   Rows<Real> d_scores_;
   Rows<Real> slopes_;
   bool needs_only_words_;
-  ScoreWords<Real> words_;
+  Words words_;
   KeyAdder<Real> adder_;
   Rows<Real> staging_;
-  int32_t reached_ = 0;      // the block is done with the keys before it
-  bool reads_bias_ = false;  // the last tile did, so the next is likely to
+  int32_t reached_ = 0;  // the block is done with the keys before it
+  StripSet unread_ = 0;  // of d_out
+  StripSet unwritten_ = 0;
 };
 
 template <class Real>

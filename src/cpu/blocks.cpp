@@ -58,12 +58,18 @@ Block Cohorts::cut(int64_t kv_head, int64_t first, int64_t end) const {
           .strips = static_cast<int>(clamped<int64_t>(left, 0, (end - first) * kPanelStrips))};
 }
 
+int32_t Cohorts::reach_before(const Block& block) const {
+  if (count_ > 1) return INT32_MAX;
+  const int32_t end = sequence_.keys_seen_by({0, block.strip(-1).queries.end}).end;
+  return end < sequence_.kv_length ? end + 1 : end;  // a word may have one more key
+}
+
 Blocking::Blocking(const Problem& problem, const Team& team, int64_t panel_bytes, bool fixed)
     : problem_(problem) {
   Sequence longest;
   longest.q_length = problem.queries.longest;
-  auto most =
-      static_cast<double>(lesser(kBlockBytes / panel_bytes, Cohorts(problem, longest).panels_in_each()));
+  auto most = static_cast<double>(
+      lesser((kBlockBytes + panel_bytes / 2) / panel_bytes, Cohorts(problem, longest).panels_in_each()));
   constexpr int kUsualThreads = 16;
   const int threads = fixed ? kUsualThreads : team.size();
   if (threads > 1) most = lesser(most, query_rows(problem) / kPanel / kTasksPerThread / threads);

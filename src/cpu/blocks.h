@@ -64,6 +64,9 @@ class Cohorts {
   // Of panels [first, end), which lie in one cohort. No result depends on where blocks are cut.
   Block cut(int64_t kv_head, int64_t first, int64_t end) const;
 
+  // No tile of the panels before this block's has a key from here on. There must be some.
+  int32_t reach_before(const Block& block) const;
+
  private:
   Sequence sequence_;
   int64_t group_;

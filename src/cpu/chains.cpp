@@ -52,8 +52,10 @@ class alignas(kCacheLine) Chains::Cursor {
     const Block block = next_block(panels);
     const bool first = head_->left == head_->cohorts.panels();
     head_->left = block.first_panel;
-    Link link{block, first, head_->left == 0, slot_, copy_, {}};
-    if (link.last) {
+    const int32_t later = head_->left == 0 ? 0 : head_->cohorts.reach_before(block);
+    const Range final_keys = {later, std::exchange(head_->unstored, later)};
+    Link link{block, first, final_keys, slot_, copy_, {}};
+    if (head_->left == 0) {
       // The last chains are left for whoever is free.
       const bool early = claim_.has_more() || chains_.count_ - ticket_ >= chains_.slots();
       head_ = sharer_ < end_ || early ? next_head() : std::nullopt;
@@ -70,7 +72,8 @@ class alignas(kCacheLine) Chains::Cursor {
   struct Head {
     Cohorts cohorts;
     int64_t kv_head;
-    int64_t left;  // panels, which are taken last first
+    int64_t left;                  // panels, which are taken last first
+    int32_t unstored = INT32_MAX;  // keys
   };
 
   int64_t next_size(int most) const {

@@ -52,9 +52,9 @@ class Turn {
 struct Link {
   Block block;
   bool first = false;  // of its sequence and key head, which have at least one block, if only an empty one
-  bool last = false;
-  int slot = 0;                   // chains with one number follow one another, so they can share memory
-  int64_t copy = 0;               // of the gradients that sequences or heads share
+  Range final_keys;    // that no later block of those sees, and no earlier one has stored
+  int slot = 0;        // chains with one number follow one another, so they can share memory
+  int64_t copy = 0;    // of the gradients that sequences or heads share
   std::optional<Block> upcoming;  // likely to be the same worker's next
 };
 

@@ -18,7 +18,8 @@ class alignas(kCacheLine) ForwardWorker {
         splits_(splits),
         value_dim_(shared.problem.value_dim),
         lookahead_(shared.problem,
-                   {{{{shared.problem.q, shared.problem.head_dim}}},
+                   {{},
+                    {{{shared.problem.q, shared.problem.head_dim}}},
                     {{{results.out, value_dim_}, {results.lse, 1}, {results.lse_residual, 1}}},
                     {}},
                    ceil_div(shared.problem.head_dim + value_dim_, shared.kernels.per_word)),
@@ -29,13 +30,15 @@ class alignas(kCacheLine) ForwardWorker {
   void run(const Block& block, const Block* upcoming) {
     logits_.begin(block);
     lookahead_.begin(logits_, upcoming);
-    logits_.load_queries(nullptr);
+    logits_.set_queries(nullptr);
     out_.clear();
+    out_scale_ = static_cast<Real>(out_scale(shared_.problem, block.sequence.batch, block.kv_head));
     for (int s = 0; s < block.strips; ++s) start(s);
-    walk();
+    unwritten_ = logits_.all_strips();
+    walk(!shared_.faint_floor && block.pieces == 1);
     if (shared_.faint_floor) redo_faint_strips();
     if (block.pieces > 1 && !merge_pieces(block)) return;
-    for (int s = 0; s < block.strips; ++s) finish(s);
+    for_each_strip(unwritten_, [&](int s) { finish(s); });
   }
 
  private:
@@ -48,14 +51,17 @@ class alignas(kCacheLine) ForwardWorker {
     std::fill_n(running(index).sum, kStrip, 0);
   }
 
-  void walk() {
+  void walk(bool is_final) {
     logits_.for_each_step([&](std::span<const Tile> tiles) {
-      lookahead_.step(tiles);
       if (value_dim_ > 0) values_.load(shared_.problem, shared_.problem.v, logits_);
-      for (size_t i = 0; i < tiles.size(); ++i) {
-        if (reads_bias_) lookahead_.add_bias(tiles.subspan(i));
-        attend(tiles[i]);
-      }
+      lookahead_.for_each_tile(
+          tiles, [](int64_t) {},
+          [&](const Tile& tile) {
+            attend(tile);
+            if (is_final)
+              for_each_strip(take_from(unwritten_, tile.strips() & logits_.ended()),
+                             [&](int s) { finish(s); });
+          });
     });
   }
 
@@ -70,7 +76,7 @@ class alignas(kCacheLine) ForwardWorker {
         logits_.leave_out(s);
       }
     }
-    walk();
+    walk(false);
   }
 
   // False unless this was the last piece to end.
@@ -85,7 +91,7 @@ class alignas(kCacheLine) ForwardWorker {
   }
 
   void attend(const Tile& tile) {
-    reads_bias_ = logits_.compute(tile);
+    logits_.compute(tile);
     for (int s = tile.first_strip; s < tile.end_strip; ++s) {
       shared_.kernels.softmax_step(logits_.lines(logits_.scores(), tile, s), running(s),
                                    logits_.dropout(tile, s));
@@ -97,15 +103,25 @@ class alignas(kCacheLine) ForwardWorker {
   void finish(int index) {
     const Sequence& sequence = logits_.sequence();
     const Strip& strip = logits_.strips()[index];
-    const auto scale = static_cast<Real>(out_scale(shared_.problem, sequence.batch, logits_.block().kv_head));
+    const int64_t row = sequence.q_first_row + strip.queries.begin;
+    const int rows = strip.queries.size();
     const Running<Real> totals = running(index);
-    Real scales[2 * kStrip];  // each head fills a whole strip, and the next overwrites the excess
+    const bool by_rows = shared_.problem.sinks.given() || results_.max_logits.given();
+    Real factors[kStrip], scales[kStrip];
+    if (by_rows) {
+      strip.for_each_head([&](int64_t head, int lane) {
+        const RowEnds<Real> ends(results_, sequence.batch, head, sink_of(shared_, sequence.batch, head));
+        ends.add_sinks(row, rows, {totals.maximum + lane, totals.sum + lane, nullptr}, factors + lane);
+      });
+    }
+    shared_.kernels.softmax_end(totals.maximum, totals.sum, out_scale_, scales);
+    for (int lane = 0; by_rows && lane < strip.lanes(); ++lane) scales[lane] *= factors[lane];
     strip.for_each_head([&](int64_t head, int lane) {
-      const RowEnds<Real> ends(results_, sequence.batch, head, sink_of(shared_, sequence.batch, head));
-      ends.finish(shared_.kernels, sequence.q_first_row + strip.queries.begin, strip.queries.size(),
-                  {totals.maximum + lane, totals.sum + lane, nullptr}, scales + lane);
+      if (results_.lse.given())
+        RowNumbers<Real>(results_.lse, sequence.batch, head).write(row, rows, totals.maximum + lane);
+      if (results_.lse_residual.given())
+        RowNumbers<Real>(results_.lse_residual, sequence.batch, head).write(row, rows, totals.sum + lane);
     });
-    for (int lane = 0; lane < kStrip; ++lane) scales[lane] *= scale;
     if (value_dim_ > 0) out_.store(logits_, index, scales, results_.out);
   }
 
@@ -114,7 +130,8 @@ class alignas(kCacheLine) ForwardWorker {
   const Results& results_;
   KeySplits<Real>& splits_;
   int value_dim_;
-  bool reads_bias_ = false;  // the last tile did, so the next is likely to
+  Real out_scale_ = 1;
+  StripSet unwritten_ = 0;
   Lookahead lookahead_;
   Logits<Real> logits_;
   KeyOperand<Real> values_;

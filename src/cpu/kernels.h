@@ -20,6 +20,7 @@ constexpr uint16_t kAllLanes = 0xffff;
 constexpr int kPanelStrips = 4;
 constexpr int kPanel = kPanelStrips * kStrip;  // lanes of one product
 constexpr int kKeyTile = 96;
+constexpr int kScorePitch = kPanel + kStrip;  // an odd number of strips, to use all sets of the cache
 constexpr int kDecodeTile = 64;
 constexpr int kDecodePart = 16;  // the fewest keys of a tile that its products take at once
 
@@ -40,6 +41,7 @@ struct Rows {
 
 // Cache lines in rows and columns.
 struct Stretch {
+  int64_t due;  // by the clock of whoever asked
   const char* first;
   int64_t row_stride;
   int64_t column_stride;
@@ -48,12 +50,12 @@ struct Stretch {
   int column = 0;  // the next to fetch, of the first rows
 };
 
-// What a worker will soon touch. The products leave memory idle, so they fetch it as they go, last first.
+// What a worker will soon touch. The products leave memory idle, so they fetch it as they go, in order.
 struct Wanted {
   static constexpr int kMost = 384;
   static constexpr int64_t kPerLine = 1 << 20;  // credit, so that the pace has fine steps
 
-  int count;
+  int first, end;
   int64_t credit;
   int64_t pace;  // credit for each multiply-add of words
   Stretch stretches[kMost];
@@ -127,9 +129,12 @@ struct Saved {
 // Scores as the backward pass's last three products read them.
 template <class Real>
 struct ScoreWords {
-  Rows<Real> weights;   // as by load_words
-  Rows<Real> gradient;  // likewise
-  Rows<Real> stacked_gradient;
+  static constexpr int kPitch = kPanel / 2;
+  static constexpr int kStackedPitch = kPanel;
+
+  Real* weights;   // as by load_words
+  Real* gradient;  // likewise
+  Real* stacked_gradient;
 };
 
 // Keys or values of a cache, read in place. Columns are adjacent.
@@ -160,7 +165,10 @@ enum class Order : bool { kNatural, kDecode };
 
 template <class Real>
 struct Kernels {
-  int per_word;  // numbers in a word of an operand
+  int per_word;  // numbers in a word of an operand: 1 or 2
+
+  // Rounded up, and without a division.
+  int words_in(int numbers) const { return (numbers + per_word - 1) >> (per_word - 1); }
 
   void (*multiply)(const Product<Real>& product);
   bool needs_rows_of_a = false;  // so a_depth must be 1
@@ -177,9 +185,9 @@ struct Kernels {
   void (*add_transposed)(Rows<Real> from, int rows, int columns, Rows<Real> to);
   // For kStrip rows of whole strips, which also go to `copy` as they are.
   void (*copy_and_transpose)(Rows<Real> from, int columns, Rows<Real> copy, Rows<Real> to);
-  // Row r of `to` gets lane r of a strip's lines, times scales[r]. It must have a strip or more of adjacent
-  // columns.
-  void (*store_transposed)(Lines<Real> from, int rows, const Real* scales, const Matrix& to);
+  // Row r of `to` gets lane r of a strip's `columns` lines, times scales[r]. It must have a strip or more of
+  // adjacent columns.
+  void (*store_transposed)(Rows<Real> from, int rows, int columns, const Real* scales, const Matrix& to);
   // Touches only `columns` of `to`, whose pitch may be 0.
   void (*add)(Rows<Real> from, int rows, int columns, Rows<Real> to);
   // For kStrip rows, of numbers or of words.
@@ -190,19 +198,22 @@ struct Kernels {
   void (*modify)(Lines<Real> logits, const Modifiers& modifiers, const Distances<Real>& distances,
                  Real* slopes);
   // Bit i of seen[line] keeps lane i.
-  void (*hide)(Lines<Real> logits, const uint16_t* seen);
+  void (*hide)(const Lines<Real>& logits, const uint16_t* seen);
   // A zero stays zero whatever its factor, which may be NaN where a score is hidden.
   void (*scale_by)(Lines<Real> lines, Rows<Real> factors, Rows<Real> to);
+  // From here to gradient_words, the pitch is kScorePitch.
   // Turns logits into unnormalised weights, stacked as by load_stacked.
-  void (*softmax_step)(Lines<Real> logits, Running<Real> running, const DropoutTile& dropout);
-  // Turns a strip's maxima and sums into lse and its residual, and divides `scales` by the sums. Where a sum
-  // is 0, its logarithm and its scale count as 0.
-  void (*softmax_end)(Real* maximum, Real* sum, Real* scales);
+  void (*softmax_step)(const Lines<Real>& logits, const Running<Real>& running, const DropoutTile& dropout);
+  // Turns a strip's maxima and sums into lse and its residual, and sets `scales` to scale / the sums. Where a
+  // sum is 0, its logarithm and its scale count as 0.
+  void (*softmax_end)(Real* maximum, Real* sum, Real scale, Real* scales);
   // Turns logits into weights, with those dropped zeroed, and the weights' gradient into the logits'.
-  void (*gradient_step)(Lines<Real> logits, Real* gradient, Saved<Real> saved, const DropoutTile& dropout);
-  // The same without dropout, and straight into words of two numbers; null where a word is one.
-  void (*gradient_words)(Lines<Real> logits, const Real* gradient, Saved<Real> saved,
-                         const ScoreWords<Real>& to);
+  void (*gradient_step)(const Lines<Real>& logits, Real* gradient, const Saved<Real>& saved,
+                        const DropoutTile& dropout);
+  // The same for several strips without dropout, and straight into words of two numbers; null where a word is
+  // one.
+  void (*gradient_words)(const Lines<Real>& logits, int strips, const Real* gradient,
+                         const Saved<Real>& saved, const ScoreWords<Real>& to);
   // sums[lane] += the weights of each line's lane, before dropout.
   void (*sum_weights)(Lines<Real> logits, Saved<Real> saved, Real* sums);
   // Where a weight is 1, no change of its logit moves it, so the logit's gradient is set to that of lse.

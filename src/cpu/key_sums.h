@@ -26,6 +26,7 @@ class KeySums {
     return from_row(sums_, head * problem_.keys.rows + sequence.kv_first_row + key);
   }
 
+  bool given() const { return gradient_.given(); }
   int columns() const { return columns_; }
 
   Matrix result(const Link& link, int32_t key) const {
@@ -33,13 +34,15 @@ class KeySums {
     return matrix_at(gradient_, sequence.batch, link.block.kv_head, sequence.kv_first_row + key);
   }
 
-  // Around a block's additions to these keys. The first block of a key head clears them, and the last stores.
+  // Around a block's additions to these keys. The first block of a key head clears them, and the last to see
+  // them stores.
   void open(const Link& link, Range keys) const {
     if (link.first) clear(from(link, keys.begin), keys.size());
   }
   void close(const Kernels<Real>& kernels, const Link& link, Range keys, double scale) const {
-    if (link.last && gradient_.given())
-      store_scaled(kernels, from(link, keys.begin), keys.size(), columns_, result(link, keys.begin), scale);
+    const Range done = intersection(keys, link.final_keys);
+    if (!done.empty() && given())
+      store_scaled(kernels, from(link, done.begin), done.size(), columns_, result(link, done.begin), scale);
   }
 
  private:
@@ -88,7 +91,7 @@ class KeyAdder {
                        .c = scatters ? gathered_ : sums.from(link, reach.begin),
                        .rows = tile.slots.size(),
                        .lanes = round_up(columns, kStrip),
-                       .depth = ceil_div(queries, kernels_.per_word),
+                       .depth = kernels_.words_in(queries),
                        .update = scatters || empty ? Update::kAssign : Update::kAdd,
                        .scale = 1,
                        .rescale = nullptr,

@@ -24,6 +24,8 @@ Logits<Real>::Logits(const Shared<Real>& shared, Call& call, int panels, Stacked
                      const CompiledFunction* score_mod)
     : Walk(shared.problem, shared.visibility, shared.functions, shared.kernels.per_word, call),
       shared_(shared),
+      has_modifiers_(shared.problem.modifiers.any()),
+      changes_scores_(has_modifiers_ || shared.functions.score_mod || shared.problem.bias.given()),
       queries_(shared.kernels, call, panels, shared.problem.head_dim, stacked),
       key_rows_(shared.kernels, call, shared.problem.head_dim, stacked, wanted),
       scores_(take_scores<Real>(call)),
@@ -35,6 +37,12 @@ Logits<Real>::Logits(const Shared<Real>& shared, Call& call, int panels, Stacked
 }
 
 template <class Real>
+void Logits<Real>::begin(const Block& block) {
+  Walk::begin(block, shared_.faint_floor ? Faint::kSkipped : Faint::kKept);
+  scale_ = static_cast<Real>(score_scale(shared_.problem, block.sequence.batch, block.kv_head));
+}
+
+template <class Real>
 bool Logits<Real>::needs_faint(int strip, const Real* totals) const {
   const std::optional<Real> floor = shared_.faint_floor;
   return floor &&
@@ -42,10 +50,9 @@ bool Logits<Real>::needs_faint(int strip, const Real* totals) const {
 }
 
 template <class Real>
-void Logits<Real>::load_queries(const Real* lse) {
-  for (int s = 0; s < block().strips; ++s) {
-    queries_.load(shared_.problem.q, sequence(), s, strips()[s], lse != nullptr ? lse + s * kStrip : nullptr);
-  }
+void Logits<Real>::set_queries(const Real* lse) {
+  lse_ = lse;
+  unread_ = all_strips();
   if (!score_mod_ || slots().empty()) return;
   score_mod_->set_rows(sequence().batch, strips());
   for (int s = 0; s < block().strips; ++s) {
@@ -65,37 +72,35 @@ void Logits<Real>::load_keys() {
 }
 
 template <class Real>
-bool Logits<Real>::compute(const Tile& tile, Real* slopes) {
+void Logits<Real>::compute(const Tile& tile, Real* slopes) {
   multiply(tile);
-  bool biased = false;
-  for (int s = tile.first_strip; s < tile.end_strip; ++s) biased |= finish(tile, s, slopes);
-  return biased;
+  if (is_plain(tile)) return;
+  for (int s = tile.first_strip; s < tile.end_strip; ++s) finish(tile, s, slopes);
 }
 
 template <class Real>
-void Logits<Real>::multiply(const Tile& tile) const {
-  key_rows_.times(tile.slots, queries_.transposed(tile.first_strip), tile.lanes(),
-                  static_cast<Real>(score_scale(shared_.problem, sequence().batch, block().kv_head)),
-                  scores_);
+void Logits<Real>::multiply(const Tile& tile) {
+  for_each_strip(take_from(unread_, tile.strips()), [&](int s) {
+    queries_.load(shared_.problem.q, sequence(), s, strips()[s],
+                  lse_ != nullptr ? lse_ + s * kStrip : nullptr);
+  });
+  key_rows_.times(tile.slots, queries_.transposed(tile.first_strip), tile.lanes(), scale_, scores_);
 }
 
 template <class Real>
-bool Logits<Real>::finish(const Tile& tile, int strip, Real* slopes) {
+void Logits<Real>::finish(const Tile& tile, int strip, Real* slopes) {
   const Problem& problem = shared_.problem;
   const Lines<Real> logits = lines(scores_, tile, strip);
   if (score_mod_) {
     score_mod_->run(strip, {tile.slots.begin - present().begin, tile.slots.end - present().begin},
                     as_operand(logits));
   }
-  if (problem.modifiers.any()) modify(tile, strip, slopes);
-  const bool biased =
-      !shared_.visibility.bias().is_open(sequence().batch, strips()[strip], list().hull_of(tile.slots));
-  if (biased) {
+  if (has_modifiers_) modify(tile, strip, slopes);
+  if (!shared_.visibility.bias().is_open(sequence().batch, strips()[strip], list().hull_of(tile.slots))) {
     shared_.kernels.add_transposed(read_rows(problem.bias, tile, strip), kStrip, logits.count,
                                    {logits.data, logits.pitch});
   }
   hide(tile, strip);
-  return biased;
 }
 
 template <class Real>

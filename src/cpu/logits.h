@@ -39,12 +39,13 @@ class Logits : public Walk {
   Logits(const Shared<Real>& shared, Call& call, int panels, Stacked stacked, Wanted* wanted,
          const CompiledFunction* score_mod = nullptr);
 
-  // The walk skips faint keys, if it may. The queries are loaded next, by load_queries.
-  void begin(const Block& block) { Walk::begin(block, shared_.faint_floor ? Faint::kSkipped : Faint::kKept); }
+  // The walk skips faint keys, if it may. Call set_queries next.
+  void begin(const Block& block);
   // Whether that could change a row of the strip, given each lane's maximum or lse.
   bool needs_faint(int strip, const Real* totals) const;
-  // `lse` is as for QueryOperand::load, with kStrip entries for each strip.
-  void load_queries(const Real* lse);
+  // `lse` is as for QueryOperand::load, with kStrip entries for each strip, and must last. A strip is loaded
+  // by its first tile.
+  void set_queries(const Real* lse);
 
   // Calls visit(tiles) for each step of the walk, with K loaded.
   template <class Visit>
@@ -58,11 +59,13 @@ class Logits : public Walk {
   }
 
   // Fills scores(): modified, and -inf where hidden. `slopes`, if not null, is laid out like them and gets
-  // the cap's derivative. Returns whether it had to read the bias.
-  bool compute(const Tile& tile, Real* slopes = nullptr);
+  // the cap's derivative.
+  void compute(const Tile& tile, Real* slopes = nullptr);
   // The same in two parts: the product, and then all the rest for each strip.
-  void multiply(const Tile& tile) const;
-  bool finish(const Tile& tile, int strip, Real* slopes);
+  void multiply(const Tile& tile);
+  void finish(const Tile& tile, int strip, Real* slopes);
+  // Whether that would do nothing for any strip.
+  bool is_plain(const Tile& tile) const { return !changes_scores_ && shows_all(tile); }
   // As the last finish() left it.
   const Evaluator& score_mod() const { return score_mod_->values(); }
 
@@ -100,7 +103,12 @@ class Logits : public Walk {
   void hide(const Tile& tile, int strip) const;
 
   const Shared<Real>& shared_;
+  bool has_modifiers_;
+  bool changes_scores_;
+  Real scale_ = 1;
   QueryOperand<Real> queries_;
+  StripSet unread_ = 0;
+  const Real* lse_ = nullptr;
   KeyOperand<Real> key_rows_;
   Rows<Real> scores_;
   Rows<Real> staging_;

@@ -1,5 +1,8 @@
 // Tells the products what to fetch. One head's rows are short and far apart, which the processor's own
 // prefetchers do not follow; unaided, packing waits on memory for up to a quarter of the time.
+//
+// Each thing is asked for a tile or a few before its use. A step passes the whole block through the cache,
+// which would lose it again. Time is counted in scores.
 #pragma once
 
 #include <array>
@@ -16,10 +19,11 @@ class Lookahead {
     int columns = 0;
   };
 
-  // What a block touches besides K, V and the bias.
+  // What a block touches besides K, V, the mask and the bias. All but d_bias have a row for each query.
   struct Tensors {
-    std::array<Tensor, 5> inputs;   // a row for each query, read at the start
-    std::array<Tensor, 3> results;  // likewise, written at the end
+    std::array<Tensor, 2> saved;    // read at the block's start
+    std::array<Tensor, 3> inputs;   // read at a strip's first tile
+    std::array<Tensor, 3> results;  // written after its last
     View d_bias;
   };
 
@@ -30,37 +34,51 @@ class Lookahead {
   // The walk has begun its block. `upcoming` is this worker's next block, or null.
   void begin(const Walk& walk, const Block* upcoming);
 
-  // The walk has taken a step, whose tiles are about to be worked on.
-  void step(std::span<const Tile> tiles);
+  // Calls visit(tile) for each of a step's tiles, and near_end(the scores left) once, which may add what that
+  // end needs.
+  template <class NearEnd, class Visit>
+  void for_each_tile(std::span<const Tile> tiles, NearEnd near_end, Visit visit) {
+    begin_step(tiles);
+    for (const Tile& tile : tiles) {
+      if (look_from(tile)) near_end(step_end_ - now_);
+      set_pace();
+      visit(tile);
+      pass(tile);
+    }
+  }
 
-  // The first of the step's remaining tiles is next, and fetches the bias of the one after it. The cache
-  // could not hold a whole step's.
-  void add_bias(std::span<const Tile> remaining);
-
-  // Comes before all that was asked for so far, and lapses at the next step.
-  void add(const Matrix& matrix, int rows, int columns);
+  // It is due after so many more scores.
+  void add(const Matrix& matrix, int rows, int columns, int64_t scores) {
+    push(matrix, rows, columns, now_ + scores);
+  }
 
   Wanted* wanted() { return &wanted_; }
 
  private:
-  int64_t pace_for(int first_stretch, int64_t scores) const;
-  void push(const Matrix& matrix, int rows, int columns);
-  void add_queries(const Block& block, const Tensor& tensor);
-  void add_keys(const Block& block, Range keys);
-  void add_short_list(const Block& block);
-  void add_bias(const Block& block, const Tile& tile);
+  void begin_step(std::span<const Tile> tiles);
+  bool look_from(const Tile& tile);
+  void set_pace();
+  void pass(const Tile& tile);
+  void add_upcoming(int64_t due);
+  void add_queries(const Block& block, StripSet strips, std::span<const Tensor> tensors, int64_t due);
+  void add_keys(const Block& block, Range keys, int64_t due);
+  void add_scores(const Block& block, const Tile& tile, int64_t due);
+  void push(const Matrix& matrix, int rows, int columns, int64_t due);
 
   const Problem& problem_;
   Tensors tensors_;
   int64_t terms_;
   const Walk* walk_ = nullptr;
   const Block* upcoming_ = nullptr;
-  Range upcoming_keys_;  // its first tile
-  bool near_end_ = false;
-  bool at_end_ = false;
-  int lasting_ = 0;     // stretches that outlast a step
-  int64_t scores_ = 0;  // of the step
-  int64_t pace_ = 0;    // of the step, without the bias
+  Tile upcoming_tile_;  // a guess at its first
+  int64_t now_ = 0;
+  int64_t step_end_ = 0;
+  int64_t block_end_ = 0;
+  // What has not been asked for.
+  std::span<const Tile> tiles_;
+  int64_t tiles_due_ = 0;
+  StripSet inputs_ = 0, results_ = 0;
+  bool lacks_keys_ = false, lacks_next_scores_ = false, lacks_upcoming_ = false;
   Wanted wanted_{};
 };
 

@@ -9,7 +9,7 @@ QueryOperand<Real>::QueryOperand(const Kernels<Real>& kernels, Call& call, int p
                                  Stacked stacked)
     : kernels_(kernels),
       columns_(columns),
-      words_(ceil_div(columns, kernels.per_word)),
+      words_(kernels.words_in(columns)),
       transposed_(call, panels, words_),
       staging_(take_rows<Real>(call, kStrip, pitch_for(words_))),
       stacked_(take_rows<Real>(call, stacked == Stacked::kYes ? panels * kPanel / kernels.per_word : 0,
@@ -56,7 +56,7 @@ KeyOperand<Real>::KeyOperand(const Kernels<Real>& kernels, Call& call, int colum
       wanted_(wanted),
       // A reduction along rows that lie far apart would thrash the cache.
       always_copies_(stacked == Stacked::kYes && kernels.per_word == 1),
-      copy_(take_rows<Real>(call, kKeyTile, pitch_for(ceil_div(columns, kernels.per_word)))),
+      copy_(take_rows<Real>(call, kKeyTile, pitch_for(kernels.words_in(columns)))),
       words_(copy_),
       stacked_(stacked == Stacked::kYes && kernels.per_word == 2
                    ? take_rows<Real>(call, kKeyTile / 2, pitch_for(columns))
@@ -99,7 +99,7 @@ void KeyOperand<Real>::times(Range slots, Rows<Real> b, int lanes, Real scale, R
                      .c = c,
                      .rows = slots.size(),
                      .lanes = lanes,
-                     .depth = ceil_div(columns_, kernels_.per_word),
+                     .depth = kernels_.words_in(columns_),
                      .update = scale == 1 ? Update::kAssign : Update::kScale,
                      .scale = scale,
                      .rescale = nullptr,
@@ -109,7 +109,7 @@ void KeyOperand<Real>::times(Range slots, Rows<Real> b, int lanes, Real scale, R
 template <class Real>
 void KeyOperand<Real>::transposed_times(Range slots, Rows<Real> b, int lanes, Update update,
                                         const Real* rescale, Rows<Real> c) const {
-  const int word = (slots.begin - first_) / kernels_.per_word;
+  const int word = kernels_.words_in(slots.begin - first_);
   const bool by_rows = kernels_.needs_rows_of_a;
   kernels_.multiply({.a = by_rows ? transposed_.data + word : from_row(stacked_, word).data,
                      .a_row = by_rows ? transposed_.pitch : 1,
@@ -118,7 +118,7 @@ void KeyOperand<Real>::transposed_times(Range slots, Rows<Real> b, int lanes, Up
                      .c = c,
                      .rows = columns_,
                      .lanes = lanes,
-                     .depth = ceil_div(slots.size(), kernels_.per_word),
+                     .depth = kernels_.words_in(slots.size()),
                      .update = update,
                      .scale = 1,
                      .rescale = rescale,
@@ -127,15 +127,9 @@ void KeyOperand<Real>::transposed_times(Range slots, Rows<Real> b, int lanes, Up
 
 template <class Real>
 void QuerySums<Real>::add(const KeyOperand<Real>& keys, const Tile& tile, Rows<Real> b, const Real* rescale) {
-  bool all_empty = true;
-  for (int s = tile.first_strip; s < tile.end_strip; ++s) all_empty &= empty_[s];
-  for (int s = tile.first_strip; s < tile.end_strip; ++s) {
-    if (all_empty) {
-      empty_[s] = false;
-    } else {
-      of(s);
-    }
-  }
+  const bool all_empty = (tile.strips() & ~empty_) == 0;
+  if (!all_empty) for_each_strip(tile.strips() & empty_, [&](int s) { of(s); });
+  empty_ &= ~tile.strips();
   const Update update = all_empty ? Update::kAssign : (rescale != nullptr ? Update::kRescale : Update::kAdd);
   keys.transposed_times(tile.slots, b, tile.lanes(), update, rescale, sums_.from(tile.first_strip));
 }
@@ -143,9 +137,8 @@ void QuerySums<Real>::add(const KeyOperand<Real>& keys, const Tile& tile, Rows<R
 template <class Real>
 Rows<Real> QuerySums<Real>::of(int strip) {
   const Rows<Real> lines = sums_.from(strip);
-  for (int line = 0; empty_[strip] && line < columns_; ++line)
-    std::fill_n(from_row(lines, line).data, kStrip, 0);
-  empty_[strip] = false;
+  if (take_from(empty_, strips_in(strip, strip + 1)) == 0) return lines;
+  for (int line = 0; line < columns_; ++line) std::fill_n(from_row(lines, line).data, kStrip, 0);
   return lines;
 }
 
@@ -162,7 +155,7 @@ void QuerySums<Real>::store(const Walk& walk, int strip, const Real* scales, con
   const Rows<Real> from = direct ? of(strip) : rows_of(strip);
   for_each_matrix(view, walk.sequence(), place, [&](const Matrix& to, int lane) {
     if (direct) {
-      kernels_.store_transposed({from.data, from.pitch, columns_}, place.queries.size(), scales, to);
+      kernels_.store_transposed(from, place.queries.size(), columns_, scales, to);
     } else {
       kernels_.store(from_row(from, lane), place.queries.size(), columns_, scales + lane, 1, to);
     }

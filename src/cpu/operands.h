@@ -2,8 +2,6 @@
 // stride and page gets the same inner loop. Nothing outside the lengths is read.
 #pragma once
 
-#include <bitset>
-
 #include "cpu/rows.h"
 #include "cpu/walk.h"
 
@@ -41,7 +39,7 @@ class QueryOperand {
                   const Real* lse) const;
 
   Rows<Real> transposed(int strip) const { return transposed_.from(strip); }
-  Rows<Real> stacked(int strip) const { return from_row(stacked_, strip * kStrip / kernels_.per_word); }
+  Rows<Real> stacked(int strip) const { return from_row(stacked_, kernels_.words_in(strip * kStrip)); }
 
  private:
   const Kernels<Real>& kernels_;
@@ -91,8 +89,8 @@ class QuerySums {
         sums_(call, panels, columns),
         staging_(take_rows<Real>(call, kStrip, pitch_for(columns))) {}
 
-  void clear() { empty_.set(); }
-  void clear(int strip) { empty_.set(strip); }
+  void clear() { empty_ = ~StripSet{0}; }
+  void clear(int strip) { empty_ |= strips_in(strip, strip + 1); }
 
   // sums = rescale * sums + transposed keys * b, where b is stacked. `rescale` may be null.
   void add(const KeyOperand<Real>& keys, const Tile& tile, Rows<Real> b, const Real* rescale = nullptr);
@@ -109,7 +107,7 @@ class QuerySums {
   int columns_;
   Transposed<Real> sums_;
   Rows<Real> staging_;
-  std::bitset<kMostStrips> empty_;  // their memory may hold anything
+  StripSet empty_ = 0;  // their memory may hold anything
 };
 
 }  // namespace heedful::cpu

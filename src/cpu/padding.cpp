@@ -9,27 +9,33 @@ void fill_row(const Filling& filling, BatchIndex batch, int64_t head, int64_t ro
   const View& view = filling.view;
   char* const data = static_cast<char*>(matrix_at(view, batch, head, row).data);
   const int64_t size = size_of(view.dtype);
-  if (filling.minus_infinity && view.dtype == DType::kFloat64) {
-    *view.at<double>(batch, head, row) = -kInfinity<double>;
-  } else if (filling.minus_infinity) {
-    *view.at<float>(batch, head, row) = -kInfinity<float>;
-  } else if (view.column == 1) {
+  if (view.column == 1) {
     std::memset(data, 0, filling.columns * size);
   } else {
     for (int c = 0; c < filling.columns; ++c) std::memset(data + c * view.column * size, 0, size);
   }
 }
 
+template <class Real>
+void fill_with_minus_infinity(const View& view, BatchIndex batch, int64_t head, Range rows) {
+  Real* const first = view.at<Real>(batch, head);
+  for (int64_t row = rows.begin; row < rows.end; ++row) first[row * view.row] = -kInfinity<Real>;
+}
+
 // Rows that lie end to end take one memset, which need not read the memory first.
 void fill_rows(const Filling& filling, BatchIndex batch, int64_t head, Range rows) {
   const View& view = filling.view;
-  if (!filling.minus_infinity && view.row == filling.columns && (view.column == 1 || filling.columns == 1)) {
-    if (!rows.empty())
-      std::memset(matrix_at(view, batch, head, rows.begin).data, 0,
-                  rows.size() * view.row * size_of(view.dtype));
-    return;
+  if (rows.empty()) return;
+  if (filling.minus_infinity && view.dtype == DType::kFloat64) {
+    fill_with_minus_infinity<double>(view, batch, head, rows);
+  } else if (filling.minus_infinity) {
+    fill_with_minus_infinity<float>(view, batch, head, rows);
+  } else if (view.row == filling.columns && (view.column == 1 || filling.columns == 1)) {
+    std::memset(matrix_at(view, batch, head, rows.begin).data, 0,
+                rows.size() * view.row * size_of(view.dtype));
+  } else {
+    for (int32_t row = rows.begin; row < rows.end; ++row) fill_row(filling, batch, head, row);
   }
-  for (int32_t row = rows.begin; row < rows.end; ++row) fill_row(filling, batch, head, row);
 }
 
 // In the order of memory.
@@ -40,7 +46,7 @@ void fill(std::initializer_list<Filling> tensors, BatchIndex batch, int64_t head
     if (!filling.minus_infinity && view.column == 1 && view.head == filling.columns &&
         heads * view.head <= INT32_MAX) {
       fill_rows({view, static_cast<int>(heads * view.head)}, batch, 0, rows);
-    } else if (view.head < view.row) {
+    } else if (!filling.minus_infinity && view.head < view.row) {
       for (int32_t row = rows.begin; row < rows.end; ++row) {
         for (int64_t head = 0; head < heads; ++head) fill_row(filling, batch, head, row);
       }

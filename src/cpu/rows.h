@@ -57,7 +57,7 @@ Rows<Real> take_rows(Call& call, int64_t rows, int64_t pitch) {
 // For a tile of scores, or anything laid out like them.
 template <class Real>
 Rows<Real> take_scores(Call& call, bool wanted = true) {
-  return take_rows<Real>(call, wanted ? kKeyTile : 0, pitch_for(kPanel));
+  return take_rows<Real>(call, wanted ? kKeyTile : 0, kScorePitch);
 }
 
 template <class Real>
@@ -106,15 +106,15 @@ Matrix as_bfloat16(Rows<Real> words) {
   return {words.data, DType::kBfloat16, 2 * words.pitch, 1};
 }
 
-// The tensor's own rows, if they are words already and `columns` is a multiple of `unit` words.
+// The tensor's own rows, if they are words already and `columns` is a multiple of `unit` words, a power of 2.
 template <class Real>
 std::optional<Rows<Real>> in_place(const Matrix& matrix, int per_word, int columns, int unit) {
   if (matrix.dtype != (per_word == 2 ? DType::kBfloat16 : kDType<Real>) || matrix.column != 1 ||
-      columns % (unit * per_word) != 0 || matrix.row % per_word != 0 ||
+      (columns & (unit * per_word - 1)) != 0 || (matrix.row & (per_word - 1)) != 0 ||
       reinterpret_cast<uintptr_t>(matrix.data) % sizeof(Real) != 0) {
     return std::nullopt;
   }
-  return Rows<Real>{static_cast<Real*>(matrix.data), matrix.row / per_word};
+  return Rows<Real>{static_cast<Real*>(matrix.data), matrix.row >> (per_word - 1)};
 }
 
 // A whole strip of rows to read from: the tensor's own, or a copy in `staging` that is filled with zeros.

@@ -67,22 +67,15 @@ class RowEnds {
     return total.sum == 0 ? 0 : rescale / total.sum;
   }
 
-  // The same for up to kStrip rows, with vectors. It reads and writes kStrip numbers of each array.
-  void finish(const Kernels<Real>& kernels, int64_t first, int rows, Running<Real> totals,
-              Real* factors) const {
-    Real maximum[kStrip], sum[kStrip];
-    std::copy_n(totals.maximum, kStrip, maximum);
-    std::copy_n(totals.sum, kStrip, sum);
-    std::fill_n(factors, kStrip, 1);
-    for (int i = 0; i < rows && (max_logits_.given() || sink_ != -kInfinity<Real>); ++i) {
-      RowTotal<Real> total{maximum[i], sum[i]};
+  // The first part of that for some rows, where softmax_end does the rest. `factors` gets what the sink did
+  // to the weights.
+  void add_sinks(int64_t first, int rows, Running<Real> totals, Real* factors) const {
+    for (int i = 0; i < rows; ++i) {
+      RowTotal<Real> total{totals.maximum[i], totals.sum[i]};
       factors[i] = add_sink(first + i, total);
-      maximum[i] = total.maximum;
-      sum[i] = total.sum;
+      totals.maximum[i] = total.maximum;
+      totals.sum[i] = total.sum;
     }
-    kernels.softmax_end(maximum, sum, factors);
-    if (lse_.given()) lse_.write(first, rows, maximum);
-    if (residual_.given()) residual_.write(first, rows, sum);
   }
 
  private:
@@ -129,9 +122,9 @@ struct SavedRows {
       });
     }
     for (size_t lane = 0; lane < lanes; ++lane) {
-      const bool empty = lse[lane] == -kInfinity<Real>;
-      lse[lane] = empty ? kInfinity<Real> : lse[lane];
-      residual[lane] = empty ? 0 : residual[lane];
+      if (lse[lane] != -kInfinity<Real>) continue;
+      lse[lane] = kInfinity<Real>;
+      residual[lane] = 0;
     }
     for (int s = 0; s < logits.block().strips; ++s) {
       if (logits.needs_faint(s, of(s).lse)) logits.keep_faint(s);

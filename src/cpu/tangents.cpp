@@ -26,7 +26,7 @@ template <class Real>
 void Weights<Real>::begin(const Block& block, const Results& results) {
   Logits<Real>::begin(block);
   saved_.load(results, *this);
-  this->load_queries(lse_of(0));
+  this->set_queries(lse_of(0));
   clear(zeros_, kKeyTile);
 }
 

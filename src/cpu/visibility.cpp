@@ -18,6 +18,8 @@ void Visibility::summarise(const Team& team) {
 }
 
 Range Visibility::first_run(const Sequence& sequence, const Strip& strip, Range keys, Faint faint) const {
+  if (!problem_.keys.segments.given() && !mask_.has_gaps() && !bias_.has_gaps())
+    return keys.empty() ? Range{} : keys;
   // Each option in turn moves the beginning on, until all agree.
   for (;;) {
     const Range by_segment = segments_.first_run(sequence, strip.queries, keys);
@@ -40,13 +42,17 @@ bool Visibility::hides_any(const Sequence& sequence, const Strip& strip, Range k
   const auto lanes_before = [&](int64_t query) {
     return (1U << clamped<int64_t>(query - strip.queries.begin, 0, rows)) - 1;
   };
-  if (all_by_position) {
-    std::fill_n(seen, count, lanes_before(strip.queries.end));
-  } else {
-    for (int j = 0; j < count; ++j) {
-      const int64_t key = keys.begin + j;
-      seen[j] = lanes_before(key - sequence.lowest + 1) & ~lanes_before(key - sequence.highest);
-    }
+  std::fill_n(seen, count, lanes_before(strip.queries.end));
+  // Only the keys at either end can be hidden by position.
+  const auto by_position = [&](int j) {
+    const int64_t key = keys.begin + j;
+    seen[j] = lanes_before(key - sequence.lowest + 1) & ~lanes_before(key - sequence.highest);
+    return seen[j] != lanes_before(strip.queries.end);
+  };
+  if (!all_by_position) {
+    int first = 0;
+    while (first < count && by_position(first)) ++first;
+    for (int last = count - 1; last > first && by_position(last);) --last;
   }
   if (!all_by_segment) segments_.apply(sequence, strip.queries, keys, seen);
   if (strip.heads > 1) {
@@ -65,11 +71,6 @@ void Visibility::apply_mask(const Sequence& sequence, const Strip& strip, Range 
   const int32_t first = keys.begin / block_keys;
   const int entries = (keys.end - 1) / block_keys + 1 - first;
 
-  // The summary has read these long ago, and each row lies in a page of its own.
-  for (int32_t row = strip.queries.begin; block_rows == 1 && row < strip.queries.end; ++row) {
-    for (const int entry : {0, entries / 2, entries - 1})
-      __builtin_prefetch(mask.at<const uint8_t>(sequence.batch, mask.slice(strip.head), row, first + entry));
-  }
   uint16_t lanes[kKeyTile] = {};  // for each entry
   strip.for_each_head([&](int64_t head, int lane) {
     for (int32_t query = strip.queries.begin; query < strip.queries.end;) {

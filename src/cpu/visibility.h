@@ -13,6 +13,7 @@ class Visibility {
   // Call this before anything below.
   void summarise(const Team& team);
 
+  const CellFlags& mask() const { return mask_; }
   const CellFlags& bias() const { return bias_; }
 
   // Whether hides_any does.

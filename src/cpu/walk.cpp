@@ -48,12 +48,16 @@ void Walk::seek(int strip, int32_t key) {
 
 // From the first slot to the last that the strip sees in the key tile. Its cursor moves past them.
 Range Walk::take(int strip, Range key_tile) {
-  const Range& run = cursors_[strip].run;
+  Range& run = cursors_[strip].run;
   Range taken;
   while (!run.empty() && run.begin < key_tile.end) {
     taken = hull(taken, intersection(run, key_tile));
     if (run.end > key_tile.end) break;
-    seek(strip, run.end < slots_.end ? list_.key_at(run.end) : sequence().kv_length);
+    if (run.end >= slots_.end) {
+      run = {};
+    } else {
+      seek(strip, list_.key_at(run.end));
+    }
   }
   return taken;
 }
@@ -100,6 +104,11 @@ bool Walk::options_hide_any(int strip, Range slots, uint16_t* seen) const {
   return hides;
 }
 
+bool Walk::shows_all(const Tile& tile) const {
+  const Range queries = {strips_[tile.first_strip].queries.begin, strips_[tile.end_strip - 1].queries.end};
+  return !mask_ && visibility_.shows_all(sequence(), queries, list_.hull_of(tile.slots));
+}
+
 bool Walk::hides_any(int strip, Range slots, uint16_t* seen) const {
   const bool hides = options_hide_any(strip, slots, seen);
   const uint16_t* const shown = mask_ ? mask_->lanes_seeing(strip, slots) : nullptr;
@@ -115,18 +124,43 @@ Range Walk::key_tile_of(int32_t slot) const {
 
 void Walk::find_coming(int32_t from) {
   Range rest;
-  for (int s = 0; s < block_.strips; ++s) rest = hull(rest, cursors_[s].run);
-  rest.begin = greater(rest.begin, from);
+  scores_left_ = 0;
+  ended_ = 0;
+  for (int s = 0; s < block_.strips; ++s) {
+    const Range run = {greater(cursors_[s].run.begin, from), cursors_[s].run.end};
+    if (run.empty()) {
+      ended_ |= StripSet{1} << s;
+    } else {
+      rest = hull(rest, run);
+      scores_left_ += int64_t{run.size()} * kStrip;
+    }
+  }
   coming_ = rest.empty() ? Range{} : intersection(rest, key_tile_of(rest.begin));
 }
 
-int64_t Walk::scores_left() const {
-  int64_t slots = 0;
-  for (int s = 0; s < block_.strips && !coming_.empty(); ++s) {
-    const Range run = cursors_[s].run;
-    slots += greater(0, run.end - greater(run.begin, coming_.begin));
-  }
-  return slots * kStrip;
+Tile Walk::coming_tile() const {
+  int end = block_.strips;
+  while (end > 0 && intersection(cursors_[end - 1].run, coming_).empty()) --end;
+  return {greater(0, end - 1) / kPanelStrips * kPanelStrips, end, coming_};
+}
+
+Tile Walk::first_tile_of(const Block& block) const {
+  // A short last panel would not have the time to fetch the next.
+  Tile tile{greater(0, block.strips - kPanelStrips) / kPanelStrips * kPanelStrips, block.strips, {}};
+  if (list_.given()) return tile;
+  const auto first_run = [&](int index) {
+    const Strip strip = block.strip(index);
+    Range seen = block.sequence.keys_seen_by(strip.queries);
+    // Most likely it is the same queries' next piece.
+    if (block.piece > 0) seen.begin = greater(seen.begin, slots_.end);
+    return seen.empty() ? Range{} : visibility_.first_run(block.sequence, strip, seen, Faint::kSkipped);
+  };
+  const Range run = first_run(0);
+  if (run.empty()) return tile;
+  tile.slots = run_in(block.sequence.keys_seen_by(block.queries), run.begin, kKeyTile);
+  if (tile.first_strip > 0 && first_run(block.strips - 1).begin >= tile.slots.end)
+    return {0, lesser(kPanelStrips, block.strips), tile.slots};
+  return tile;
 }
 
 std::span<const Tile> Walk::step() {
@@ -134,17 +168,19 @@ std::span<const Tile> Walk::step() {
   if (mask_) mask_->set_key_tile(key_tile);
   // Neighbours share a product if they reach the same cells, which trims diagonals and documents' corners.
   const auto same_cells = [&](Range a, Range b) {
-    const auto cell = [&](int32_t slot) { return (slot - key_tile.begin) / kCellKeys; };
+    const auto cell = [&](int32_t slot) { return static_cast<unsigned>(slot - key_tile.begin) / kCellKeys; };
     return cell(a.begin) == cell(b.begin) && cell(a.end - 1) == cell(b.end - 1);
   };
   size_t count = 0;
   present_ = {};
   for (int s = block_.strips - 1; s >= 0; --s) {
-    Range taken = take(s, key_tile);
+    const Range run = cursors_[s].run;
+    Range taken = run.begin <= key_tile.begin && run.end > key_tile.end ? key_tile : take(s, key_tile);
     if (mask_ && !taken.empty()) taken = apply_mask_mod(s, taken);
     if (taken.empty()) continue;
-    const int32_t first = taken.begin - (taken.begin - key_tile.begin) % per_word_;
-    const Range slots = run_in(key_tile, first, round_up(taken.end - first, per_word_));
+    const int32_t odd = per_word_ - 1;
+    const int32_t first = taken.begin - ((taken.begin - key_tile.begin) & odd);
+    const Range slots = {first, first + lesser((taken.end - first + odd) & ~odd, key_tile.end - first)};
     present_ = hull(present_, slots);
     Tile* const last = count > 0 && (s + 1) % kPanelStrips != 0 ? &tiles_[count - 1] : nullptr;
     if (last != nullptr && last->first_strip == s + 1 && same_cells(last->slots, slots)) {

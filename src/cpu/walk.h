@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <span>
 
 #include "cpu/functions/tile_mask.h"
@@ -15,12 +16,29 @@
 
 namespace heedful::cpu {
 
+// A bit for each of a block's strips.
+using StripSet = uint64_t;
+static_assert(kMostStrips == 64);
+
+inline StripSet strips_in(int first, int end) {
+  return first < end ? ~StripSet{0} >> (kMostStrips - (end - first)) << first : 0;
+}
+
+// Removes `some` from the set, and returns those that were in it.
+inline StripSet take_from(StripSet& set, StripSet some) { return std::exchange(set, set & ~some) & some; }
+
+template <class Visit>
+void for_each_strip(StripSet set, Visit visit) {
+  for (; set != 0; set &= set - 1) visit(std::countr_zero(set));
+}
+
 // Some strips of one panel against a part of one key tile.
 struct Tile {
   int first_strip = 0;
   int end_strip = 0;
   Range slots;
 
+  StripSet strips() const { return strips_in(first_strip, end_strip); }
   int lanes() const { return (end_strip - first_strip) * kStrip; }
   int scores() const { return lanes() * slots.size(); }
 };
@@ -45,6 +63,8 @@ class Walk {
   const Block& block() const { return block_; }
   const Sequence& sequence() const { return block_.sequence; }
   std::span<const Strip> strips() const { return {strips_.data(), static_cast<size_t>(block_.strips)}; }
+  StripSet all_strips() const { return strips_in(0, block_.strips); }
+  const Visibility& visibility() const { return visibility_; }
   const KeyList& list() const { return list_; }
   // What the block sees by position. A word may begin one slot earlier, and that key must not be read.
   Range slots() const { return slots_; }
@@ -59,8 +79,15 @@ class Walk {
   Range coming() const { return coming_; }
 
   // The scores of the later steps, as far as each strip's next run of keys goes.
-  int64_t scores_left() const;
+  int64_t scores_left() const { return scores_left_; }
+  // The strips that have no later tile.
+  StripSet ended() const { return ended_; }
+  // Guesses at the first tile of the next step, and of another block. With lists, the second has no slots.
+  Tile coming_tile() const;
+  Tile first_tile_of(const Block& block) const;
 
+  // A quick test: true only if nothing in the tile is hidden.
+  bool shows_all(const Tile& tile) const;
   // False if the strip surely sees all the slots of its tile. Otherwise sets bit i of seen[j] if lane i sees
   // the jth of them.
   bool hides_any(int strip, Range slots, uint16_t* seen) const;
@@ -97,6 +124,8 @@ class Walk {
   std::array<Tile, kMostStrips> tiles_;
   int32_t origin_ = 0;  // of the key tiles
   Range slots_, present_, coming_;
+  int64_t scores_left_ = 0;
+  StripSet ended_ = 0;
   mutable Answer last_;
 };
 

@@ -23,7 +23,7 @@ class alignas(kCacheLine) WeightsWorker {
   void run(const Block& block) {
     logits_.begin(block);
     saved_.load(job_.results, logits_);
-    logits_.load_queries(nullptr);
+    logits_.set_queries(nullptr);
     clear<Real>({deltas_.data(), kStrip}, block.strips);
     clear(d_scores_, kKeyTile);
     logits_.for_each_step([&](std::span<const Tile> tiles) {

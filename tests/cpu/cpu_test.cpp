@@ -131,6 +131,15 @@ TEST_P(EachIsa, MultipliesBlocksOfEveryShape) {
   }
 }
 
+// A key's gradients are stored by the last block that sees it, and a strip's results after its last tile.
+TEST_P(EachIsa, EndsKeysAndStripsInAnyBlock) {
+  for (const char* words : {"T=420 S=453 causal=1", "T=420 S=97 causal=1 sinks=H",
+                            "T=210 H=2 Hk=1 causal=1 left=40 dropout=0.2"}) {
+    const Verdict verdict = check(inputs_of(text("D=16 threads=4 ", words)));
+    EXPECT_EQ(verdict.outcome, Outcome::kPassed) << verdict.report;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Cpu, EachIsa,
                          testing::Values("amx", "avx512_bf16", "avx512", "avx2", "neon", "generic"),
                          [](const auto& test) { return test.param; });
@@ -152,6 +161,7 @@ TEST_P(Schedules, GiveTheSameBitsAtAnyThreadCount) {
 INSTANTIATE_TEST_SUITE_P(
     Cpu, Schedules,
     testing::Values("T=1300", "T=1300 causal=1 left=150 kv_starts=33", "T=1300 segments=5 sinks=H",
+                    "T=500 S=701 H=3 Hk=1 causal=1", "T=900 S=333 causal=1 sinks=H",
                     "B=9 T=40 H=12 q_lengths=random kv_lengths=random",
                     "T=700 H=3 Hk=1 mask=1,H,T,S bias=1,1,T,1", "T=1100 B=2 bias=1,1,T,S causal=1 dtype=fp32",
                     "N=2 B=40 T=70 H=2 bias=N,1,H,T,S q_lengths=random kv_lengths=random",

@@ -12,6 +12,20 @@ struct Avx512Bf16 : Avx512Floats<Avx512Bf16> {
     return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }
 
+  // A register that is cleared costs less than one that is copied, which GCC would choose.
+  static HEEDFUL_FORCE_INLINE Vec first_dot(Vec a, Vec b) {
+    Vec sum;
+    asm volatile("vpxord %x0, %x0, %x0" : "=v"(sum));
+    return dot(sum, a, b);
+  }
+
+  // x - floor(x), which is less than 1, and 0 for an infinity.
+  static HEEDFUL_FORCE_INLINE Vec above_floor(Vec x) {
+    return _mm512_maskz_reduce_ps(kAll, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  }
+  // a * 2^floor(x)
+  static HEEDFUL_FORCE_INLINE Vec times_power(Vec a, Vec x) { return _mm512_maskz_scalef_ps(kAll, a, x); }
+
   // Flushes subnormals, as the arithmetic before it does.
   static HEEDFUL_FORCE_INLINE Halves to_bfloat16(Floats x) {
     return __builtin_bit_cast(Halves, _mm512_maskz_cvtneps_pbh(kAll, x));
@@ -22,20 +36,20 @@ struct Avx512Bf16 : Avx512Floats<Avx512Bf16> {
     return __builtin_bit_cast(Vec, _mm512_cvtne2ps_pbh(b, a));
   }
 
-  // Of those, a's words or b's.
-  template <int kWhich>
-  static HEEDFUL_FORCE_INLINE __m256 half(Vec words) {
-    return _mm512_maskz_extractf32x8_ps(0xff, words, kWhich);
-  }
-
-  // Turns them into the words (a0, b0), (a1, b1), ...
-  static HEEDFUL_FORCE_INLINE Vec restacked(Vec words) {
+  // The words (a0, b0), (a1, b1), ...
+  static HEEDFUL_FORCE_INLINE Vec stacked(Vec a, Vec b) {
     const Words order = lane_numbers<Words>() * 0x10001 + (kWidth << 16);
     return __builtin_bit_cast(Vec, _mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, order),
-                                                            __builtin_bit_cast(__m512i, words)));
+                                                            __builtin_bit_cast(__m512i, side_by_side(a, b))));
   }
 
-  static HEEDFUL_FORCE_INLINE Vec stacked(Vec a, Vec b) { return restacked(side_by_side(a, b)); }
+  // The same, from the first or second half of two rows of words.
+  static HEEDFUL_FORCE_INLINE Vec stacked_halves(Vec a, Vec b, int half) {
+    const Words order = (lane_numbers<Words>() + half * kWidth) * 0x10001 + (2 * kWidth << 16);
+    return __builtin_bit_cast(
+        Vec, _mm512_permutex2var_epi16(__builtin_bit_cast(__m512i, a), __builtin_bit_cast(__m512i, order),
+                                       __builtin_bit_cast(__m512i, b)));
+  }
 
   // Makes stacked words of two rows of 32, the quick way: a gets columns 0-3, 8-11, ... and b the others.
   static HEEDFUL_FORCE_INLINE void stack_unordered(Vec& a, Vec& b) {

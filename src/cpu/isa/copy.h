@@ -97,6 +97,7 @@ class Copies {
         Isa::transpose(block);
         Real* target = to.data + c * to.pitch + r;
         HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, target += to.pitch) {
+          stepped(target);
           Isa::store(target, kAdd ? Isa::load(target) + block[i] : block[i]);
         }
       }
@@ -115,20 +116,20 @@ class Copies {
     }
   }
 
-  static void store_transposed(Lines<Real> from, int rows, const Real* scales, const Matrix& to) {
+  static void store_transposed(Rows<Real> from, int rows, int columns, const Real* scales, const Matrix& to) {
     with_element<Real>(to.dtype, [&]<class T>(T) {
       const Matrix target = to;
       for (int r = 0; r < rows; r += kWidth) {
         const Vec scale = Isa::load(scales + r);
-        for (int next = 0; next < from.count; next += kWidth) {
-          const int c = lesser(next, from.count - kWidth);  // the last block may overlap the one before
+        for (int next = 0; next < columns; next += kWidth) {
+          const int c = lesser(next, columns - kWidth);  // the last block may overlap the one before
           Vec block[kWidth];
           load_block(from.data + c * from.pitch + r, from.pitch, block);
           HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i) block[i] *= scale;
           Isa::transpose(block);
           T* row = static_cast<T*>(target.data) + r * target.row + c;
           HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, row += target.row) {
-            if (r + i < rows) Isa::write(row, block[i]);
+            if (r + i < rows) Isa::write(stepped(row), block[i]);
           }
         }
       }
@@ -165,12 +166,19 @@ class Copies {
  private:
   static constexpr int kWidth = Isa::kWidth;
 
+  // Or GCC works out the address of every row beforehand, and spills them.
+  template <class T>
+  static HEEDFUL_FORCE_INLINE T* stepped(T*& row) {
+    asm volatile("" : "+r"(row));
+    return row;
+  }
+
   static HEEDFUL_FORCE_INLINE void load_block(const Real* from, int64_t pitch, Vec* block) {
-    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, from += pitch) block[i] = Isa::load(from);
+    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, from += pitch) block[i] = Isa::load(stepped(from));
   }
 
   static HEEDFUL_FORCE_INLINE void store_block(const Vec* block, Real* to, int64_t pitch) {
-    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, to += pitch) Isa::store(to, block[i]);
+    HEEDFUL_UNROLLED for (int i = 0; i < kWidth; ++i, to += pitch) Isa::store(stepped(to), block[i]);
   }
 
   // Calls visit(first) for runs of kCount that cover at least as many. The last may overlap the one before

@@ -39,11 +39,11 @@ class Exponential {
   using Real = typename Isa::Real;
   using Vec = typename Isa::Vec;
 
-  // In place, for x <= 0. Exactly 1 at 0, and exactly 0 where it would underflow. The chain of operations is
-  // long, so several vectors take each step together.
-  template <int kCount>
+  // In place, of kSign * x <= 0. Exactly 1 at 0, and exactly 0 where it would underflow. The chain of
+  // operations is long, so several vectors take each step together.
+  template <int kSign = 1, int kCount>
   static HEEDFUL_FORCE_INLINE void exp(Vec (&x)[kCount]) {
-    const Parts<kDegree, kCount> parts(x);
+    const Parts<kDegree, kCount> parts(x, Count<kSign>{});
     HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] = parts.fraction[i] * parts.quotient[i] + 1;
     HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] *= parts.power[i];
   }
@@ -51,6 +51,34 @@ class Exponential {
   static HEEDFUL_FORCE_INLINE Vec exp(Vec x) {
     Vec one[] = {x};
     exp(one);
+    return one[0];
+  }
+
+  // exp(-x) in place, for x >= 0, with the same exact ends. Weights that will be rounded to bf16 take a
+  // shorter way, whose rounding of x * log2(e) would show in fp32.
+  template <int kCount>
+  static HEEDFUL_FORCE_INLINE void decay(Vec (&x)[kCount]) {
+    if constexpr (Isa::kPerWord == 2) {
+      // 2^f for f from 0 to 1: of the fits that meet both ends, that with the least relative error, 3.4e-6.
+      constexpr Real kTerms[] = {1, 0.693032146F, 0.241379768F, 0.0520323701F, 0.0135557465F};
+      Vec fraction[kCount], power[kCount];
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] *= -std::numbers::log2e_v<Real>;
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+        fraction[i] = Isa::above_floor(x[i]);
+        power[i] = Isa::splat(kTerms[4]);
+      }
+      HEEDFUL_UNROLLED for (int term = 3; term >= 0; --term) {
+        HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) power[i] = power[i] * fraction[i] + kTerms[term];
+      }
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) x[i] = Isa::times_power(power[i], x[i]);
+    } else {
+      exp<-1>(x);
+    }
+  }
+
+  static HEEDFUL_FORCE_INLINE Vec decay(Vec x) {
+    Vec one[] = {x};
+    decay(one);
     return one[0];
   }
 
@@ -82,7 +110,7 @@ class Exponential {
 
   // With a small relative error near 0 too, since a large cap magnifies it.
   static HEEDFUL_FORCE_INLINE Vec tanh(Vec x) {
-    const Parts<kDegree + 1, 1> parts({Isa::min(x, -x) * 2});
+    const Parts<kDegree + 1, 1> parts({Isa::min(x, -x) * 2}, Count<1>{});
     const Vec expm1 = parts.fraction[0] * parts.quotient[0] * parts.power[0] + (parts.power[0] - 1);
     const Vec negative = expm1 / (expm1 + 2);
     return x < 0 ? negative : -negative;
@@ -92,21 +120,24 @@ class Exponential {
   // Relative errors of exp: 1e-15, 2e-7 and, for weights that will be rounded to bf16, 6e-6.
   static constexpr int kDegree = sizeof(Real) == 8 ? 10 : 5 - Isa::kPerWord;
 
-  // exp(x) = power * (1 + fraction * quotient)
+  // exp(kSign * x) = power * (1 + fraction * quotient)
   template <int kFitDegree, int kCount>
   struct Parts {
     Vec power[kCount], fraction[kCount], quotient[kCount];
 
-    HEEDFUL_FORCE_INLINE explicit Parts(const Vec (&x)[kCount]) {
+    template <int kSign>
+    HEEDFUL_FORCE_INLINE Parts(const Vec (&x)[kCount], Count<kSign> /*sign*/) {
       constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
       constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
       // Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
       constexpr auto kRounder = static_cast<Real>((int64_t{3} << (kMantissaBits - 1)) + kBias);
       constexpr Real kLowest = -kBias * std::numbers::ln2_v<Real>;  // makes the power's bits all zero
-      constexpr Real kLog2E = std::numbers::log2e_v<Real>;
+      constexpr Real kLog2E = kSign * std::numbers::log2e_v<Real>;
       constexpr Polynomial kFit = fit_exp2(kFitDegree);
 
-      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) fraction[i] = Isa::max(Isa::splat(kLowest), x[i]);
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
+        fraction[i] = kSign > 0 ? Isa::max(Isa::splat(kLowest), x[i]) : Isa::min(Isa::splat(-kLowest), x[i]);
+      }
       HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) power[i] = fraction[i] * kLog2E + kRounder;
       HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
         fraction[i] = fraction[i] * kLog2E - (power[i] - kRounder);

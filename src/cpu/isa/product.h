@@ -41,19 +41,20 @@ struct DueLines {
     HEEDFUL_UNROLLED for (int i = 0; i < kAtOnce; ++i) numbers[i] = i;
     int64_t credit = wanted.credit + terms * wanted.pace;
     int taken = 0;
-    while (credit > 0 && wanted.count > 0) {
-      Stretch& top = wanted.stretches[wanted.count - 1];
+    while (credit > 0 && wanted.first < wanted.end) {
+      Stretch& top = wanted.stretches[wanted.first];
       const int rows = lesser(top.rows, Isa::kFetchRows);
       const int columns = top.columns;
       const int64_t row_stride = top.row_stride;
       const int64_t column_stride = top.column_stride;
       const Addresses offsets = numbers * static_cast<uintptr_t>(row_stride);
       int column = top.column;
+      Addresses addresses = offsets + reinterpret_cast<uintptr_t>(top.first + column * column_stride);
       for (; column < columns && credit > 0 && taken + rows <= room; ++column) {
         HEEDFUL_UNROLLED for (int r = 0; r < Isa::kFetchRows; r += kAtOnce) {
-          Isa::store(lines + taken + r, offsets + reinterpret_cast<uintptr_t>(top.first + r * row_stride +
-                                                                              column * column_stride));
+          Isa::store(lines + taken + r, addresses + static_cast<uintptr_t>(r * row_stride));
         }
+        addresses += static_cast<uintptr_t>(column_stride);
         taken += rows;
         credit -= rows * Wanted::kPerLine;
       }
@@ -61,7 +62,7 @@ struct DueLines {
       if (column < columns) break;
       top.first += rows * row_stride;
       top.rows -= rows;
-      if (top.rows == 0) --wanted.count;
+      if (top.rows == 0) ++wanted.first;
     }
     // What was not used lapses, so that no burst builds up.
     wanted.credit = lesser<int64_t>(credit, 0);
@@ -91,10 +92,6 @@ class Products {
 
   enum class Step : uint8_t { kFirst, kHandOver, kLater, kEnd };
 
-  static HEEDFUL_FORCE_INLINE Vec first_term(Vec word, Vec line) {
-    return Isa::kPerWord == 1 ? word * line : Isa::dot(-Vec{}, word, line);
-  }
-
   // For a depth of 1. If the blocks' loop could be skipped, GCC would spill their sums. The term is rounded
   // before it meets C, as a longer sum is, so that more terms of zero would change no bit.
   template <Update kUpdate>
@@ -103,7 +100,7 @@ class Products {
       const Vec word = Isa::splat(Isa::template load<Real>(product.a + row * product.a_row));
       for (int lane = 0; lane < product.lanes; lane += kWidth) {
         update<Isa, kUpdate>(product.c.data + row * product.c.pitch,
-                             Isa::in_register(first_term(word, Isa::load(product.b.data + lane))),
+                             Isa::in_register(Isa::first_dot(word, Isa::load(product.b.data + lane))),
                              product.scale, product.rescale, lane);
       }
     }
@@ -146,7 +143,7 @@ class Products {
     // drops the fetches that are only meant for L2.
     DueLines<Isa> due;
     int fetches = 0;
-    if (product.wanted->count > 0) {
+    if (product.wanted->first < product.wanted->end) {
       const int each = lesser(product.depth - 2, due.kMost / count);
       int taken =
           due.take(*product.wanted, int64_t{count} * kRows * kVectors * kWidth * product.depth, each * count);
@@ -216,7 +213,8 @@ class Products {
         const auto* const first = reinterpret_cast<const char*>(r < kUpperRows ? a : lower_a);
         const Vec word = Isa::splat(Isa::template load<Real>(first + row_bytes[r % kUpperRows]));
         HEEDFUL_UNROLLED for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = kind == Step::kLater ? Isa::dot(sums[r][v], word, line[v]) : first_term(word, line[v]);
+          sums[r][v] =
+              kind == Step::kLater ? Isa::dot(sums[r][v], word, line[v]) : Isa::first_dot(word, line[v]);
         }
       }
       if (stores) kept.c = c;

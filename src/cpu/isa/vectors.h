@@ -91,6 +91,7 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
 
   // sum + the product of two words, in each lane.
   static HEEDFUL_FORCE_INLINE Vec dot(Vec sum, Vec a, Vec b) { return sum + a * b; }
+  static HEEDFUL_FORCE_INLINE Vec first_dot(Vec a, Vec b) { return a * b; }
 
   // x where the lane's bit is set.
   static HEEDFUL_FORCE_INLINE Vec select(uint32_t bits, Vec x, Vec otherwise) {
