@@ -79,8 +79,8 @@ struct Function {
   int32_t result = kNoNode;
   Band band;  // which has been taken out of a mask's result
   // The derivative by the score. None if the function only adds to the score, or gives -inf in its place.
-  int32_t slope = kNoNode;
-  int32_t curvature = kNoNode;  // the slope's own derivative, if there is a slope
+  int32_t derivative = kNoNode;
+  int32_t curvature = kNoNode;  // the second derivative, if there is a first
   std::vector<Partial> partials;
   mutable const void* for_device = nullptr;  // what the GPU back ends made of it, in the thread that owns it
 

@@ -47,7 +47,7 @@ class FunctionBuilder {
   std::map<int32_t, int32_t> elements_;
 };
 
-// Sets the function's slope, curvature and partials.
+// Sets the function's derivative, curvature and partials.
 void differentiate(Function& function, FunctionBuilder& builder);
 
 // Sets a mask's band, and leaves the rest as its result.

@@ -115,7 +115,7 @@ class Differentiator {
   std::vector<int32_t> adjoints_;
 };
 
-// Whether f(score + c) = f(score) + c. A slope of 1 does not prove that, as in score + floor(score).
+// Whether f(score + c) = f(score) + c. A derivative of 1 does not prove that, as in score + floor(score).
 bool only_adds(const FunctionBuilder& builder, int32_t result) {
   std::vector<bool> adds;
   const auto is_free = [&](int32_t node) { return (builder[node].depends & kOnScore) == 0; };
@@ -143,8 +143,8 @@ void differentiate(Function& function, FunctionBuilder& builder) {
           {static_cast<int32_t>(builder[node].constant), builder.element_of(node), adjoint});
   }
   if (only_adds(builder, function.result)) return;
-  function.slope = derivatives.by_score();
-  function.curvature = Differentiator(builder, function.slope).by_score();
+  function.derivative = derivatives.by_score();
+  function.curvature = Differentiator(builder, function.derivative).by_score();
 }
 
 }  // namespace heedful

@@ -12,16 +12,16 @@ struct Modifier {
   const char* name;      // in the log
   const char* constant;  // of a GPU kernel's Config, which says whether it is on
   bool on;
-  bool needs_logits = false;   // so a kernel cannot leave the scale to its exponential
-  bool changes_slope = false;  // it does more than add a term, so the backward pass needs its derivative
-  bool uses_distance = false;  // which is query + diagonal - key
+  bool needs_logits = false;      // so a kernel cannot leave the scale to its exponential
+  bool needs_derivative = false;  // it does more than add a term, so the backward pass needs its derivative
+  bool uses_distance = false;     // which is query + diagonal - key
 };
 
 struct Modifiers {
   double softcap = 0;  // 0 is off
   View alibi;
   const Function* score_mod = nullptr;
-  bool score_mod_changes_slope = false;
+  bool score_mod_needs_derivative = false;
 
   template <class Visit>
   HEEDFUL_INLINE void for_each(Visit visit) const {
@@ -29,8 +29,8 @@ struct Modifiers {
            .constant = "kScoreMod",
            .on = score_mod != nullptr,
            .needs_logits = true,
-           .changes_slope = score_mod_changes_slope});
-    visit({.name = "softcap", .constant = "kSoftcap", .on = softcap > 0, .changes_slope = true});
+           .needs_derivative = score_mod_needs_derivative});
+    visit({.name = "softcap", .constant = "kSoftcap", .on = softcap > 0, .needs_derivative = true});
     visit({.name = "alibi",
            .constant = "kAlibi",
            .on = alibi.given(),
@@ -46,13 +46,13 @@ struct Modifiers {
   }
   HEEDFUL_INLINE bool any() const { return count() > 0; }
   HEEDFUL_INLINE bool need_logits() const { return count(&Modifier::needs_logits) > 0; }
-  HEEDFUL_INLINE bool change_slope() const { return count(&Modifier::changes_slope) > 0; }
+  HEEDFUL_INLINE bool need_derivative() const { return count(&Modifier::needs_derivative) > 0; }
   HEEDFUL_INLINE bool use_distance() const { return count(&Modifier::uses_distance) > 0; }
 };
 
 // The derivative of cap * tanh(x / cap), from that tanh. Real is a scalar or a vector.
 template <class Real>
-HEEDFUL_INLINE Real softcap_slope(Real tanh) {
+HEEDFUL_INLINE Real softcap_derivative(Real tanh) {
   return 1 - tanh * tanh;
 }
 

@@ -107,7 +107,7 @@ void CheckedProblem::read_functions() {
   mask_mod_ = checked_function(source_.mask_mod, signature);
   problem_.mask_mod = mask_mod_.get();
   problem_.modifiers.score_mod = score_mod_.get();
-  problem_.modifiers.score_mod_changes_slope = score_mod_ != nullptr && score_mod_->slope != kNoNode;
+  problem_.modifiers.score_mod_needs_derivative = score_mod_ != nullptr && score_mod_->derivative != kNoNode;
   if (mask_mod_ != nullptr && signature.takes_band) use_band_as_window(problem_);
 }
 

@@ -46,7 +46,7 @@ class alignas(kCacheLine) BackwardWorker {
         values_(kernels_, call, problem_.value_dim, Stacked::kNo, lookahead_.wanted()),
         d_q_(kernels_, call, panels, problem_.head_dim),
         d_scores_(take_scores<Real>(call)),
-        slopes_(take_scores<Real>(call, problem_.modifiers.softcap > 0)),
+        derivatives_(take_scores<Real>(call, problem_.modifiers.softcap > 0)),
         needs_only_words_(kernels_.gradient_words != nullptr && problem_.value_dim > 0 &&
                           problem_.dropout.threshold == 0 && !gradients.d_bias.given() &&
                           problem_.modifiers.softcap == 0 && problem_.modifiers.score_mod == nullptr),
@@ -252,7 +252,7 @@ class alignas(kCacheLine) BackwardWorker {
   void differentiate(const Link& link, const Tile& tile, bool empty) {
     const bool plain = logits_.is_plain(tile);
     for (int s = tile.end_strip - 1; s >= tile.first_strip; --s) {
-      if (!plain) logits_.finish(tile, s, slopes_.data);
+      if (!plain) logits_.finish(tile, s, derivatives_.data);
       const Lines<Real> d_scores = logits_.lines(d_scores_, tile, s);
       if (problem_.value_dim == 0)
         load_weight_gradient(shared_, logits_, gradients_.d_out, tile, s, d_scores);
@@ -263,7 +263,7 @@ class alignas(kCacheLine) BackwardWorker {
       if (sums_.d_bias.given() && sums_.d_bias.has_keys())
         sums_.d_bias.add(link.copy, logits_, tile, s, d_scores);
       row_bias_.add_gradient(s, d_scores);
-      if (problem_.modifiers.softcap > 0) logits_.scale_by(d_scores, slopes_, tile, s);
+      if (problem_.modifiers.softcap > 0) logits_.scale_by(d_scores, derivatives_, tile, s);
       if (problem_.modifiers.score_mod != nullptr) captured_.pass_back(link, logits_.score_mod(), d_scores);
     }
     if (gradients_.d_v.given()) adder_.add(link, tile, logits_.scores(), d_out_, sums_.d_v, empty);
@@ -312,7 +312,7 @@ class alignas(kCacheLine) BackwardWorker {
   KeyOperand<Real> values_;
   QuerySums<Real> d_q_;
   Rows<Real> d_scores_;
-  Rows<Real> slopes_;
+  Rows<Real> derivatives_;
   bool needs_only_words_;
   Words words_;
   KeyAdder<Real> adder_;

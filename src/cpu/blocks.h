@@ -154,16 +154,16 @@ void for_each_block(const Problem& problem, const Team& team, const Blocking& bl
     return tasks_in_a_row(problem, team, sequence_of(problem, problem.batch_index(index)),
                           numbering.first_of(index + 1) - task, tasks - task);
   };
-  std::atomic<int64_t> ticket = 0;
+  std::atomic<int64_t> task_counter = 0;
   team.run([&](int worker) {
     Claim claim;
     const auto next = [&]() -> std::optional<Block> {
-      const std::optional<int64_t> task = claim.next(ticket, tasks, in_a_row);
+      const std::optional<int64_t> task = claim.next(task_counter, tasks, in_a_row);
       return task ? std::optional(block_of(*task)) : std::nullopt;
     };
     for (std::optional<Block> block = next(); !team.is_stopping() && block;) {
       // The last blocks are left for whoever is free.
-      const bool early = claim.has_more() || tasks - ticket > 2 * (team.size() - 1);
+      const bool early = claim.has_more() || tasks - task_counter > 2 * (team.size() - 1);
       const std::optional<Block> upcoming = early ? next() : std::nullopt;
       job(worker, *block, upcoming ? &*upcoming : nullptr);
       block = early ? upcoming : next();

@@ -38,8 +38,8 @@ void Turn::wait_for(uint64_t key) const {
 // Hands out the blocks of one chain after another.
 class alignas(kCacheLine) Chains::Cursor {
  public:
-  Cursor(const Chains& chains, std::atomic<int64_t>& ticket, int slot)
-      : chains_(chains), ticket_(ticket), slot_(slot), head_(next_head()) {
+  Cursor(const Chains& chains, std::atomic<int64_t>& task_counter, int slot)
+      : chains_(chains), task_counter_(task_counter), slot_(slot), head_(next_head()) {
     running_.reserve(chains.team_.size());
   }
 
@@ -57,7 +57,7 @@ class alignas(kCacheLine) Chains::Cursor {
     Link link{block, first, final_keys, slot_, copy_, {}};
     if (head_->left == 0) {
       // The last chains are left for whoever is free.
-      const bool early = claim_.has_more() || chains_.count_ - ticket_ >= chains_.slots();
+      const bool early = claim_.has_more() || chains_.count_ - task_counter_ >= chains_.slots();
       head_ = sharer_ < end_ || early ? next_head() : std::nullopt;
     }
     if (head_) link.upcoming = next_block(panels);
@@ -97,7 +97,8 @@ class alignas(kCacheLine) Chains::Cursor {
 
   std::optional<Head> next_head() {
     if (sharer_ == end_) {
-      const auto chain = claim_.next(ticket_, chains_.count_, [&](int64_t first) { return in_a_row(first); });
+      const auto chain =
+          claim_.next(task_counter_, chains_.count_, [&](int64_t first) { return in_a_row(first); });
       if (!chain) return std::nullopt;
       slice_ = *chain / chains_.copies_;
       copy_ = *chain % chains_.copies_;
@@ -117,7 +118,7 @@ class alignas(kCacheLine) Chains::Cursor {
   }
 
   const Chains& chains_;
-  std::atomic<int64_t>& ticket_;
+  std::atomic<int64_t>& task_counter_;
   int slot_;
   std::mutex mutex_;
   Claim claim_;
@@ -158,9 +159,9 @@ void Chains::run(const Blocking& blocking,
   const int slots = this->slots();
   std::vector<Worker> workers(team_.size());
   for (Worker& worker : workers) worker.earlier.reserve(workers.size());
-  std::atomic<int64_t> ticket = 0;
+  std::atomic<int64_t> task_counter = 0;
   std::deque<Cursor> cursors;
-  for (int slot = 0; slot < slots; ++slot) cursors.emplace_back(*this, ticket, slot);
+  for (int slot = 0; slot < slots; ++slot) cursors.emplace_back(*this, task_counter, slot);
 
   // Along a shared chain a slow core holds up the others, unless its blocks are smaller. Those cost more for
   // each panel, so small differences are ignored.

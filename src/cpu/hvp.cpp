@@ -144,11 +144,11 @@ class alignas(kCacheLine) HvpWorker {
       for (int s = tile.end_strip - 1; s >= tile.first_strip; --s)
         job_.d_bias.add(link.copy, weights_, tile, s, weights_.lines(moved_, tile, s));
     }
-    if (weights_.has_slopes()) {
+    if (weights_.has_derivatives()) {
       for_each_score(tile, [&, d_scores = d_scores_.data, moved = moved_.data](int64_t at, int) {
-        moved[at] = weights_.slopes()[at] * moved[at] +
+        moved[at] = weights_.derivatives()[at] * moved[at] +
                     weights_.curvatures()[at] * direction_.products()[at] * d_scores[at];
-        d_scores[at] *= weights_.slopes()[at];
+        d_scores[at] *= weights_.derivatives()[at];
       });
     }
     if (job_.gradients.d_v.given()) {

@@ -90,9 +90,9 @@ class alignas(kCacheLine) JvpWorker {
   void add_second_order(const Tile& tile, const Direction<Real>& a, const Direction<Real>& b) {
     weights_.multiply_both(tile, a.k(), b.q(), b.k(), a.q(), terms_);
     Real* const terms = terms_.data;
-    if (weights_.has_slopes()) {
+    if (weights_.has_derivatives()) {
       for_each_score(tile, [&](int64_t at, int) {
-        terms[at] = weights_.slopes()[at] * terms[at] +
+        terms[at] = weights_.derivatives()[at] * terms[at] +
                     weights_.curvatures()[at] * a.products()[at] * b.products()[at];
       });
     }

@@ -194,9 +194,9 @@ struct Kernels {
   void (*row_dots)(Rows<Real> a, Rows<Real> b, int columns, Real* dots);
   void (*word_dots)(Rows<Real> a, Rows<Real> b, int words, Real* dots);
 
-  // slopes, if not null, is laid out like the logits and gets the derivative.
+  // derivatives, if not null, is laid out like the logits and gets the derivative.
   void (*modify)(Lines<Real> logits, const Modifiers& modifiers, const Distances<Real>& distances,
-                 Real* slopes);
+                 Real* derivatives);
   // Bit i of seen[line] keeps lane i.
   void (*hide)(const Lines<Real>& logits, const uint16_t* seen);
   // A zero stays zero whatever its factor, which may be NaN where a score is hidden.

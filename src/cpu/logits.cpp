@@ -72,10 +72,10 @@ void Logits<Real>::load_keys() {
 }
 
 template <class Real>
-void Logits<Real>::compute(const Tile& tile, Real* slopes) {
+void Logits<Real>::compute(const Tile& tile, Real* derivatives) {
   multiply(tile);
   if (is_plain(tile)) return;
-  for (int s = tile.first_strip; s < tile.end_strip; ++s) finish(tile, s, slopes);
+  for (int s = tile.first_strip; s < tile.end_strip; ++s) finish(tile, s, derivatives);
 }
 
 template <class Real>
@@ -88,14 +88,14 @@ void Logits<Real>::multiply(const Tile& tile) {
 }
 
 template <class Real>
-void Logits<Real>::finish(const Tile& tile, int strip, Real* slopes) {
+void Logits<Real>::finish(const Tile& tile, int strip, Real* derivatives) {
   const Problem& problem = shared_.problem;
   const Lines<Real> logits = lines(scores_, tile, strip);
   if (score_mod_) {
     score_mod_->run(strip, {tile.slots.begin - present().begin, tile.slots.end - present().begin},
                     as_operand(logits));
   }
-  if (has_modifiers_) modify(tile, strip, slopes);
+  if (has_modifiers_) modify(tile, strip, derivatives);
   if (!shared_.visibility.bias().is_open(sequence().batch, strips()[strip], list().hull_of(tile.slots))) {
     shared_.kernels.add_transposed(read_rows(problem.bias, tile, strip), kStrip, logits.count,
                                    {logits.data, logits.pitch});
@@ -104,7 +104,7 @@ void Logits<Real>::finish(const Tile& tile, int strip, Real* slopes) {
 }
 
 template <class Real>
-void Logits<Real>::modify(const Tile& tile, int index, Real* slopes) const {
+void Logits<Real>::modify(const Tile& tile, int index, Real* derivatives) const {
   const Modifiers& modifiers = shared_.problem.modifiers;
   const Strip& strip = strips()[index];
   const Lines<Real> logits = lines(scores_, tile, index);
@@ -122,7 +122,7 @@ void Logits<Real>::modify(const Tile& tile, int index, Real* slopes) const {
       distances.lines[line] = static_cast<Real>(position - keys[line]);
   }
   shared_.kernels.modify(logits, modifiers, distances,
-                         slopes != nullptr ? slopes + (logits.data - scores_.data) : nullptr);
+                         derivatives != nullptr ? derivatives + (logits.data - scores_.data) : nullptr);
 }
 
 template <class Real>

@@ -58,12 +58,12 @@ class Logits : public Walk {
     }
   }
 
-  // Fills scores(): modified, and -inf where hidden. `slopes`, if not null, is laid out like them and gets
-  // the cap's derivative.
-  void compute(const Tile& tile, Real* slopes = nullptr);
+  // Fills scores(): modified, and -inf where hidden. `derivatives`, if not null, is laid out like them and
+  // gets the cap's derivative.
+  void compute(const Tile& tile, Real* derivatives = nullptr);
   // The same in two parts: the product, and then all the rest for each strip.
   void multiply(const Tile& tile);
-  void finish(const Tile& tile, int strip, Real* slopes);
+  void finish(const Tile& tile, int strip, Real* derivatives);
   // Whether that would do nothing for any strip.
   bool is_plain(const Tile& tile) const { return !changes_scores_ && shows_all(tile); }
   // As the last finish() left it.
@@ -99,7 +99,7 @@ class Logits : public Walk {
  private:
   void load_keys();
   const int32_t* keys_of(const Tile& tile) const { return &keys_[tile.slots.begin - present().begin]; }
-  void modify(const Tile& tile, int strip, Real* slopes) const;
+  void modify(const Tile& tile, int strip, Real* derivatives) const;
   void hide(const Tile& tile, int strip) const;
 
   const Shared<Real>& shared_;

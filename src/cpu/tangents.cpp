@@ -16,8 +16,8 @@ Weights<Real>::Weights(const Shared<Real>& shared, Call& call, int panels, Stack
     : Logits<Real>(shared, call, panels, stacked, &nothing_),
       shared_(shared),
       stacked_(stacked),
-      slopes_(take_scores<Real>(call, has_slopes())),
-      curvatures_(take_scores<Real>(call, has_slopes())),
+      derivatives_(take_scores<Real>(call, has_derivatives())),
+      curvatures_(take_scores<Real>(call, has_derivatives())),
       kept_(take_scores<Real>(call, shared.problem.dropout.threshold > 0)),
       zeros_(take_scores<Real>(call)),
       spare_(take_scores<Real>(call)) {}
@@ -36,8 +36,8 @@ void Weights<Real>::compute(const Tile& tile) {
   static constexpr Real kZeros[kStrip] = {};
   if (kept_.data != nullptr) clear(kept_, tile.slots.size());
   for (int s = tile.first_strip; s < tile.end_strip; ++s) {
-    if (has_slopes()) {
-      find_logits_and_slopes(tile, s);
+    if (has_derivatives()) {
+      find_logits_and_derivatives(tile, s);
     } else {
       this->finish(tile, s, nullptr);
     }
@@ -48,18 +48,18 @@ void Weights<Real>::compute(const Tile& tile) {
                                     this->dropout(tile, s));
     }
   }
-  if (has_slopes() && shared_.functions.score_mod) clear_slopes_of_hidden_keys(tile);
+  if (has_derivatives() && shared_.functions.score_mod) clear_derivatives_of_hidden_keys(tile);
 }
 
 template <class Real>
-void Weights<Real>::find_logits_and_slopes(const Tile& tile, int strip) {
+void Weights<Real>::find_logits_and_derivatives(const Tile& tile, int strip) {
   const Modifiers& modifiers = shared_.problem.modifiers;
-  const Lines<Real> slopes = this->lines(slopes_, tile, strip);
+  const Lines<Real> derivatives = this->lines(derivatives_, tile, strip);
   const Lines<Real> curvatures = this->lines(curvatures_, tile, strip);
   const auto for_each = [&](auto visit) {
-    for (int line = 0; line < slopes.count; ++line) {
+    for (int line = 0; line < derivatives.count; ++line) {
 #pragma omp simd
-      for (int lane = 0; lane < kStrip; ++lane) visit(line * slopes.pitch + lane, line, lane);
+      for (int lane = 0; lane < kStrip; ++lane) visit(line * derivatives.pitch + lane, line, lane);
     }
   };
   const auto copy_to_curvatures = [&](Operand from) {
@@ -68,34 +68,35 @@ void Weights<Real>::find_logits_and_slopes(const Tile& tile, int strip) {
 
   if (modifiers.score_mod == nullptr)
     copy_to_curvatures(as_operand(this->lines(this->scores(), tile, strip)));
-  this->finish(tile, strip, slopes_.data);
+  this->finish(tile, strip, derivatives_.data);
   if (modifiers.softcap > 0) {
-    // The slope, 1 - tanh^2, has lost the sign of tanh, so this caps the scores once more.
+    // The derivative, 1 - tanh^2, has lost the sign of tanh, so this caps the scores once more.
     if (modifiers.score_mod != nullptr) copy_to_curvatures(this->score_mod().output(kResult));
     Modifiers cap;
     cap.softcap = modifiers.softcap;
     shared_.kernels.modify(curvatures, cap, {}, nullptr);
     for_each([=, inverse = static_cast<Real>(1 / modifiers.softcap)](int64_t at, int, int) {
-      curvatures.data[at] = -2 * (curvatures.data[at] * inverse * slopes.data[at]) * inverse;
+      curvatures.data[at] = -2 * (curvatures.data[at] * inverse * derivatives.data[at]) * inverse;
     });
   }
-  if (!modifiers.score_mod_changes_slope) return;
-  for_each([=, is_capped = modifiers.softcap > 0, first = this->score_mod().output(kSlope),
+  if (!modifiers.score_mod_needs_derivative) return;
+  for_each([=, is_capped = modifiers.softcap > 0, first = this->score_mod().output(kDerivative),
             second = this->score_mod().output(kCurvature)](int64_t at, int line, int lane) {
-    const Real slope = first.template line<Real>(line)[lane];
+    const Real derivative = first.template line<Real>(line)[lane];
     const Real curvature = second.template line<Real>(line)[lane];
     curvatures.data[at] =
-        is_capped ? curvatures.data[at] * slope * slope + slopes.data[at] * curvature : curvature;
-    slopes.data[at] = is_capped ? slopes.data[at] * slope : slope;
+        is_capped ? curvatures.data[at] * derivative * derivative + derivatives.data[at] * curvature
+                  : curvature;
+    derivatives.data[at] = is_capped ? derivatives.data[at] * derivative : derivative;
   });
 }
 
 // A score_mod may make anything of them.
 template <class Real>
-void Weights<Real>::clear_slopes_of_hidden_keys(const Tile& tile) const {
-  for_each_score(tile, [weights = this->scores().data, slopes = slopes_.data, curvatures = curvatures_.data](
-                           int64_t at, int) {
-    slopes[at] = weights[at] == 0 ? 0 : slopes[at];
+void Weights<Real>::clear_derivatives_of_hidden_keys(const Tile& tile) const {
+  for_each_score(tile, [weights = this->scores().data, derivatives = derivatives_.data,
+                        curvatures = curvatures_.data](int64_t at, int) {
+    derivatives[at] = weights[at] == 0 ? 0 : derivatives[at];
     curvatures[at] = weights[at] == 0 ? 0 : curvatures[at];
   });
 }
@@ -195,12 +196,12 @@ void Direction<Real>::compute(const Tile& tile) const {
   Real* const logits = logits_.data;
   const Real* terms = products;
   const Kernels<Real>& kernels = weights_.shared().kernels;
-  if (weights_.has_slopes() || tangents_.bias.given()) {
+  if (weights_.has_derivatives() || tangents_.bias.given()) {
     terms = logits;
     std::copy_n(products, tile.slots.size() * products_.pitch, logits);
     for (int s = tile.first_strip; s < tile.end_strip; ++s) {
       const Lines<Real> lines = weights_.lines(logits_, tile, s);
-      if (weights_.has_slopes()) weights_.apply_slopes(tile, s, lines);
+      if (weights_.has_derivatives()) weights_.apply_derivatives(tile, s, lines);
       if (!tangents_.bias.given()) continue;
       kernels.add_transposed(weights_.read_rows(tangents_.bias, tile, s), kStrip, lines.count,
                              {lines.data, lines.pitch});

@@ -24,16 +24,16 @@ void for_each_score(const Tile& tile, Visit visit) {
 }
 
 // The outputs of score_mod in these passes, after the one that replaces the scores.
-enum DerivativeOutput : uint8_t { kResult = 1, kSlope, kCurvature };
+enum DerivativeOutput : uint8_t { kResult = 1, kDerivative, kCurvature };
 
 template <class Real>
 struct SharedByDerivatives : Shared<Real> {
   SharedByDerivatives(const Problem& problem, const Kernels<Real>& kernels, Call& call)
       : Shared<Real>(problem, kernels, call) {
     const Function* function = problem.modifiers.score_mod;
-    if (function == nullptr || !problem.modifiers.change_slope()) return;
-    this->functions.score_mod.emplace(*function, problem,
-                                      std::vector{function->result, function->slope, function->curvature});
+    if (function == nullptr || !problem.modifiers.need_derivative()) return;
+    this->functions.score_mod.emplace(
+        *function, problem, std::vector{function->result, function->derivative, function->curvature});
   }
 };
 
@@ -46,18 +46,18 @@ class Weights : public Logits<Real> {
   Weights(const Shared<Real>& shared, Call& call, int panels, Stacked stacked);
 
   void begin(const Block& block, const Results& results);
-  // Fills scores() with the weights before dropout, and if has_slopes(), slopes() and curvatures().
+  // Fills scores() with the weights before dropout, and if has_derivatives(), derivatives() and curvatures().
   void compute(const Tile& tile);
   // Zeroes what dropout drops.
   void drop(const Tile& tile, Rows<Real> scores) const;
 
-  bool has_slopes() const { return shared_.problem.modifiers.change_slope(); }
-  // Multiplies one strip's lines by their slopes.
-  void apply_slopes(const Tile& tile, int strip, Lines<Real> lines) const {
-    this->scale_by(lines, slopes_, tile, strip);
+  bool has_derivatives() const { return shared_.problem.modifiers.need_derivative(); }
+  // Multiplies one strip's lines by their derivatives.
+  void apply_derivatives(const Tile& tile, int strip, Lines<Real> lines) const {
+    this->scale_by(lines, derivatives_, tile, strip);
   }
   // The first and second derivative of a logit by its scaled product.
-  const Real* slopes() const { return slopes_.data; }
+  const Real* derivatives() const { return derivatives_.data; }
   const Real* curvatures() const { return curvatures_.data; }
 
   const Shared<Real>& shared() const { return shared_; }
@@ -83,14 +83,14 @@ class Weights : public Logits<Real> {
                      QuerySums<Real>& sums) const;
 
  private:
-  void find_logits_and_slopes(const Tile& tile, int strip);
-  void clear_slopes_of_hidden_keys(const Tile& tile) const;
+  void find_logits_and_derivatives(const Tile& tile, int strip);
+  void clear_derivatives_of_hidden_keys(const Tile& tile) const;
 
   SavedRows<Real> saved_;
   Wanted nothing_{};
   const Shared<Real>& shared_;
   Stacked stacked_;
-  Rows<Real> slopes_, curvatures_, kept_, zeros_, spare_;
+  Rows<Real> derivatives_, curvatures_, kept_, zeros_, spare_;
 };
 
 // A worker's operands of one direction.

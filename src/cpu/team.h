@@ -37,10 +37,10 @@ class Claim {
 
   // If it has none left, it takes size(first) more, of `count` in all.
   template <class Size>
-  std::optional<int64_t> next(std::atomic<int64_t>& ticket, int64_t count, Size size) {
-    for (int64_t first = has_more() ? 0 : ticket.load(); !has_more();) {
+  std::optional<int64_t> next(std::atomic<int64_t>& task_counter, int64_t count, Size size) {
+    for (int64_t first = has_more() ? 0 : task_counter.load(); !has_more();) {
       if (first >= count) return std::nullopt;
-      if (const int64_t end = first + size(first); ticket.compare_exchange_weak(first, end)) {
+      if (const int64_t end = first + size(first); task_counter.compare_exchange_weak(first, end)) {
         next_ = first;
         end_ = end;
       }
@@ -92,9 +92,9 @@ class Team {
   template <class Job>
   void for_each(int64_t count, Job job) const {
     if (count == 0) return;
-    std::atomic<int64_t> ticket = 0;
+    std::atomic<int64_t> task_counter = 0;
     const auto take_tickets = [&](int worker) {
-      for (int64_t i = ticket++; i < count && !is_stopping(); i = ticket++) job(worker, i);
+      for (int64_t i = task_counter++; i < count && !is_stopping(); i = task_counter++) job(worker, i);
     };
     launch(count == 1 ? 1 : size_, std::ref(take_tickets));
   }

@@ -264,7 +264,7 @@ def attention(
     if score_mod is not None or mask_mod is not None or return_max_logits:
         extras = Extras(score_mod, mask_mod, bool(return_max_logits))
     if out_dtype is None:
-        found = _eager.usual_attention(q, k, v, options, False, return_lse, extras)
+        found = _eager.fast_path(q, k, v, options, False, return_lse, extras)
         if found is not None and extras is None:
             return found
     if found is None:

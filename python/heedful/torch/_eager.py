@@ -203,9 +203,9 @@ def attention(
 
 
 @overload
-def usual_attention(q: Any, k: Any, v: Any, options: dict[str, Any], transposed: bool) -> Tensor | None: ...
+def fast_path(q: Any, k: Any, v: Any, options: dict[str, Any], transposed: bool) -> Tensor | None: ...
 @overload
-def usual_attention(
+def fast_path(
     q: Any,
     k: Any,
     v: Any,
@@ -214,7 +214,7 @@ def usual_attention(
     with_lse: bool,
     extras: Extras | None = None,
 ) -> Any: ...
-def usual_attention(
+def fast_path(
     q: Any,
     k: Any,
     v: Any,

@@ -15,7 +15,7 @@ from heedful.torch._attention import attend
 from heedful.torch._block_mask import NO_TABLES, blocks_of, from_tables, masking
 from heedful.torch._dispatcher import Kernel
 from heedful.torch._dtensor import is_dtensor
-from heedful.torch._eager import usual_attention
+from heedful.torch._eager import fast_path
 from heedful.torch._refusals import refusal
 from heedful.torch._tracing import Extras
 
@@ -27,7 +27,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], with_lse: 
     """out, lse and max_logits, of which the last two may be None."""
     if k.size(0) == 1 != q.size(0) and v.size(0) == 1:
         k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
-    found = usual_attention(q, k, v, options, True, with_lse, extras)
+    found = fast_path(q, k, v, options, True, with_lse, extras)
     return found or attend(*read_options(Tensor, q, k, v, options), None, with_lse, True, extras)
 
 

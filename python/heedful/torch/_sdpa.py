@@ -9,7 +9,7 @@ from torch import Tensor
 from heedful._options import read_options
 from heedful.torch import _dispatcher
 from heedful.torch._attention import attend
-from heedful.torch._eager import usual_attention
+from heedful.torch._eager import fast_path
 
 
 def _head_counts(heads: list[int], enable_gqa: bool) -> tuple[int, int]:
@@ -49,7 +49,7 @@ def _broadcast(tensors: list[Tensor], enable_gqa: bool) -> list[Tensor]:
 
 
 def _is_ready(query: Any, key: Any, value: Any, enable_gqa: bool) -> bool:
-    """The usual call: four axes each, and nothing to broadcast."""
+    """Whether they have four axes each, and nothing to broadcast."""
     for tensor in (query, key, value):
         if not isinstance(tensor, Tensor) or tensor.is_nested:
             return False
@@ -131,7 +131,7 @@ def scaled_dot_product_attention(
         return _attend_jagged(q, k, v, options, enable_gqa)
     if type(q) is type(k) is Tensor and q.ndim == k.ndim == 4 and (enable_gqa or q.shape[1] == k.shape[1]):
         options = _options(q, attn_mask, dropout_p, is_causal, scale)
-        out = usual_attention(q, k, v, options, True)
+        out = fast_path(q, k, v, options, True)
         if out is not None:
             return out
         seed = options.get("seed")

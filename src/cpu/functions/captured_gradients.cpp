@@ -65,8 +65,8 @@ template <class Real>
 CapturedGradients<Real>::CapturedGradients(const Problem& problem, const Gradients& gradients) {
   const Function* const function = problem.modifiers.score_mod;
   const Function* const either = function != nullptr ? function : problem.mask_mod;
-  has_slope_ = function != nullptr && function->slope != kNoNode;
-  std::vector<int32_t> outputs = {has_slope_ ? function->slope : kNoNode};
+  has_derivative_ = function != nullptr && function->derivative != kNoNode;
+  std::vector<int32_t> outputs = {has_derivative_ ? function->derivative : kNoNode};
   const auto add_output = [&](int32_t node) {
     outputs.push_back(node);
     return outputs.size();  // the result comes before them
@@ -197,7 +197,7 @@ void CapturedGradients<Real>::Worker::pass_back(const Link& link, const Evaluato
       scatter(terms, elements, tensor.sums + link.copy * tensor.elements);
     }
   }
-  if (shared_.has_slope_)
+  if (shared_.has_derivative_)
     kernels_.scale_by(gradient, as_rows<Real>(score_mod.output(1)), {gradient.data, gradient.pitch});
 }
 

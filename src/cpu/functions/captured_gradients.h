@@ -53,7 +53,7 @@ class CapturedGradients {
   std::vector<Tensor> tensors_;
   std::vector<Term> terms_;
   std::optional<CompiledFunction> score_mod_;
-  bool has_slope_ = false;
+  bool has_derivative_ = false;
   int64_t copies_ = 1;
 };
 

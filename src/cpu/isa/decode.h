@@ -47,7 +47,7 @@ class Decoding {
         best = Isa::max(best, Isa::load(logits + j));
       }
       best = Isa::reduce(best, [](Vec a, Vec b) { return Isa::max(a, b); });
-      const Vec offset = Softmax<Isa>::reference(best);
+      const Vec offset = Softmax<Isa>::finite_maximum(best);
       if (best[0] != old[0]) {
         const Vec rescale = Exponential<Isa>::exp(old - offset);
         maximum[r] = best[0];

@@ -13,13 +13,13 @@ class Modifying {
 
   // In the contract's order. Each has a loop of its own, so that one that is off costs nothing.
   static void modify(Lines<Real> logits, const Modifiers& modifiers, const Distances<Real>& distances,
-                     Real* slopes) {
-    if (modifiers.softcap > 0) softcap(logits, modifiers.softcap, slopes);
+                     Real* derivatives) {
+    if (modifiers.softcap > 0) softcap(logits, modifiers.softcap, derivatives);
     if (modifiers.alibi.given()) alibi(logits, distances);
   }
 
  private:
-  static void softcap(Lines<Real> logits, double given_cap, Real* slopes) {
+  static void softcap(Lines<Real> logits, double given_cap, Real* derivatives) {
     // Kept where both it and its inverse are far from underflow.
     constexpr double kMost = sizeof(Real) == 8 ? 1e200 : 1e25;
     const auto cap = static_cast<Real>(clamped(given_cap, 1 / kMost, kMost));
@@ -27,7 +27,7 @@ class Modifying {
     Softmax<Isa>::for_each_vector(logits, [&](Real* at, int, int) {
       const Vec tanh = Exponential<Isa>::tanh(Isa::load(at) * inverse);
       Isa::store(at, tanh * cap);
-      if (slopes != nullptr) Isa::store(slopes + (at - logits.data), softcap_slope(tanh));
+      if (derivatives != nullptr) Isa::store(derivatives + (at - logits.data), softcap_derivative(tanh));
     });
   }
 

@@ -18,7 +18,7 @@ class Softmax {
   static constexpr Real kHidden = -std::numeric_limits<Real>::infinity();
 
   // What to subtract from logits with this maximum. Subtracting first keeps huge logits exact.
-  static HEEDFUL_FORCE_INLINE Vec reference(Vec maximum) { return maximum == kHidden ? Vec{} : maximum; }
+  static HEEDFUL_FORCE_INLINE Vec finite_maximum(Vec maximum) { return maximum == kHidden ? Vec{} : maximum; }
 
   // Calls visit(address, line, first lane).
   template <class Visit>
@@ -49,7 +49,7 @@ class Softmax {
       Real* const data = logits.data + lane;
       const Vec old = Isa::load(running.maximum + lane);
       const Vec maximum = maximum_of(data, logits.count, old);
-      const Vec offset = reference(maximum);
+      const Vec offset = finite_maximum(maximum);
       const Vec rescale = Exponential<Isa>::decay(offset - old);
       Isa::store(running.maximum + lane, maximum);
       Isa::store(running.rescale + lane, rescale);

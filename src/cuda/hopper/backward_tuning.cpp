@@ -50,13 +50,13 @@ bool is_sparse(const Problem& problem, const DeviceInfo& device) {
 }
 
 bool can_initialize_scores(const Problem& problem) {
-  return !problem.modifiers.change_slope() && problem.scale > 1e-20 && problem.scale < 1e20;
+  return !problem.modifiers.need_derivative() && problem.scale > 1e-20 && problem.scale < 1e20;
 }
 
 // The options must leave the registers for that, and blocks of 64 would fill only half of such a tile.
 bool takes_128_queries(const Problem& problem) {
   const bool has_blocks = problem.kv_indices.given() || (problem.mask.given() && problem.mask_block_rows > 1);
-  return !has_blocks && !problem.modifiers.change_slope() && !has_heavy_score_mod(problem, true) &&
+  return !has_blocks && !problem.modifiers.need_derivative() && !has_heavy_score_mod(problem, true) &&
          (!problem.bias.given() || bias_is_tiled(problem));
 }
 
@@ -88,7 +88,8 @@ bool takes_two_kernels(const Problem& problem) {
 KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
   KeyStreamTiles tiles;
   const int columns = round_up(problem.head_dim, kPanelColumns) + problem.value_dim;
-  const int fragment_registers = has_heavy_options(problem) || problem.modifiers.change_slope() ? 176 : 192;
+  const int fragment_registers =
+      has_heavy_options(problem) || problem.modifiers.need_derivative() ? 176 : 192;
   while (tiles.key_tile > 32 &&
          (!tiles.fit(problem, columns) || problem.head_dim / 2 + tiles.key_tile > fragment_registers)) {
     tiles.key_tile -= 16;

@@ -65,7 +65,7 @@ bool share_registers(const Problem& problem, ShortTiles& tiles) {
   tiles.score_registers = share(left - tiles.sum_groups * sums, tiles.score_groups);
   tiles.sum_registers = share(left - tiles.score_groups * tiles.score_registers, tiles.sum_groups);
 
-  const int for_scores = tiles.key_tile + (problem.modifiers.change_slope() ? tiles.key_tile / 4 : 0);
+  const int for_scores = tiles.key_tile + (problem.modifiers.need_derivative() ? tiles.key_tile / 4 : 0);
   const bool adds_wide_sums = problem.keys.longest > tiles.key_tile && problem.head_dim > 2 * kPanelColumns;
   const int for_queries =
       tiles.key_tile / 4 + lesser(problem.head_dim, 2 * kPanelColumns) / 2 + (adds_wide_sums ? 16 : 0);

@@ -63,16 +63,17 @@ WholePlan slices_and_sharers(const Problem& problem, const View& d_bias) {
 
 // Returns the time, in units of one block.
 double cut_into_parts(WholePlan& plan, int64_t blocks) {
-  constexpr double kUnitsOfItem = 1.5;  // for its bias and its sums
+  constexpr double kUnitsOfWorkTile = 1.5;  // for its bias and its sums
   double least = 0;
   for (int64_t waves = 1; waves <= 4; ++waves) {
     const auto parts = static_cast<uint32_t>(clamped<int64_t>(waves * blocks / plan.slices, 1, plan.sharers));
     const uint32_t each = ceil_div(plan.sharers, parts);
-    const uint32_t items = ceil_div(plan.sharers, each) * plan.slices;
-    const double time = static_cast<double>(ceil_div<int64_t>(items, blocks)) * (each + kUnitsOfItem);
+    const uint32_t work_tiles = ceil_div(plan.sharers, each) * plan.slices;
+    const double time =
+        static_cast<double>(ceil_div<int64_t>(work_tiles, blocks)) * (each + kUnitsOfWorkTile);
     if (waves > 1 && time >= least) continue;
     least = time;
-    plan.items = items;
+    plan.work_tiles = work_tiles;
     plan.sharers_per_part = each;
   }
   return least;
@@ -112,7 +113,7 @@ void whole_backward(Launcher& launcher, const BackwardParams& common, DType type
                      common.constants, sequence,       tiles.plan};
   WholePlan& plan = params.plan;
   if (d_bias.given())
-    plan.sums = launcher.call().take<float>(int64_t{plan.items} * tiles.query_tile * tiles.key_tile);
+    plan.sums = launcher.call().take<float>(int64_t{plan.work_tiles} * tiles.query_tile * tiles.key_tile);
 
   KernelSpec spec(kWholeKernels, "hopper::BackwardWhole");
   set_score_options(spec, problem, bias_is_tiled(problem));
@@ -131,7 +132,7 @@ void whole_backward(Launcher& launcher, const BackwardParams& common, DType type
       .set("kSumsScores", d_bias.given());
   launcher.launch(
       spec,
-      {.blocks = lesser<int64_t>(plan.items, int64_t{tiles.blocks} * launcher.device().multiprocessors),
+      {.blocks = lesser<int64_t>(plan.work_tiles, int64_t{tiles.blocks} * launcher.device().multiprocessors),
        .threads = 128 * tiles.warpgroups(),
        .shared_bytes = tiles.shared_bytes,
        .dependent_launch = true},

@@ -44,7 +44,7 @@ std::vector<int32_t> costly_values(const Function& function, size_t most, Belong
     if (node != kNoNode && costly[node] && found.size() < most && std::ranges::count(found, node) == 0)
       found.push_back(node);
   };
-  const std::array outputs{function.result, function.slope};
+  const std::array outputs{function.result, function.derivative};
   for (const int32_t index : function.needed_for(outputs)) {
     const Node& node = function.nodes[index];
     if (belongs(index)) {
@@ -98,7 +98,7 @@ struct Remainder {
 
 // If more than `most` is left, nothing is taken out: within a patch the compiler finds what is shared.
 Remainder take_out(const Function& function, const std::vector<SharedValues>& shared, int most) {
-  const std::array outputs{function.result, function.slope};
+  const std::array outputs{function.result, function.derivative};
   Values rest(function);
   for (const auto& [type, name, nodes] : shared) {
     for (const int32_t node : nodes) rest.give(node, concat(name, ".", Values::name(node)));
@@ -207,13 +207,13 @@ FunctionSource score_source(const Function& function) {
   FunctionSource source;
   source.is_heavy = is_heavy(function, {});
   source.is_heavy_beside_diagonals = is_heavy(function, of_diagonal);
-  const bool only_adds = function.slope == kNoNode;
-  const std::string value_and_slope = concat("      return {", Values::name(function.result), ", ",
-                                             only_adds ? "1" : Values::name(function.slope));
-  const std::array curved{function.result, function.slope, function.curvature};
+  const bool only_adds = function.derivative == kNoNode;
+  const std::string value_and_derivative = concat("      return {", Values::name(function.result), ", ",
+                                                  only_adds ? "1" : Values::name(function.derivative));
+  const std::array curved{function.result, function.derivative, function.curvature};
   const std::string curve =
       member(concat(linkage(values.size(curved) <= kMostInlined), "CurvedScore curve", kArguments),
-             concat(kFinds, values.statements(curved), value_and_slope, ", ",
+             concat(kFinds, values.statements(curved), value_and_derivative, ", ",
                     only_adds ? "0" : Values::name(function.curvature), "};\n"));
   if (only_adds) values.give_product();
   source.text = concat(
@@ -223,7 +223,8 @@ FunctionSource score_source(const Function& function) {
           "static HEEDFUL_DEVICE ModifiedScore modify(const Captured* captured, float product, float scale, "
           "Indices<int32_t> at, OfHead of_head, OfDiagonal of_diagonal, OfQuery of_query, OfKey of_key)",
           concat("      const float score = rounded_product(product, scale);\n",
-                 values.statements(std::array{function.result, function.slope}), value_and_slope, "};\n")),
+                 values.statements(std::array{function.result, function.derivative}), value_and_derivative,
+                 "};\n")),
       member(
           concat("static HEEDFUL_DEVICE ModifiedScore modify", kArguments),
           concat(kFinds,

@@ -62,7 +62,7 @@ int size_of_code(const Node& node) {
 Values::Values(const Function& function) : function_(function) {
   constexpr int kMostWithOwnCopies = 2000;
   find_pieces();
-  calls_elementary_ = size(std::array{function.result, function.slope}) > kMostWithOwnCopies;
+  calls_elementary_ = size(std::array{function.result, function.derivative}) > kMostWithOwnCopies;
 }
 
 // Lanes read different rows, so each load costs a cycle of the cache for every row, whatever its width.

@@ -33,7 +33,7 @@ inline void set_score_options(KernelSpec& spec, const Problem& problem, bool til
   spec.set("kType", problem.dtype())
       .set("kScaleFirst", scales_first(problem))
       .set("kModifiesLogits", problem.modifiers.need_logits())
-      .set("kDerivatives", problem.modifiers.change_slope())
+      .set("kDerivatives", problem.modifiers.need_derivative())
       .set("kBias", tiled_bias ? kBiasTiled : bias)
       .set("kBiasType", problem.bias.given() ? problem.bias.dtype : problem.dtype())
       .set("kScansBias", scans_bias)

@@ -51,7 +51,7 @@ struct BackwardBias {
   class Producer {
    public:
     HEEDFUL_DEVICE Producer(const Params& params, Shared& shared)
-        : params_(params), shared_(shared), loader_(shared.panels, shared.panel_pipe) {}
+        : params_(params), shared_(shared), panel_producer_(shared.panels, shared.panel_pipe) {}
 
     HEEDFUL_DEVICE void run() {
       for (uint32_t tile_index = block_index(); tile_index < params_.plan.work_tiles;) {
@@ -125,9 +125,9 @@ struct BackwardBias {
             const ScoreTile scores{step.sequence, step.head, step.head / params_.schedule.group,
                                    used_queries(step.sequence, step.first_query),
                                    stored_keys(step.sequence, step.first_key)};
-            loader_.load_for_scores(params_, scores);
+            panel_producer_.load_for_scores(params_, scores);
             if ((flags & kFirstStep) != 0) load_bias(step);
-            loader_.load_for_gradients(params_, scores);
+            panel_producer_.load_for_gradients(params_, scores);
           });
     }
 
@@ -162,7 +162,7 @@ struct BackwardBias {
 
     const Params& params_;
     Shared& shared_;
-    PanelLoader<Config> loader_;
+    PanelProducer<Config> panel_producer_;
     Cursor<2> bias_use_;
     Cursor<kDescribed> step_use_;
   };

@@ -28,8 +28,9 @@ class BackwardWhole {
 
   static HEEDFUL_DEVICE void run(const Params& params) {
     wait_for_previous_kernel();
-    for (uint32_t item = block_index(); item < params.plan.items; item += block_count())
-      BackwardWhole(params, item).take_item();
+    for (uint32_t tile_index = block_index(); tile_index < params.plan.work_tiles;
+         tile_index += block_count())
+      BackwardWhole(params, tile_index).take_work();
   }
 
  private:
@@ -69,21 +70,24 @@ class BackwardWhole {
     bool huge;
   };
 
-  HEEDFUL_DEVICE BackwardWhole(const Params& params, uint32_t item)
-      : params_(params), shared_(shared_memory<Shared>()), item_(item), warp_(uniform(thread_index() / 32)) {}
+  HEEDFUL_DEVICE BackwardWhole(const Params& params, uint32_t tile_index)
+      : params_(params),
+        shared_(shared_memory<Shared>()),
+        tile_index_(tile_index),
+        warp_(uniform(thread_index() / 32)) {}
 
-  HEEDFUL_DEVICE void take_item() {
+  HEEDFUL_DEVICE void take_work() {
     const WholePlan& plan = params_.plan;
-    const BiasPlace own = plan.own.locate(item_ % plan.slices);
+    const BiasPlace own = plan.own.locate(tile_index_ % plan.slices);
     const auto unit_of = [&](uint32_t sharer) {
       const BiasPlace at = plan.shared.locate(sharer);
       return Unit{own.outer + at.outer, own.inner + at.inner, own.head * plan.shared.head + at.head};
     };
-    uint32_t sharer = item_ / plan.slices * plan.sharers_per_part;
+    uint32_t sharer = tile_index_ / plan.slices * plan.sharers_per_part;
     const uint32_t end = lesser(sharer + plan.sharers_per_part, plan.sharers);
 
     Unit unit = unit_of(sharer);
-    sync_block();  // the item before may still be reading the stage
+    sync_block();  // the work tile before may still be reading the stage
     load_tiles(shared_.stages[0], unit);
     RowInputs inputs = load_rows(unit);
     if (has_queries()) load_bias(unit);
@@ -356,7 +360,7 @@ class BackwardWhole {
 
   HEEDFUL_DEVICE void store_sums() const {
     Floats4* to = reinterpret_cast<Floats4*>(params_.plan.sums) +
-                  (int64_t{item_} * (kQueries / 16) + warp_) * (kKeys / 8 * 32) + lane();
+                  (int64_t{tile_index_} * (kQueries / 16) + warp_) * (kKeys / 8 * 32) + lane();
     HEEDFUL_UNROLL
     for (int i = 0; i < kKeys / 2; i += 4)
       to[i / 4 * 32] = {{sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]}};
@@ -376,7 +380,7 @@ class BackwardWhole {
 
   const Params& params_;
   Shared& shared_;
-  const uint32_t item_;
+  const uint32_t tile_index_;
   const int warp_;
   float sums_[kKeys / 2];
 };
@@ -399,7 +403,7 @@ struct SumBiasParts {
     const Floats4* first = reinterpret_cast<const Floats4*>(plan.sums) + int64_t{block_index()} * 32 + lane();
     wait_for_previous_kernel();
     Floats4 sum{};
-    for (uint32_t part = warp; part < plan.items / plan.slices; part += kPartSumWarps)
+    for (uint32_t part = warp; part < plan.work_tiles / plan.slices; part += kPartSumWarps)
       add(sum, first[int64_t{part} * block_count() * 32]);
     of_warps[warp][lane()] = sum;
     sync_block();

@@ -16,7 +16,7 @@ struct Forward {
   using Block = ForwardBlock<Config>;
   using Shared = typename Block::Shared;
   // The widest heads leave the exponentials' unit idle anyway, and have no register to spare.
-  using Turns = PingPong<Block::kWarpgroups, (Config::kValueDim <= 192 && Block::kWarpgroups > 1)>;
+  using OwnPingPong = PingPong<Block::kWarpgroups, (Config::kValueDim <= 192 && Block::kWarpgroups > 1)>;
   static constexpr int kThreads = kWarpgroup * (Block::kWarpgroups + 1);
   static constexpr int kBlocksPerMultiprocessor = Config::kResidentBlocks;
   // With one stage, the next Q is still on its way when a work tile ends, and the epilogue covers that.
@@ -165,7 +165,7 @@ struct Forward {
     }
 
     Shared& shared_;
-    const Turns ping_pong_;
+    const OwnPingPong ping_pong_;
     Scorer<Config> scorer_;
     const RowWriter<Config> writer_;
     Cursor<Config::kStages> value_use_;

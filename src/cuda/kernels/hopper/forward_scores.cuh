@@ -47,8 +47,8 @@ class Scorer {
   }
 
   // Only keeps the pipes and the ping-pong going, which leaves the tensor cores to the other warpgroups.
-  template <class Turns>
-  HEEDFUL_DEVICE Work skip_work(const Turns& ping_pong, Cursor<Config::kStages>& value_use) {
+  template <class PingPong>
+  HEEDFUL_DEVICE Work skip_work(const PingPong& ping_pong, Cursor<Config::kStages>& value_use) {
     for (uint32_t flags = 0; (flags & kLastStep) == 0; key_use_.advance(), value_use.advance()) {
       await_step();
       flags = uniform(step_.flags());

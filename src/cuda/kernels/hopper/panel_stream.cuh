@@ -22,9 +22,9 @@ struct ScoreTile {
 
 // For a whole producer warp.
 template <class Config>
-class PanelLoader {
+class PanelProducer {
  public:
-  HEEDFUL_DEVICE PanelLoader(Panels<Config> (&stages)[Config::kStages], Pipe<Config::kStages>& pipe)
+  HEEDFUL_DEVICE PanelProducer(Panels<Config> (&stages)[Config::kStages], Pipe<Config::kStages>& pipe)
       : stages_(stages), pipe_(pipe) {}
 
   template <class Params>

@@ -115,7 +115,7 @@ class TransposedStep {
       weights[i] = weight(scores, i);
       if constexpr (Config::kSoftcap && !Config::kScaleFirst) {
         // The score is still the tanh, or hidden, so derivatives_ and its registers are not needed.
-        scores[i] = weights[i] * maximum(softcap_slope(scores[i]), 0);
+        scores[i] = weights[i] * maximum(softcap_derivative(scores[i]), 0);
       } else {
         scores[i] = kFindsLogitGradients ? weights[i] : derivatives_.times(i, weights[i]);
       }
@@ -152,7 +152,7 @@ class TransposedStep {
   }
 
   // The same in two halves, for two warps. A factor is a weight times the modifiers' derivative, negated if
-  // dropped. A function's slope may be negative, so then the last bit says it.
+  // dropped. A function's derivative may be negative, so then the last bit says it.
   HEEDFUL_DEVICE void split_weights(float (&factors)[kCount], float (&weights)[kCount]) const {
     HEEDFUL_UNROLL
     for (int i = 0; i < kCount; ++i) factors[i] = derivatives_.times(i, weights[i]);

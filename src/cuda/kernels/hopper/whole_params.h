@@ -13,14 +13,14 @@ HEEDFUL_INLINE constexpr int stored_key_rows(int query_tile, int key_tile) {
   return greater(key_tile, round_up(query_tile, 64) - query_tile);
 }
 
-// A work item is a slice of the bias, and a part of the sequences and heads that share it.
+// A work tile is a slice of the bias, and a part of the sequences and heads that share it.
 struct WholePlan {
   BiasPlace own{}, shared{};
   uint32_t slices = 0;
-  uint32_t items = 0;
+  uint32_t work_tiles = 0;
   uint32_t sharers = 0;
   uint32_t sharers_per_part = 0;
-  float* sums = nullptr;  // of dS for each item, in the order of the fragments
+  float* sums = nullptr;  // of dS for each work tile, in the order of the fragments
 };
 
 struct WholeParams {
@@ -39,7 +39,7 @@ struct PartSumParams {
   WholePlan plan;
   View d_bias;
   int32_t queries, keys;
-  int32_t runs, key_groups;  // of 16 queries and of 8 keys, in an item's sums
+  int32_t runs, key_groups;  // of 16 queries and of 8 keys, in a work tile's sums
 };
 
 }  // namespace heedful::cuda::hopper

@@ -70,7 +70,7 @@ struct WideScores {
     const int64_t begin = slots.empty() ? 0 : chunk.queries[slots.begin].tiles_before;
     const int64_t end = slots.empty() ? 0 : end_of(chunk.queries[slots.end - 1]);
     const auto count = static_cast<int32_t>(lesser<int64_t>(end - begin, chunk.most_tiles)) * chunk.heads;
-    PanelLoader<Config> loader(shared.panels, shared.panel_pipe);
+    PanelProducer<Config> panel_producer(shared.panels, shared.panel_pipe);
     Cursor<kDescribed> use;
     // Each lane finds one of the block's next 32 tiles.
     for (int32_t first = block_index(); first < count; first += 32 * block_count()) {
@@ -92,8 +92,8 @@ struct WideScores {
             next.dropout = dropout_stream(params.problem.dropout, slot.sequence.batch, next.head);
         });
         const ScoreTile tile{work.sequence, work.head, work.head / chunk.group, work.queries, work.keys};
-        loader.load_for_scores(params, tile);
-        loader.load_for_gradients(params, tile);
+        panel_producer.load_for_scores(params, tile);
+        panel_producer.load_for_gradients(params, tile);
       }
     }
     shared.work.send(use, 0, [](Work& next) { next.stored = nullptr; });

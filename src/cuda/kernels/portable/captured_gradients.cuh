@@ -202,7 +202,7 @@ struct CapturedGradients {
       const float value =
           ScoreMod::modify(p.problem.captured, own_element(shares.scores, i), indices_of(place, i)).value;
       own_element(shares.gradients, i) *=
-          maximum(softcap_slope(tanh_for<Config::kType>(value * p.constants.before)), 0);
+          maximum(softcap_derivative(tanh_for<Config::kType>(value * p.constants.before)), 0);
     }
   }
 };

@@ -84,9 +84,9 @@ class MovingGradients {
   HEEDFUL_DEVICE void add_to(Sums& sums, const Shape& block, int stage) {
     if constexpr (Config::kDerivatives) {
       for_each_score<Config>([&](int m, int i) {
-        moved[m][i] =
-            weights_.slope(m, i) * moved[m][i] + weights_.curvature(m, i) * products_[m][i] * gradients[m][i];
-        gradients[m][i] *= weights_.slope(m, i);
+        moved[m][i] = weights_.derivative(m, i) * moved[m][i] +
+                      weights_.curvature(m, i) * products_[m][i] * gradients[m][i];
+        gradients[m][i] *= weights_.derivative(m, i);
       });
     }
     sums.add(moved, Shape::heads(0, stage), 0, block.slice);

@@ -131,7 +131,7 @@ struct Jvp {
         if constexpr (Config::kSlices > 1) sync_block();
         block.exchange_in(0).sum(terms);
         for_each_score<Config>([&](int m, int i) {
-          terms[m][i] *= weights.slope(m, i);
+          terms[m][i] *= weights.derivative(m, i);
           if constexpr (Config::kDerivatives) terms[m][i] += weights.curvature(m, i) * t[m][i] * u[m][i];
         });
         weights.move_logits(t, t, p.directions[0]);

@@ -137,25 +137,25 @@ class Weights {
     if constexpr (kHasFunction) {
       // At a hidden score they may be anything.
       for_each_score<Config>([&](int m, int i) {
-        if (values[m][i] == 0) slopes_[m][i] = curvatures_[m][i] = 0;
+        if (values[m][i] == 0) derivatives_[m][i] = curvatures_[m][i] = 0;
       });
     }
   }
 
   // Both leave out one factor of the scale.
-  HEEDFUL_DEVICE float slope(int m, int i) const {
-    if constexpr (kHasFunction) return slopes_[m][i];
-    return Config::kSoftcap ? softcap_slope(tanh_[m][i]) : 1;
+  HEEDFUL_DEVICE float derivative(int m, int i) const {
+    if constexpr (kHasFunction) return derivatives_[m][i];
+    return Config::kSoftcap ? softcap_derivative(tanh_[m][i]) : 1;
   }
   HEEDFUL_DEVICE float curvature(int m, int i) const {
     if constexpr (kHasFunction) return curvatures_[m][i];
-    return -2 * p_.constants.before * tanh_[m][i] * slope(m, i);
+    return -2 * p_.constants.before * tanh_[m][i] * derivative(m, i);
   }
 
   // From the tangent of the products to that of the logits. They may be the same array.
   HEEDFUL_DEVICE void move_logits(Scores& logits, const Scores& products, const Tangents& direction) const {
     for_each_score<Config>(
-        [&](int m, int i) { logits[m][i] = p_.constants.scale * slope(m, i) * products[m][i]; });
+        [&](int m, int i) { logits[m][i] = p_.constants.scale * derivative(m, i) * products[m][i]; });
     const View& bias = direction.bias;
     if (Config::kBias == kNoBias || !bias.given()) return;
     for_each_score<Config>([&](int m, int i) {
@@ -192,17 +192,18 @@ class Weights {
         p_.problem.captured, rounded_product(values[m][i], constants.scale), indices_of(warp_.place(m), i));
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(f.value * constants.before);
-      f.curvature = softcap_slope(tanh) * (f.curvature - 2 * constants.before * tanh * f.slope * f.slope);
-      f.slope *= softcap_slope(tanh);
+      f.curvature = softcap_derivative(tanh) *
+                    (f.curvature - 2 * constants.before * tanh * f.derivative * f.derivative);
+      f.derivative *= softcap_derivative(tanh);
     }
-    slopes_[m][i] = f.slope;
+    derivatives_[m][i] = f.derivative;
     curvatures_[m][i] = constants.scale * f.curvature;
   }
 
   const DerivativeParams& p_;
   WarpScores<Config, kKeyRows>& warp_;
-  Scores tanh_;                 // of a cap alone, which spares registers
-  Scores slopes_, curvatures_;  // with a score_mod
+  Scores tanh_;                      // of a cap alone, which spares registers
+  Scores derivatives_, curvatures_;  // with a score_mod
 };
 
 }  // namespace heedful::cuda::portable

@@ -23,11 +23,11 @@ HEEDFUL_DEVICE float tanh_for(float x) {
 }
 
 struct ModifiedScore {
-  float value, slope;
+  float value, derivative;
 };
 
 struct CurvedScore {
-  float value, slope, curvature;
+  float value, derivative, curvature;
 };
 
 // A score's share in the gradient of a captured tensor is this factor times the gradient of its value.
@@ -159,16 +159,16 @@ struct Floats {
   float at[kCount];
 };
 
-// Gives the values, and with kSlopes the slopes after them.
-template <class ScoreMod, bool kSlopes, class Where, int kCount>
+// Gives the values, and with kDerivatives the derivatives after them.
+template <class ScoreMod, bool kDerivatives, class Where, int kCount>
 HEEDFUL_CALLED auto modify_patch(const Captured* captured, Patch<Where, kCount> patch,
                                  Floats<kCount> scores) {
-  Floats<kSlopes ? 2 * kCount : kCount> results;
+  Floats<kDerivatives ? 2 * kCount : kCount> results;
   HEEDFUL_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const ModifiedScore modified = ScoreMod::modify(captured, scores.at[i], patch[i]);
     results.at[i] = modified.value;
-    if constexpr (kSlopes) results.at[kCount + i] = modified.slope;
+    if constexpr (kDerivatives) results.at[kCount + i] = modified.derivative;
   }
   return results;
 }

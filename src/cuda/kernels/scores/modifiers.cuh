@@ -23,13 +23,13 @@ class Derivatives {
 
   HEEDFUL_DEVICE float times(int i, float x) const {
     if constexpr (!Config::kDerivatives) return x;
-    if (Config::kScoreMod && x == 0) return 0;  // the slope at a hidden score may be anything
+    if (Config::kScoreMod && x == 0) return 0;  // the derivative at a hidden score may be anything
     return x * (kPacked ? unpack<kStored>(words_[i / 2], i % 2) : float_from_bits(words_[i]));
   }
 
  private:
   static constexpr bool kPacked = Config::kType != DType::kFloat32;
-  // A function's slope may need the range of bf16.
+  // A function's derivative may need the range of bf16.
   static constexpr DType kStored = Config::kScoreMod && kPacked ? Config::kType : DType::kFloat16;
   uint32_t words_[Config::kDerivatives ? (kPacked ? kCount / 2 : kCount) : 1];
 };
@@ -152,7 +152,7 @@ HEEDFUL_DEVICE void scale_and_cap(float (&scores)[kCount], Derivatives<Config, k
     if constexpr (Config::kSoftcap) {
       scores[i] = tanh_for<Config::kType>(scores[i] * constants.before);
       scores[i + 1] = tanh_for<Config::kType>(scores[i + 1] * constants.before);
-      derivatives.set(i, softcap_slope(scores[i]), softcap_slope(scores[i + 1]));
+      derivatives.set(i, softcap_derivative(scores[i]), softcap_derivative(scores[i + 1]));
     }
     if constexpr (Config::kScaleFirst && !kScalesWithBias<Config>) {
       // Both passes must round alike, since a huge logit's last bit is a factor of its weight.
@@ -173,10 +173,10 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(modified.value * constants.before);
       scores[i] = rounded_product(tanh, constants.after);
-      return modified.slope * softcap_slope(tanh);
+      return modified.derivative * softcap_derivative(tanh);
     } else {
       scores[i] = modified.value;
-      return modified.slope;
+      return modified.derivative;
     }
   };
   if constexpr (ScoreMod::kPatch > 0) {
@@ -201,15 +201,15 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
     using OfDiagonal = typename ScoreMod::OfDiagonal;
     const SideValues<typename ScoreMod::OfQuery, false, Where, kCount> queries(place);
     const SideValues<typename ScoreMod::OfKey, true, Where, kCount> keys(place);
-    const auto slope_after_applying = [&](int i, OfDiagonal of_diagonal) {
+    const auto derivative_after_applying = [&](int i, OfDiagonal of_diagonal) {
       return slope_after_taking(
           i, ScoreMod::modify(place.problem.captured, scores[i], constants.scale, indices_of(place, i),
                               of_heads.of_function(i), of_diagonal, queries.of(i), keys.of(i)));
     };
     for_each_pair<OfDiagonal, kCount, ScoreMod::kHasDiagonalValues>(
         place, [&](int i, OfDiagonal of_first, OfDiagonal of_second) {
-          const float first = slope_after_applying(i, of_first);
-          const float second = slope_after_applying(i + 1, of_second);
+          const float first = derivative_after_applying(i, of_first);
+          const float second = derivative_after_applying(i + 1, of_second);
           if constexpr (Config::kDerivatives) derivatives.set(i, first, second);
         });
   }
