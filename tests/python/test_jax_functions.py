@@ -199,7 +199,7 @@ def test_a_function_is_traced_anew_at_each_call():
 @everywhere
 @pytest.mark.parametrize(
     ("batch", "axes"),
-    [((2,), (0, 0, 0, None, None, 0)), ((2,), (0, 0, 0, 0, None, None)), ((2, 3), (0, 0, 0, 0, None, 0))],
+    [((2,), (0, 0, 0, None, None, 0)), ((2,), (0, 0, 0, 0, None, None)), ((2, 4), (0, 0, 0, 0, None, 0))],
     ids=["mask", "table", "with a batch"],
 )
 def test_vmap_over_captured_arrays(place, batch, axes):
