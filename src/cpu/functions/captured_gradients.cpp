@@ -26,12 +26,16 @@ uint8_t own_indices_of(const Function& function, int tensor) {
   return own;
 }
 
-// Lines or lanes that share their elements are summed first. A zero is not added: its element may be one that
-// an unused index was clamped to, and so belong to another chain.
+// Lines or lanes that share their elements are summed first. A zero is not added to shared sums: its element
+// may be one that an unused index was clamped to, and so belong to another chain.
 template <class Real, class Sums>
-void scatter(Lines<Real> terms, Operand elements, Sums&& sums) {
+[[gnu::always_inline]] inline void scatter(Lines<Real> terms, Operand elements, Sums&& sums) {
   const auto add = [&](int64_t element, Real term) {
-    if (term != 0) sums[element] += term;
+    if constexpr (std::is_pointer_v<std::decay_t<Sums>>) {
+      if (term != 0) sums[element] += term;
+    } else {
+      sums.add(element, term);
+    }
   };
   if (runs_along_row<int64_t>(elements, terms.count, 0) && !are_all_one(elements.line<int64_t>(0))) {
     for (int lane = 0; lane < kStrip; ++lane) {
@@ -54,6 +58,7 @@ void scatter(Lines<Real> terms, Operand elements, Sums&& sums) {
     if (are_all_one(at)) {
       add(at[0], std::reduce(lanes, lanes + kStrip));
     } else {
+#pragma GCC unroll 4
       for (int lane = 0; lane < kStrip; ++lane) add(at[lane], lanes[lane]);
     }
   }
@@ -146,11 +151,14 @@ CapturedGradients<Real>::Worker::Worker(const CapturedGradients& shared, const K
 }
 
 template <class Real>
-double& CapturedGradients<Real>::Worker::Own::operator[](int64_t element) {
-  if (begin == end) begin = end = element;
-  while (element < begin) sums[--begin] = 0;
-  while (element >= end) sums[end++] = 0;
-  return sums[element];
+[[gnu::always_inline]] inline void CapturedGradients<Real>::Worker::Own::add(int64_t element, Real term) {
+  if (static_cast<uint64_t>(element - begin) >= static_cast<uint64_t>(end - begin)) [[unlikely]] {
+    if (term == 0) return;
+    if (begin == end) begin = end = element;
+    while (element < begin) sums[--begin] = 0;
+    while (element >= end) sums[end++] = 0;
+  }
+  sums[element] += term;
 }
 
 template <class Real>
@@ -190,7 +198,9 @@ void CapturedGradients<Real>::Worker::pass_back(const Link& link, const Evaluato
     }
     const Tensor& tensor = shared_.tensors_[term.tensor];
     if (tensor.order == Order::kByBlock) {
-      scatter(terms, elements, own_[term.tensor]);
+      Own own = own_[term.tensor];  // a copy stays in registers
+      scatter(terms, elements, own);
+      own_[term.tensor] = own;
     } else if (tensor.is_large()) {
       scatter(terms, elements, tensor.result);
     } else {

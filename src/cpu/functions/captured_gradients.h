@@ -74,7 +74,7 @@ class CapturedGradients<Real>::Worker {
     int64_t begin = 0;
     int64_t end = 0;
 
-    double& operator[](int64_t element);
+    void add(int64_t element, Real term);
   };
 
   Lines<Real> sum_diagonals(Lines<Real> terms, Real* sums) const;

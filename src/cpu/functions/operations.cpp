@@ -102,8 +102,8 @@ auto with_stored(DType dtype, Visit visit) {
   }
 }
 
-// Either a line's lanes tend to share an element, as in t[h, kv_idx], or each lane reads along a row of its
-// own.
+// A line's lanes may share an element, as in t[h, kv_idx]. Where each lane reads along a row of its own, they
+// go lane by lane.
 template <class T, class Offset, class Result>
 bool load(const Arguments& given) {
   const Arguments x = given;
@@ -112,6 +112,12 @@ bool load(const Arguments& given) {
   int first = 0;
   for (; first < x.lines && are_all_one(x.a.line<Offset>(first)); ++first)
     std::fill_n(x.result.line<Result>(first), kStrip, read(*x.a.line<Offset>(first)));
+  for (const bool by_lines = !runs_along_row<Offset>(x.a, x.lines, 0); by_lines && first < x.lines; ++first) {
+    const Offset* const offsets = x.a.line<Offset>(first);
+    Result* const result = x.result.line<Result>(first);
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kStrip; ++lane) result[lane] = read(offsets[lane]);
+  }
   for (int lane = 0; first < x.lines && lane < kStrip; ++lane) {
     if (runs_along_row<Offset>(x.a, x.lines, lane))
       fetch_next_tile(tensor + x.a.line<Offset>(x.lines - 1)[lane]);
