@@ -93,10 +93,10 @@ class Team {
   void for_each(int64_t count, Job job) const {
     if (count == 0) return;
     std::atomic<int64_t> task_counter = 0;
-    const auto take_tickets = [&](int worker) {
+    const auto take_tasks = [&](int worker) {
       for (int64_t i = task_counter++; i < count && !is_stopping(); i = task_counter++) job(worker, i);
     };
-    launch(count == 1 ? 1 : size_, std::ref(take_tickets));
+    launch(count == 1 ? 1 : size_, std::ref(take_tasks));
   }
 
   // Calls job(worker, batch, head, rows) for runs of at most `step` rows.

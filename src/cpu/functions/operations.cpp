@@ -112,11 +112,13 @@ bool load(const Arguments& given) {
   int first = 0;
   for (; first < x.lines && are_all_one(x.a.line<Offset>(first)); ++first)
     std::fill_n(x.result.line<Result>(first), kStrip, read(*x.a.line<Offset>(first)));
-  for (const bool by_lines = !runs_along_row<Offset>(x.a, x.lines, 0); by_lines && first < x.lines; ++first) {
-    const Offset* const offsets = x.a.line<Offset>(first);
-    Result* const result = x.result.line<Result>(first);
+  if (!runs_along_row<Offset>(x.a, x.lines, 0)) {
+    for (; first < x.lines; ++first) {
+      const Offset* const offsets = x.a.line<Offset>(first);
+      Result* const result = x.result.line<Result>(first);
 #pragma GCC unroll 16
-    for (int lane = 0; lane < kStrip; ++lane) result[lane] = read(offsets[lane]);
+      for (int lane = 0; lane < kStrip; ++lane) result[lane] = read(offsets[lane]);
+    }
   }
   for (int lane = 0; first < x.lines && lane < kStrip; ++lane) {
     if (runs_along_row<Offset>(x.a, x.lines, lane))
