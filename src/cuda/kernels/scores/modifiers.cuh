@@ -169,7 +169,7 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
                                     const Where& place, const HeadValues<Config, kHeads>& of_heads,
                                     const ScoreConstants& constants) {
   using ScoreMod = typename Config::ScoreMod;
-  const auto slope_after_taking = [&](int i, ModifiedScore modified) {
+  const auto derivative_after_taking = [&](int i, ModifiedScore modified) {
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(modified.value * constants.before);
       scores[i] = rounded_product(tanh, constants.after);
@@ -181,7 +181,7 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
   };
   if constexpr (ScoreMod::kPatch > 0) {
     constexpr int kAtOnce = kPatchSize<ScoreMod::kPatch, kCount>;
-    float slopes[kCount];
+    float found[kCount];
     HEEDFUL_UNROLL
     for (int first = 0; first < kCount; first += kAtOnce) {
       Floats<kAtOnce> scaled;
@@ -192,9 +192,9 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
       HEEDFUL_UNROLL
       for (int n = 0; n < kAtOnce; ++n) {
         const int i = first + n;
-        slopes[i] =
-            slope_after_taking(i, {results.at[n], Config::kDerivatives ? results.at[kAtOnce + n] : 1});
-        if (Config::kDerivatives && i % 2 == 1) derivatives.set(i - 1, slopes[i - 1], slopes[i]);
+        found[i] =
+            derivative_after_taking(i, {results.at[n], Config::kDerivatives ? results.at[kAtOnce + n] : 1});
+        if (Config::kDerivatives && i % 2 == 1) derivatives.set(i - 1, found[i - 1], found[i]);
       }
     }
   } else {
@@ -202,7 +202,7 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
     const SideValues<typename ScoreMod::OfQuery, false, Where, kCount> queries(place);
     const SideValues<typename ScoreMod::OfKey, true, Where, kCount> keys(place);
     const auto derivative_after_applying = [&](int i, OfDiagonal of_diagonal) {
-      return slope_after_taking(
+      return derivative_after_taking(
           i, ScoreMod::modify(place.problem.captured, scores[i], constants.scale, indices_of(place, i),
                               of_heads.of_function(i), of_diagonal, queries.of(i), keys.of(i)));
     };
