@@ -123,6 +123,11 @@ TEST_F(Values, Tf32CancelsOnASingleKey) {
   if (backend() == "cpu") GTEST_SKIP() << "the CPU has no TF32";
   expect_right("dtype=fp32 tf32=1 T=300 H=2 left=0 right=0 bias=B,H,T,S dropout=0.6");
   expect_right("dtype=fp32 tf32=1 B=8 T=1 S=1 H=8 Hk=2");
+  expect_right("dtype=fp32 tf32=1 B=4 T=100 S=200 H=8 Hk=2 q_lengths=1,1,1,100 kv_lengths=1,1,1,1");
+  for (const char* invariant : {"0", "1"}) {
+    expect_right(std::string("dtype=fp32 tf32=1 B=2 T=40 S=100 H=4 Hk=2 indices=B,Hk index_rows=1 ") +
+                 "index_keys=1 K=1 invariant=" + invariant);
+  }
 }
 
 // Dropout's factor makes the output inexact, and the bias's gradient adds that up over the heads.

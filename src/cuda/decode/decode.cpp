@@ -30,8 +30,8 @@ void launch(Launcher& launcher, KernelSpec spec, const Plan& plan, const auto& p
   const Problem& problem = params.problem;
   const Tiling& t = plan.tiling;
   set_score_options(spec, problem);
-  // Only the products of another kernel, whose bits must be met, are worth TF32.
-  spec.set("kTf32", problem.allow_tf32 && t.dtype == DType::kFloat32 && problem.batch_invariant)
+  // TF32 gains no time here, but dP cancels delta only if both passes round v alike.
+  spec.set("kTf32", problem.allow_tf32 && t.dtype == DType::kFloat32)
       .set("kPaged", problem.page_table.given())
       .set("kRagged", decoding::splits_on_device(problem))
       .set("kSkips", params.mapped_heads > 0)

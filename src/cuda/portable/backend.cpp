@@ -57,9 +57,7 @@ class PortableBackend final : public Backend {
   void backward(const Problem& given, const Results& results, const Gradients& gradients,
                 Call& call) const override {
     Launcher launcher(call);
-    Problem problem = with_function_tables(launcher, given);
-    // dP cancels delta only if it rounds v as the forward pass did, and the decode kernel does not.
-    if (problem.allow_tf32 && suits_decode(problem)) problem.allow_tf32 = problem.batch_invariant;
+    const Problem problem = with_function_tables(launcher, given);
     portable::backward(launcher, problem, results, with_exact_deltas(launcher, problem, results, gradients));
   }
 };

@@ -93,8 +93,8 @@ class Kernels : Launches<CapturedParams> {
                                     query_extents(problem_, problem_.value_dim));
       params_.d_out = aligned.d_out;
       // Precise gradients have corrected the plain delta already.
-      const bool in_tf32 = problem_.allow_tf32 && problem_.dtype() == DType::kFloat32 &&
-                           !problem_.precise_gradients && !gathers_in_backward(problem_, launcher_.device());
+      const bool in_tf32 =
+          problem_.allow_tf32 && problem_.dtype() == DType::kFloat32 && !problem_.precise_gradients;
       row_deltas(launcher_, problem_, params_.results, aligned, deltas, in_tf32);
     }
     params_.deltas = deltas;
