@@ -193,7 +193,8 @@ class Reader {
 
 }  // namespace
 
-std::vector<int32_t> Function::needed_for(std::span<const int32_t> outputs) const {
+std::vector<int32_t> Function::needed_for(std::span<const int32_t> outputs,
+                                          const OperandsOf& operands_of) const {
   std::vector<bool> needed(nodes.size());
   const auto need = [&](std::span<const int32_t> some) {
     for (const int32_t node : some) {
@@ -204,7 +205,7 @@ std::vector<int32_t> Function::needed_for(std::span<const int32_t> outputs) cons
   std::vector<int32_t> order;
   for (auto node = static_cast<int32_t>(nodes.size()) - 1; node >= 0; --node) {
     if (!needed[node]) continue;
-    need(nodes[node].operands);
+    need(operands_of ? operands_of(node) : nodes[node].operands);
     order.push_back(node);
   }
   std::ranges::reverse(order);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -84,8 +85,10 @@ struct Function {
   std::vector<Partial> partials;
   mutable const void* for_device = nullptr;  // what the GPU back ends made of it, in the thread that owns it
 
-  // Those nodes and all that they are made from, in order. kNoNode among them is passed over.
-  std::vector<int32_t> needed_for(std::span<const int32_t> outputs) const;
+  // Those nodes and all that they are made from, in order. kNoNode among them is passed over. `operands_of`
+  // may say otherwise what a node is made from.
+  using OperandsOf = std::function<decltype(Node::operands)(int32_t)>;
+  std::vector<int32_t> needed_for(std::span<const int32_t> outputs, const OperandsOf& operands_of = {}) const;
 };
 
 // Null if there is no step. Recent functions are remembered, so a repeated call costs one search.

@@ -91,23 +91,10 @@ void Values::find_pieces() {
 }
 
 std::vector<int32_t> Values::needed_for(std::span<const int32_t> outputs) const {
-  std::vector<bool> needed(function_.nodes.size());
-  std::vector<int32_t> order;
-  for (const int32_t node : outputs) {
-    if (node != kNoNode) needed[node] = true;
-  }
-  for (auto node = static_cast<int32_t>(needed.size()) - 1; node >= 0; --node) {
-    if (!needed[node]) continue;
-    order.push_back(node);
-    if (given_.contains(node)) continue;
-    const bool in_piece = pieces_.contains(node);
-    for (const int32_t operand :
-         in_piece ? std::array{pieces_.at(node).row, kNoNode, kNoNode} : at(node).operands) {
-      if (operand != kNoNode) needed[operand] = true;
-    }
-  }
-  std::ranges::reverse(order);
-  return order;
+  return function_.needed_for(outputs, [&](int32_t node) {
+    if (given_.contains(node)) return std::array{kNoNode, kNoNode, kNoNode};
+    return pieces_.contains(node) ? std::array{pieces_.at(node).row, kNoNode, kNoNode} : at(node).operands;
+  });
 }
 
 int Values::size(std::span<const int32_t> outputs) const {

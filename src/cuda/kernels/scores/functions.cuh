@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/kernels/ptx/math.cuh"
-#include "cuda/kernels/scores/fragment.cuh"
 #include "cuda/kernels/scores/function_tables.h"
+#include "cuda/kernels/scores/store_rows.cuh"
 
 namespace heedful::cuda {
 
@@ -221,24 +221,21 @@ class Piece {
   HEEDFUL_DEVICE Piece(const Captured* captured, int tensor, int64_t row, int first) {
     const char* const bytes =
         static_cast<const char*>(captured->data[tensor]) + (row + first) * size_of(kType);
-    words_ = *in_global_memory(reinterpret_cast<const Words*>(bytes));
+    words_ = *in_global_memory(reinterpret_cast<const Words4*>(bytes));
   }
 
   HEEDFUL_DEVICE auto operator[](int n) const {
     if constexpr (kType == DType::kInt32) {
-      return static_cast<int32_t>(words_.at[n]);
+      return static_cast<int32_t>(words_.word[n]);
     } else if constexpr (kType == DType::kFloat32) {
-      return float_from_bits(words_.at[n]);
+      return float_from_bits(words_.word[n]);
     } else {
-      return unpack<kType>(words_.at[n / 2], n % 2);
+      return unpack<kType>(words_.word[n / 2], n % 2);
     }
   }
 
  private:
-  struct alignas(16) Words {
-    uint32_t at[4];
-  };
-  Words words_;
+  Words4 words_;
 };
 
 // For a function with so many elementary ones that each should be compiled once.

@@ -35,6 +35,11 @@ struct ScanMask : CellScan {
     return {first / block, (first + lesser(kCellSize, length - first) - 1) / block + 1};
   }
 
+  static HEEDFUL_DEVICE uint32_t scan_entry(const View& mask, const uint8_t* slice, int32_t row,
+                                            int32_t column) {
+    return slice[row * mask.row + column * mask.column] != 0 ? kSomeVisible : kSomeHidden;
+  }
+
   // By a warp, whose lanes take neighbouring columns. The loads of many rows go out together.
   static HEEDFUL_DEVICE uint32_t scan_bytes(const View& mask, const uint8_t* slice, Range rows,
                                             Range columns) {
@@ -46,7 +51,7 @@ struct ScanMask : CellScan {
       for (int n = 0; n < kRowsAtOnce * kCellSize / 32; ++n) {
         const int32_t row = rows.begin + lesser(first + n % kRowsAtOnce, rows.size() - 1);
         const int32_t column = columns.begin + lesser(n / kRowsAtOnce * 32 + lane(), columns.size() - 1);
-        found |= slice[row * mask.row + column * mask.column] != 0 ? kSomeVisible : kSomeHidden;
+        found |= scan_entry(mask, slice, row, column);
       }
     }
     return or_over_warp(found);
@@ -58,7 +63,7 @@ struct ScanMask : CellScan {
     uint32_t found = 0;
     for (int32_t row = rows.begin; row < rows.end; ++row) {
       for (int32_t column = columns.begin; column < columns.end; ++column)
-        found |= slice[row * mask.row + column * mask.column] != 0 ? kSomeVisible : kSomeHidden;
+        found |= scan_entry(mask, slice, row, column);
     }
     return found;
   }
