@@ -145,6 +145,10 @@ class Cpu:
         samples: list[list[float]] = [[] for _ in steps]
         for _ in range(self.repeats):
             for times, step in zip(samples, steps, strict=True):
+                if self._threads > 1:
+                    time.sleep(
+                        0.03
+                    )  # the last step's pool spins for a while, on the cores that this one needs
                 turn = [seconds(step)]
                 while sum(turn) < 0.02:
                     turn.append(seconds(step))
