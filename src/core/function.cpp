@@ -67,6 +67,19 @@ constexpr std::array kPlain = std::to_array<Plain>({
 
 const char* name_of(const Signature& signature) { return signature.is_mask ? "mask_mod" : "score_mod"; }
 
+double softcap_of(const Function& function) {
+  const auto operand = [&](const Node& node, int n) { return function.nodes[node.operands[n]]; };
+  const Node& product = function.nodes[function.result];
+  if (product.op != Op::kMultiply) return 0;
+  const int cap = operand(product, 0).op == Op::kConstant ? 0 : 1;
+  const Node tanh = operand(product, 1 - cap);
+  if (operand(product, cap).op != Op::kConstant || tanh.op != Op::kTanh) return 0;
+  const Node quotient = operand(tanh, 0);
+  const bool is_cap = quotient.op == Op::kDivide && operand(quotient, 0).op == Op::kScore &&
+                      quotient.operands[1] == product.operands[cap];
+  return is_cap ? std::bit_cast<double>(operand(product, cap).constant) : 0;
+}
+
 class Reader {
  public:
   Reader(std::span<const heedful_step> steps, Function& function) : function_(function), builder_(function) {
@@ -79,6 +92,7 @@ class Reader {
       if (function.signature.takes_band) take_out_band(function, builder_);
     } else {
       function.result = builder_.cast(last.node, kReal);
+      function.softcap = softcap_of(function);
       differentiate(function, builder_);
     }
   }

@@ -78,7 +78,8 @@ struct Function {
   Signature signature;
   std::vector<Node> nodes;  // no two are equal
   int32_t result = kNoNode;
-  Band band;  // which has been taken out of a mask's result
+  Band band;           // which has been taken out of a mask's result
+  double softcap = 0;  // c, if all that a score_mod does is c * tanh(score / c)
   // The derivative by the score. None if the function only adds to the score, or gives -inf in its place.
   int32_t derivative = kNoNode;
   int32_t curvature = kNoNode;  // the second derivative, if there is a first

@@ -106,6 +106,13 @@ void CheckedProblem::read_functions() {
                          !problem_.modifiers.use_distance();
   mask_mod_ = checked_function(source_.mask_mod, signature);
   problem_.mask_mod = mask_mod_.get();
+  // The option takes a tenth less time. Only a call with a function clears the gradients of captured tensors.
+  const bool is_softcap = score_mod_ != nullptr && score_mod_->softcap > 1e-30 && score_mod_->softcap < 1e30;
+  if (is_softcap && problem_.modifiers.softcap == 0 &&
+      (problem_.captured == nullptr || mask_mod_ != nullptr)) {
+    problem_.modifiers.softcap = score_mod_->softcap;
+    score_mod_ = nullptr;
+  }
   problem_.modifiers.score_mod = score_mod_.get();
   problem_.modifiers.score_mod_needs_derivative = score_mod_ != nullptr && score_mod_->derivative != kNoNode;
   if (mask_mod_ != nullptr && signature.takes_band) use_band_as_window(problem_);

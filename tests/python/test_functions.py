@@ -88,6 +88,12 @@ def test_only_a_captured_tensor_may_be_trained():
     assert layer(heedful.torch.explain, **problem, return_max_logits=True).backend == "cpu"
 
 
+def test_a_softcap_as_a_function_is_the_option(device):
+    inputs = qkv(device, dim=48)
+    for score_mod in (lambda s, *_: 3 * torch.tanh(s / 3), lambda s, *_: (s / 3.0).tanh() * 3):
+        assert torch.equal(attention(**inputs, score_mod=score_mod), attention(**inputs, softcap=3.0))
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_max_logits(device, trains):
     q, k, v = (x.requires_grad_(trains) for x in qkv(device, kv_heads=4).values())

@@ -57,7 +57,8 @@ constexpr Field kFields[] = {
     {"index_rows", &Case::index_rows, "of index_block"},
     {"index_keys", &Case::index_keys, "of index_block"},
     {"score_mod", &Case::score_mod,
-     "alibi (captured slopes), softcap, relative (a table), negative (a slope of either sign or 0), hiding "
+     "alibi (captured slopes), softcap, squash (nearly one), relative (a table), negative (a slope of either "
+     "sign or 0), hiding "
      "(gives -inf), logarithm (NaN where the key is after the query), guarded (unused indices are out of "
      "range), gates (for each query and key), distances (two tables), dense (a scalar and a whole bias) or "
      "random"},

@@ -81,6 +81,7 @@ class Writer {
       return score - slope * absolute(q - k);
     }
     if (name == "softcap") return tanh_of(score / 2.0) * 2.0;
+    if (name == "squash") return tanh_of(score / 2.0) * 3.0;
     if (name == "relative") {
       const Term row = reals({test_.heads, 65})[h];
       return score + row[clamp(k - q, -32, 32) + 32];
