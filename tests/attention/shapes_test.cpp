@@ -121,6 +121,12 @@ TEST_F(Shapes, HeadsUpTo256MayOutgrowTheScratch) {
     expect_right(text("B=2 T=900 S=830 D=256 H=", heads, " Hk=", heads / 2, " ", words));
 }
 
+// With lengths on the device, Hopper cuts long walks. It gives a warp the heads of a large group.
+TEST_F(Shapes, FewQueriesFillTheGpu) {
+  expect_right("B=2 T=30 S=4100 H=2 Hk=1 kv_lengths=4100,200 causal=1 backward=0");
+  expect_right(text("B=", on_gpu() && !on_emulator() ? 90 : 4, " T=3 S=300 H=32 Hk=1 causal=1 backward=0"));
+}
+
 // Hopper splits the keys for dQ, and sums the parts.
 TEST_F(Shapes, FewWideQueriesMaySeeManyKeys) {
   expect_right("B=1 T=30 S=1100 H=1 D=192 causal=1");

@@ -117,6 +117,27 @@ TEST(Choices, FitSharedMemory) {
   }
 }
 
+Problem few_queries(Sizes sizes, int32_t queries) {
+  Problem problem = problem_of(sizes);
+  problem.queries.rows = problem.queries.longest = problem.queries.typical = queries;
+  problem.keys.lengths = {.dtype = DType::kInt32, .inner = 1};
+  return problem;
+}
+
+TEST(Choices, SplitKeysWhoseWalkOutlastsThePlanner) {
+  EXPECT_FALSE(choose(few_queries({.length = 1024}, 40)).split_schedule);
+  EXPECT_TRUE(choose(few_queries({.length = 1024 * 8}, 40)).split_schedule);
+  Problem windowed = few_queries({.length = 1024 * 8, .causal = true}, 40);
+  windowed.window_left = 1000;
+  EXPECT_FALSE(choose(windowed).split_schedule);
+}
+
+TEST(Choices, FillAWarpWithHeadsWhereQueriesCannot) {
+  EXPECT_EQ(choose(few_queries({.batch = 256, .length = 400, .group = 32}, 3)).heads_per_warp, 16);
+  EXPECT_EQ(choose(few_queries({.batch = 256, .length = 400, .group = 32}, 32)).heads_per_warp, 1);
+  EXPECT_EQ(choose(few_queries({.length = 200, .head_dim = 512, .group = 32}, 2)).heads_per_warp, 16);
+}
+
 // The ranking recalls its last answer.
 TEST(Choices, DoNotDependOnTheCallBefore) {
   const std::vector<Problem> problems = many_problems();

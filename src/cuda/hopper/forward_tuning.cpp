@@ -22,6 +22,7 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
   visit("heads_per_warp", c.heads_per_warp);
   visit("work_batch", c.work_batch);
   visit("split_schedule", c.split_schedule);
+  visit("split_clocks", c.split_clocks);
   visit("finest_cut", c.finest_cut);
   visit("compute_bias", c.compute_bias);
   visit("skips_idle_rows", c.skips_idle_rows);
@@ -147,10 +148,29 @@ bool may_take_heads_as_rows(const Problem& problem, const View& out) {
 
 // Few queries against many keys: a server's step, or a long context's last tokens.
 bool has_few_queries(const Problem& problem) {
-  constexpr double kFewestSteps = 4;  // that can repay a split's merge
-  const double keys = mean_length(problem, problem.keys);
-  return problem.page_table.given() || (keys >= 2 * mean_length(problem, problem.queries) &&
-                                        keys > kFewestSteps * KeyStreamTiles{}.key_tile);
+  return mean_length(problem, problem.keys) >= 2 * mean_length(problem, problem.queries);
+}
+
+// Whether the longest walk would outlast the split schedule's planner and merge.
+bool is_worth_cutting(const Problem& problem, const ForwardChoices& c) {
+  // Without a hint, a packed sequence could have all the keys, but seldom has.
+  constexpr double kLongestOverMean = 4;
+  const double keys =
+      lesser<double>(problem.keys.typical, kLongestOverMean * mean_length(problem, problem.keys));
+  const Sequence sequence =
+      sequence_of_lengths(problem, static_cast<int32_t>(std::ceil(mean_length(problem, problem.queries))),
+                          static_cast<int32_t>(keys));
+  const Tiling tiling = c.tiling();
+  return tiling.cost(sequence).longest * step_clocks(problem, tiling) > swept("forward", c).split_clocks;
+}
+
+// Only that schedule takes heads as a warp's rows, which can save more than its planner costs.
+bool gains_by_head_rows(const Problem& problem, const View& out, ForwardChoices c, int blocks) {
+  if (!may_take_heads_as_rows(problem, out)) return false;
+  c.packed_heads = static_cast<int>(problem.group());
+  const double by_queries = forward_clocks(problem, c, blocks);
+  c.heads_per_warp = kWarpRows;
+  return by_queries - forward_clocks(problem, c, blocks) > swept("forward", c).split_clocks / 2;
 }
 
 // The decode kernel starts soonest, and wastes no rows on a large group. It reads the keys once for each 16
@@ -227,7 +247,7 @@ void rank_tilings_or_recall(const Problem& problem, int blocks, bool packs, KeyS
   tiles = last_answer;
 }
 
-void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardChoices& c) {
+void choose_schedule(const Problem& problem, const View& out, const DeviceInfo& device, ForwardChoices& c) {
   const bool packs = problem.group() > 1 && may_pack_heads(problem, bias_is_worth_scanning(problem, device));
   const int cut = problem.batch_invariant ? 0 : kFinestCut;
   if (!c.in_fp8) c.key_tile = widest_key_tile(problem);
@@ -236,10 +256,13 @@ void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardCh
     c.bias_stages = 1;  // few tiles load it
   const bool few_tiles = !problem.ragged() &&
                          2 * problem.heads * most_query_tiles(problem, c.tiling()) <= device.multiprocessors;
-  if (few_tiles || has_few_queries(problem)) {
+  const bool few_queries = has_few_queries(problem);
+  const bool by_heads = few_queries && packs && gains_by_head_rows(problem, out, c, device.multiprocessors);
+  if (few_tiles || by_heads || problem.page_table.given() || (few_queries && is_worth_cutting(problem, c))) {
     // One kernel serves all such calls, since a server's lengths never repeat.
     if (packs) c.packed_heads = static_cast<int>(problem.group());
-    if (problem.ragged() || splits_on_host(problem, c.tiling(), device.multiprocessors, cut) > 1) {
+    if (by_heads || problem.ragged() ||
+        splits_on_host(problem, c.tiling(), device.multiprocessors, cut) > 1) {
       c.split_schedule = c.skips_idle_rows = true;
       c.finest_cut = cut;
       return;
@@ -250,9 +273,11 @@ void choose_schedule(const Problem& problem, const DeviceInfo& device, ForwardCh
 
   // Drawing and decoding a tile index takes as long as this.
   constexpr double kSchedulerClocks = 6000;
+  constexpr double kBytesInClock = 18;  // a multiprocessor's share of the memory's rate
   const Tiling tiling = c.tiling();
   const double longest = tiling.cost(typical_sequence(problem)).longest;
-  if (longest * step_clocks(problem, tiling) < kSchedulerClocks) c.work_batch = kWorkBatch;
+  const double moving = 2.0 * tiling.query_tile * (problem.head_dim + problem.value_dim) / kBytesInClock;
+  if (greater(longest * step_clocks(problem, tiling), moving) < kSchedulerClocks) c.work_batch = kWorkBatch;
   // The widest heads gain little, but ptxas fits that form of the loop into the registers, and not the other.
   c.skips_idle_rows = c.work_batch > 1 || problem.value_dim > 192;
 }
@@ -265,9 +290,12 @@ void choose_wide(const Problem& problem, const DeviceInfo& device, ForwardChoice
   c.stages = c.values_in_keys ? 4 : 2;
   c.held_columns =
       lesser(problem.head_dim, has_heavy_options(problem) || problem.modifiers.any() ? 256 : 384);
-  if (!has_few_queries(problem) && !gathers_keys(problem)) return;
-  if (gathers_keys(problem) || may_pack_heads(problem, bias_is_worth_scanning(problem, device)))
-    c.packed_heads = static_cast<int>(problem.group());
+  const bool packs =
+      gathers_keys(problem) || may_pack_heads(problem, bias_is_worth_scanning(problem, device));
+  const bool gains =
+      has_few_queries(problem) && ((packs && problem.group() > 1) || is_worth_cutting(problem, c));
+  if (!gains && !problem.page_table.given() && !gathers_keys(problem)) return;
+  if (packs) c.packed_heads = static_cast<int>(problem.group());
   c.split_schedule = true;
   c.finest_cut = kFinestCut;
 }
@@ -283,6 +311,14 @@ void choose_stages(const Problem& problem, ForwardChoices& c) {
   if (c.split_schedule && !c.in_fp8) grow(c.stages, greater(c.stages, 3));
   grow(c.query_stages, 2);
   grow(c.writes_tiles, widest(problem) <= 256);
+  // Work tiles of one step move far more rows of out than of K and V.
+  if (!c.writes_tiles && !c.split_schedule && !c.in_fp8 && widest(problem) <= 256 &&
+      problem.keys.longest <= c.key_tile) {
+    ForwardChoices lean = c;
+    lean.stages = 1;
+    lean.writes_tiles = true;
+    if (lean.fit(problem, problem.head_dim)) c = lean;
+  }
   for (const int stages : {3, 4}) {
     if (c.work_batch > 1) grow(c.query_stages, stages);
     grow(c.stages, greater(c.stages, stages));
@@ -376,7 +412,7 @@ ForwardChoices choose_forward(const Problem& problem, const Results& results, co
   if (widest(problem) > 256) {
     choose_wide(problem, device, c);
   } else {
-    choose_schedule(problem, device, c);
+    choose_schedule(problem, results.out, device, c);
   }
   if (c.split_schedule && may_take_heads_as_rows(problem, results.out) && c.packed_heads > 1)
     c.heads_per_warp = kWarpRows;

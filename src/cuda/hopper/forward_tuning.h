@@ -8,6 +8,7 @@ namespace heedful::cuda::hopper {
 struct ForwardChoices : KeyStreamTiles {
   bool decodes = false;         // the decode kernel runs instead
   bool split_schedule = false;  // see split_kv.h
+  float split_clocks = 40000;   // the shortest walk that gains by it
   int finest_cut = 0;
   float compute_bias = 1.2F;     // a step with one warpgroup at rest takes less time
   bool skips_idle_rows = false;  // a warpgroup with no rows sits a work tile out
