@@ -179,7 +179,6 @@ void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t pa
                     .columns = extents.columns,
                     .part_stride = part_stride,
                     .parts = parts};
-  if (part_stride * size_of(from.dtype) % kVectorBytes != 0) params.from.aligned = false;
 
   // Neighbouring threads take neighbouring elements of the tensor that they cannot move in whole pieces.
   const bool follows_source = std::abs(from.column) > 1;
@@ -187,12 +186,15 @@ void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t pa
     if (axis.size.value() == 1) return std::numeric_limits<int64_t>::max();
     return std::abs(follows_source ? axis.from : axis.to);
   });
-  // From sm_100 on, ptxas needs more registers than five blocks would leave it.
-  const int resident = launcher.device().arch >= 100 ? 3 : 5;
+  // From sm_100 on, ptxas needs more registers than five blocks would leave it. So does a sum.
+  const int resident = launcher.device().arch >= 100 || parts > 1 ? 3 : 5;
+  Grid grid = grid_for(ceil_div<int64_t>(params.pieces, kSupportThreads));
+  grid.dependent_launch = true;
   launcher.launch(KernelSpec("cuda/kernels/support/copy.cuh", "support::Copy")
                       .set("kFromFp8", is_fp8(from.dtype))
+                      .set("kSumsParts", parts > 1)
                       .set("kResident", resident),
-                  grid_for(ceil_div<int64_t>(params.pieces, kSupportThreads)), params);
+                  grid, params);
 }
 
 Padding query_padding(const Problem& problem, const View& rows, int64_t columns, const View& lse,

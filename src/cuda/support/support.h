@@ -39,7 +39,7 @@ Problem with_aligned_inputs(Launcher& launcher, const Problem& problem);
 // Between any strides and floating dtypes.
 void copy(Launcher& launcher, const View& from, const View& to, const Extents& extents);
 
-// Sums fp32 tensors that lie part_stride elements apart, in order.
+// Sums compact fp32 tensors of the workspace that lie part_stride elements apart, in order.
 void sum_parts(Launcher& launcher, const View& first_part, int parts, int64_t part_stride, const View& to,
                const Extents& extents);
 

@@ -100,7 +100,8 @@ TileBits take_bits(Launcher& launcher, const ListParams& params, const Tiling& t
 
 void find_bits(Launcher& launcher, ListParams& params, const Tiling& tiling) {
   if (params.bits.slots_per_list == 0) return;
-  constexpr int64_t kWarpsPerMultiprocessor = 16;  // more would not all be resident
+  // Four times what is resident, since a few lists have most of the partial tiles.
+  constexpr int64_t kWarpsPerMultiprocessor = 64;
   const int64_t warps = params.sequences * params.slices * params.sides[tiling.by_keys ? 1 : 0].warps *
                         TileBits::fragments(tiling);
   params.bit_parts = static_cast<int32_t>(clamped<int64_t>(

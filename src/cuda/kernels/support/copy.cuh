@@ -11,7 +11,28 @@ struct Copy {
   static constexpr int kThreads = kSupportThreads;
   static constexpr int kBlocksPerMultiprocessor = Config::kResident;
 
+  // Few threads have work here, so each has several loads in flight.
+  static HEEDFUL_DEVICE void add_other_parts(float (&sum)[kPiece], const Params& p, int64_t from) {
+    constexpr int kAtOnce = 4;
+    HEEDFUL_NO_UNROLL
+    for (int first = 1; first < p.parts; first += kAtOnce) {
+      HEEDFUL_UNROLL
+      for (int part = first; part < first + kAtOnce; ++part) {
+        const auto* x = reinterpret_cast<const Floats4*>(static_cast<const float*>(p.from.view.data) + from +
+                                                         part * p.part_stride);
+        Floats4 halves[2] = {};
+        if (part < p.parts) {
+          halves[0] = x[0];
+          halves[1] = x[1];
+        }
+        HEEDFUL_UNROLL
+        for (int i = 0; i < kPiece; ++i) sum[i] += halves[i / 4].value[i % 4];
+      }
+    }
+  }
+
   static HEEDFUL_DEVICE void run(const Params& p) {
+    wait_for_previous_kernel();
     const int64_t threads = int64_t{block_count()} * kThreads;
     for (int64_t piece = int64_t{block_index()} * kThreads + thread_index(); piece < p.pieces;
          piece += threads) {
@@ -33,13 +54,7 @@ struct Copy {
       } else {
         load_piece(sum, p.from, from, left);
       }
-      HEEDFUL_NO_UNROLL
-      for (int part = 1; part < p.parts; ++part) {
-        float x[kPiece];
-        load_piece(x, p.from, from + part * p.part_stride, left);
-        HEEDFUL_UNROLL
-        for (int i = 0; i < kPiece; ++i) sum[i] += x[i];
-      }
+      if constexpr (Config::kSumsParts) add_other_parts(sum, p, from);
       store_piece(p.to, to, left, sum);
     }
   }
