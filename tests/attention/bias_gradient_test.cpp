@@ -33,6 +33,16 @@ TEST_F(BiasGradient, ItMayBeFp32AtAnyHeadSize) {
     expect_right(text("T=200 S=264 H=1 bias=1,H,T,S fp32=bias,d_bias ", words));
 }
 
+// These are larger than q, and so are read in place, in each kernel that brings tiles of a bias.
+TEST_F(BiasGradient, ItsRowsMayBeginAnywhere) {
+  for (const char* words :
+       {"H=4 Hk=2 bias=B,1,T,S kv_starts=3,140 kv_lengths=399,301 q_lengths=190,7", "bias=1,1,T,S dtype=fp32",
+        "D=128 bias=B,1,T,S layout=odd causal=1", "D=128 bias=1,1,T,S fp32=bias dropout=0.1",
+        "B=1 D=256 bias=1,1,T,S fp32=bias,d_bias kv_lengths=397", "T=20 H=8 Hk=2 bias=B,H,T,S dtype=fp16"}) {
+    expect_right(text("B=2 T=200 S=403 ", words));
+  }
+}
+
 TEST_F(BiasGradient, ABiasOfKeysIsSummedOverTheQueries) {
   for (const char* shape : {"B,1,1,S", "1,H,1,S"})
     expect_right(text("B=3 T=200 S=333 H=4 Hk=2 causal=1 kv_starts=random bias=", shape));

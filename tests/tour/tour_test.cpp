@@ -23,7 +23,8 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         "scale=-0.1 softcap=5 left=100 right=40", "alibi=H sinks=H diagonal=0 causal=1", "bias=1,H,T,S",
         "bias=B,1,1,S fp32=bias,d_bias", "bias=B,Hk,T,S mask=1,Hk,T,S H=4 Hk=2",
-        "bias=B,H,T,S S=328 causal=1", "B=40 T=49 S=49 D=32 bias=1,H,T,S", "bias=1,H,T,1 d_lse=1",
+        "bias=B,H,T,S S=328 causal=1", "bias=B,H,T,S S=333 kv_starts=random",
+        "B=40 T=49 S=49 D=32 bias=1,H,T,S", "bias=1,H,T,1 d_lse=1",
         "D=128 S=328 bias=1,H,T,S fp32=bias,d_bias", "dropout=0.25 seeds=B origin=5,3,70,1000",
         "q_lengths=random kv_lengths=random kv_starts=random diagonals=B lookback=B causal=1 int64=all",
         "q_packed=random kv_packed=random margin=3 max_q_len=200 max_kv_len=330 causal=1",

@@ -40,6 +40,7 @@ void for_each_choice(BackwardTiles& tiles, Visit visit) {
   visit("heads_outer", tiles.heads_outer);
   visit("helper_registers", tiles.helper_registers);
   visit("staggers", tiles.staggers);
+  visit("sum_columns", tiles.sum_columns);
 }
 
 namespace {
@@ -94,6 +95,7 @@ KeyStreamTiles choose_query_gradient_tiles(const Problem& problem) {
          (!tiles.fit(problem, columns) || problem.head_dim / 2 + tiles.key_tile > fragment_registers)) {
     tiles.key_tile -= 16;
   }
+  if (!tiles.fit(problem, columns)) tiles.bias_stages = 1;
   // A tile that straddles the blocks of a list or a mask is partial, which costs several times as much.
   const bool has_blocks = problem.kv_indices.given() || (problem.mask.given() && problem.mask_block_keys > 1);
   if (has_blocks) tiles.key_tile = static_cast<int>(std::bit_floor(static_cast<unsigned>(tiles.key_tile)));
@@ -134,8 +136,15 @@ BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& de
   if (widest(problem) <= 64 && takes_128_queries(problem)) tiles.query_tile = 128;
   if (tiles.bias_gradient != kBiasGradientAdded && tiles.bias_gradient != kBiasGradientStored)
     tiles.sum_columns = clamped(round_up(widest(problem), 16), 32, 64);
-  if (shared_bytes(problem, tiles) > kTileBytes) tiles.query_tile = 64;
+  // Smaller stages cost less than fewer queries, but a tile of dS that is stored must fit one.
+  BackwardTiles lean = tiles;
+  lean.sum_columns = 48;
+  const bool keeps_queries =
+      tiles.bias_gradient != kBiasGradientStored && shared_bytes(problem, lean) <= kTileBytes;
+  if (shared_bytes(problem, tiles) > kTileBytes && !keeps_queries) tiles.query_tile = 64;
   if (shared_bytes(problem, tiles) > kTileBytes || widest(problem) > 128) tiles.sum_columns = 48;
+  // dK and dV then leave the consumers few registers.
+  if (problem.head_dim > 128 && !takes_two_kernels(problem)) tiles.helper_registers = 24;
   tiles = swept("backward", tiles);
   tiles.initializes_scores = can_initialize_scores(problem);
 
@@ -148,16 +157,15 @@ BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& de
   const float steps =
       tiles.tiling().cost(typical_sequence(problem)).average * static_cast<float>(problem.group());
   if (steps * 0.02F < 1.4F) grow(tiles.key_stages, 2);
-  grow(tiles.statistics_tile, tiles.initializes_scores && problem.dropout.threshold == 0 &&
-                                  (problem.head_dim <= 128 || takes_two_kernels(problem)));
+  grow(tiles.statistics_tile, tiles.initializes_scores && problem.dropout.threshold == 0);
   grow(tiles.key_stages, 2);
   if (tiles.query_tile == 64) grow(tiles.stages, 3);
 
   // Under a window all work tiles are as long, so neighbours stay on the same head.
   tiles.heads_outer =
       problem.window_left < problem.keys.typical / 2 && problem.window_right < problem.keys.typical / 2;
-  // On an H200 that gains up to 4%, but loses up to 8% where the second panel is partly filled. It has not
-  // been timed with options.
+  // On an H200 that gains up to 4%, but loses up to 8% where the second panel is partly filled. With options
+  // it gains nothing.
   tiles.staggers = (widest(problem) <= kPanelColumns || widest(problem) == 2 * kPanelColumns) &&
                    tiles.initializes_scores && !has_heavy_options(problem) && !problem.bias.given() &&
                    !problem.modifiers.any();

@@ -1,8 +1,20 @@
 #include "cuda/hopper/fused_bias_gradient.h"
 
 #include "cuda/hopper/planner.h"
+#include "cuda/hopper/sweep.h"
 
 namespace heedful::cuda::hopper {
+
+// What a sweep may fix.
+struct FusedBiasChoices {
+  double cost_factor = 1;  // 0 takes the fused ways wherever they serve
+};
+
+template <class Visit>
+void for_each_choice(FusedBiasChoices& choices, Visit visit) {
+  visit("cost_factor", choices.cost_factor);
+}
+
 namespace {
 
 constexpr const char* kCellKernels = "cuda/kernels/hopper/bias_cells.cuh";
@@ -45,8 +57,9 @@ BiasGradientChoice choose_bias_gradient(const Problem& problem, const DeviceInfo
   const double steps = visible * sharers;
   const double apart = steps * (1.6 + 0.004 * (problem.head_dim + problem.value_dim)) + 3.3 * of_bias;
   const auto cheaper = [&](int way, double time) {
-    return time < apart ? BiasGradientChoice{way, time, apart}
-                        : BiasGradientChoice{kBiasGradientApart, apart, apart};
+    return time * swept("backward.bias", FusedBiasChoices{}).cost_factor < apart
+               ? BiasGradientChoice{way, time, apart}
+               : BiasGradientChoice{kBiasGradientApart, apart, apart};
   };
   const BiasGradientChoice only_apart = cheaper(kBiasGradientApart, apart);
 

@@ -8,6 +8,20 @@ namespace {
 // TMA takes strides below 2^40 bytes.
 constexpr int64_t kLongestRowStride = int64_t{1} << 38;
 
+// A copy that TMA can read pays where many heads or sequences share the bias, and memory then stays linear.
+bool bias_is_worth_copying(const Problem& problem) {
+  if (problem.kv_starts.given() && problem.bias.column == 1) return false;  // its rows are skewed anyway
+  const Extents extents = score_extents(problem, problem.bias);
+  return !tma_can_read(problem.bias, extents) &&
+         element_count(extents) <= element_count(query_extents(problem, problem.head_dim));
+}
+
+// Key tiles begin at kv_start, and a box of TMA only at a multiple of 16 bytes.
+bool needs_skew(const Problem& problem) {
+  return problem.kv_starts.given() || !(tma_can_read(problem.bias, score_extents(problem, problem.bias)) ||
+                                        bias_is_worth_copying(problem));
+}
+
 }  // namespace
 
 bool tma_can_read(const View& view, const Extents& extents) {
@@ -40,7 +54,7 @@ Problem readable(Launcher& launcher, const Problem& problem) {
   if (problem.v.given())
     result.v = readable(launcher, problem.v, problem.dtype(), key_extents(problem, problem.value_dim));
 
-  if (bias_is_tiled(problem) && !tma_can_read(problem.bias, score_extents(problem, problem.bias))) {
+  if (bias_is_tiled(problem) && bias_is_worth_copying(problem)) {
     const Extents extents = score_extents(problem, problem.bias);
     View& bias = result.bias = readable(launcher, problem.bias, problem.bias.dtype, extents);
     bias.heads_per_slice = problem.bias.heads_per_slice;
@@ -62,21 +76,26 @@ Problem readable(Launcher& launcher, const Problem& problem) {
 
 bool bias_is_tiled(const Problem& problem) {
   const View& bias = problem.bias;
-  // Key tiles begin at kv_start, and a box only at a multiple of 16 bytes.
-  if (!bias.given() || bias.row == 0 || bias.column == 0 || problem.kv_starts.given()) return false;
+  if (!bias.given() || bias.row == 0 || bias.column == 0) return false;
   // Operands in fp32 and the widest heads leave no room for a tile of fp32.
-  const int most_columns = problem.dtype() == DType::kFloat32 ? kPanelColumns : 256;
+  const int widest = greater(problem.head_dim, problem.value_dim);
   const bool has_room =
-      greater(problem.head_dim, problem.value_dim) <= most_columns && problem.keys.longest < 1 << 30;
+      widest <= (problem.dtype() == DType::kFloat32 ? kPanelColumns : 256) && problem.keys.longest < 1 << 30;
   if (size_of(bias.dtype) == 4 && !has_room) return false;
-  // One that many heads or sequences share is worth a copy, and memory stays linear.
-  const Extents extents = score_extents(problem, bias);
-  return tma_can_read(bias, extents) ||
-         element_count(extents) <= element_count(query_extents(problem, problem.head_dim));
+  // Nor do those heads for skewed rows, or dropout's words beside such rows of fp32.
+  const bool is_full =
+      widest > 256 || (size_of(bias.dtype) == 4 && problem.dropout.threshold > 0 && widest > kPanelColumns);
+  if (is_full) return !needs_skew(problem);
+  return bias.column == 1 || bias_is_worth_copying(problem);
 }
 
+bool bias_is_skewed(const Problem& problem) { return bias_is_tiled(problem) && needs_skew(problem); }
+
 int bias_tile_bytes(const Problem& problem, int queries, int keys) {
-  return bias_is_tiled(problem) ? queries * round_up(keys * size_of(problem.bias.dtype), 128) : 0;
+  if (!bias_is_tiled(problem)) return 0;
+  const DType dtype = problem.bias.dtype;
+  return queries *
+         (needs_skew(problem) ? skewed_row_bytes(keys, dtype) : round_up(keys * size_of(dtype), 128));
 }
 
 View in_16_bits(View view) {
@@ -102,7 +121,7 @@ TensorMap row_map(const Launcher& launcher, const View& view, int64_t columns, i
 }
 
 TensorMap bias_map(const Launcher& launcher, const Problem& problem, int box_rows) {
-  return bias_is_tiled(problem)
+  return bias_is_tiled(problem) && !needs_skew(problem)
              ? row_map(launcher, tiled_bias(problem),
                        int64_t{problem.keys.longest} * size_of(problem.bias.dtype) / 2, box_rows)
              : TensorMap{};

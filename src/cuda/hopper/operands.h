@@ -21,8 +21,10 @@ View with_row_stride(View view, const Extents& extents);
 // Whether TMA can store tiles of this result, which is absent or has aligned rows.
 bool takes_tiles(const View& result);
 
-// Whether TMA brings the bias in tiles, once it is readable.
+// Whether the bias comes through shared memory, once it is readable.
 bool bias_is_tiled(const Problem& problem);
+// Whether its rows then come as they lie in pieces of 16 bytes, since TMA cannot bring them.
+bool bias_is_skewed(const Problem& problem);
 // Of one such tile; 0 if there are none.
 int bias_tile_bytes(const Problem& problem, int queries, int keys);
 // With strides that count 16 bits, as tiles do.

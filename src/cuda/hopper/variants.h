@@ -14,6 +14,7 @@ KernelSpec variant(const char* header, const char* name, const Params& params, c
   KernelSpec spec(header, name);
   set_score_options(spec, problem, bias_is_tiled(problem), params.tiles.bias_cells.given());
   spec.set("kTileLists", params.lists.exist)
+      .set("kSkewedBias", bias_is_skewed(problem))
       .set("kTileBits", params.lists.bits.possible)
       .set("kHeadDim", problem.head_dim)
       .set("kValueDim", problem.value_dim)

@@ -1,6 +1,8 @@
 // The host's side of kernels/scores: a problem's constants at compile time and at run time.
 #pragma once
 
+#include <numbers>
+
 #include "core/dropout.h"
 #include "core/lse.h"
 #include "core/modifiers.h"
@@ -52,9 +54,11 @@ inline ScoreConstants score_constants(const Problem& problem) {
   const double unit = cap > 0 ? cap : problem.scale;
   const double scale =
       problem.modifiers.score_mod != nullptr ? 1 : problem.scale;  // which precedes a function
+  const float unit_left = scales_first(problem) ? 1 : static_cast<float>(unit);
   return {.before = static_cast<float>(cap > 0 ? scale / cap : scale),
           .after = static_cast<float>(cap),
-          .unit = scales_first(problem) ? 1 : static_cast<float>(unit),
+          .unit = unit_left,
+          .unit_log2e = unit_left * std::numbers::log2e_v<float>,
           .scale = static_cast<float>(problem.scale),
           .keep_scale = static_cast<float>(problem.dropout.keep_scale),
           .dropout_limit = dropout_limit(problem.dropout)};

@@ -73,6 +73,10 @@ struct Backward {
 
    private:
     using Operands = uint32_t[kScoreCount / 8][4];
+    static constexpr int kPiece = kScoreCount / Config::kValuePieces;  // of dV
+    // The exponentials' offsets are loaded before the product that they would wait behind. A function's
+    // derivatives leave fewer registers for that.
+    static constexpr int kLoadedAhead = Config::kScoreMod && Config::kHeadDim > 64 ? kPiece : 2 * kPiece;
 
     HEEDFUL_DEVICE void take_steps(const WorkTile& work) {
       step_.begin_work();
@@ -110,6 +114,7 @@ struct Backward {
       pass_turn();
       reduction_.hand_over();
       finish<1>(weights);
+      if constexpr (!Config::kDropout) step_.load_offsets(0, kLoadedAhead);
       step_.take_scores(weights, work, shared_.tiles, bias_use_);
 
       Operands packed_weights;
@@ -187,7 +192,6 @@ struct Backward {
     template <int kBegin, int kEnd>
     HEEDFUL_DEVICE void take_pieces(float (&weights)[kScoreCount], float (&gradients)[kScoreCount],
                                     Operands& packed_weights, Operands& packed_gradients, uint32_t flags) {
-      constexpr int kPiece = kScoreCount / Config::kValuePieces;
       // A draw serves a weight and its gradient at once, so dropout needs v.d_out before dV.
       constexpr int kEarly = Config::kDropout ? kScoreCount / 2 : 0;
       if constexpr (Config::kDropout) {
@@ -204,6 +208,7 @@ struct Backward {
           step_.differentiate(gradients, weights, first, end);
           pack_operands<kType>(packed_weights, weights, first, end);
         } else {
+          step_.load_offsets(first + kLoadedAhead, lesser(end + kLoadedAhead, kScoreCount));
           step_.take_weights(weights, packed_weights, first, end);
         }
         multiply<kType>(d_v_, packed_weights, shared_.tiles.d_out[query_use_.stage()],

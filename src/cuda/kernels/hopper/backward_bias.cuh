@@ -3,6 +3,7 @@
 // no temporary of the scores' size, and the same bits on every run.
 #pragma once
 
+#include "cuda/kernels/hopper/bias_tile.cuh"
 #include "cuda/kernels/hopper/panel_stream.cuh"
 #include "cuda/kernels/hopper/roles.cuh"
 #include "cuda/kernels/hopper/row_facts.cuh"
@@ -61,6 +62,7 @@ struct BackwardBias {
         tile_index = uniform(next);
       }
       shared_.steps.send(step_use_, 0, [](BiasStep& step) { step.flags = kNoMoreWork; });
+      finish_bias_tiles<Config>();
     }
 
    private:
@@ -145,17 +147,14 @@ struct BackwardBias {
     HEEDFUL_DEVICE void load_bias(const BiasStep& step) {
       if constexpr (kTiledBias) {
         const Problem& problem = params_.problem;
-        const View& bias = params_.tiled_bias;
-        Mbarrier& barrier = shared_.bias_pipe.acquire(bias_use_);
-        if (elect_one()) {
-          const Range queries{step.first_query,
-                              lesser(step.first_query + Config::kQueryTile, problem.queries.longest)};
-          const Rows rows =
-              BiasTile::rows_of(bias, bias.offset(step.sequence.batch, bias.slice(step.head)), queries);
-          mbarrier_arrive_expecting(barrier, BiasTile::kBytes);
-          shared_.bias[bias_use_.stage()].load(params_.bias, rows, barrier, Eviction::kFirst,
-                                               step.first_key * kBiasWidth<Config>);
-        }
+        // Sequences of any lengths share it.
+        const BiasRows rows{
+            step.sequence.batch,
+            step.head,
+            {step.first_query, lesser(step.first_query + Config::kQueryTile, problem.queries.longest)},
+            {step.first_key, lesser(step.first_key + Config::kKeyTile, problem.keys.longest)}};
+        shared_.bias[bias_use_.stage()].template bring<Config::kQueryTile>(
+            params_, shared_.bias_pipe.acquire(bias_use_), Eviction::kFirst, [&](int) { return rows; });
         bias_use_.advance();
       }
     }
@@ -223,7 +222,8 @@ struct BackwardBias {
       modify<Config>(weights, place, params_.constants);
       if constexpr (kTiledBias) {
         shared_.bias_pipe.wait(bias_use_);
-        add_bias_tile<Config, false>(weights, shared_.bias[bias_use_.stage()], 16 * warp_, params_.constants);
+        add_bias_tile<Config, false>(weights, shared_.bias[bias_use_.stage()], 16 * warp_,
+                                     BiasTile::skew_of(place), params_);
         if ((flags & kLastStep) != 0) {
           shared_.bias_pipe.release(bias_use_);
           bias_use_.advance();
@@ -277,7 +277,7 @@ struct BackwardBias {
     auto& shared = shared_memory<Shared>();
     if (thread_index() == 0) {
       shared.panel_pipe.init(2 * kWarpgroup);
-      shared.bias_pipe.init(2 * kWarpgroup);
+      shared.bias_pipe.init(2 * kWarpgroup, BiasTile::kWriters);
       shared.steps.pipe.init(2 * kWarpgroup);
     }
     split_roles<2, Config::kHelperRegisters>(

@@ -23,6 +23,7 @@ struct BackwardQueries {
     auto& control = shared.control;
     auto& [work, place, facts, dropout] = own;
     auto& [query_use, key_use, bias_use] = uses;
+    const uint32_t skew = Stream::skew_of(place);
     float d_q[Block::QueryTile::kColumns / 2];
     clear(d_q);
 
@@ -44,7 +45,7 @@ struct BackwardQueries {
       finish<1>(weights);
       Derivatives<Config, kScoreCount> derivatives;
       modify(weights, derivatives, place, params.constants);
-      Stream::add_bias(weights, shared.tiles, control, bias_use, flags, 16 * warp, params.constants);
+      Stream::add_bias(weights, shared.tiles, control, bias_use, flags, 16 * warp, skew, params);
       masking.mask(weights, step, flags, Stream::half_of_warp(warp), 16 * warp);
       facts.rebuild(weights, params, place);
       pin(weights);

@@ -7,6 +7,7 @@
 // keys.
 #pragma once
 
+#include "cuda/kernels/hopper/bias_tile.cuh"
 #include "cuda/kernels/hopper/masking.cuh"
 #include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/hopper/whole_params.h"

@@ -64,12 +64,12 @@ struct ForwardBlock {
 
  private:
   static HEEDFUL_DEVICE void produce(int warp, const ForwardParams& params, Shared& shared) {
-    Stream::template produce<QueryTile::kBytes>(
-        warp, params, shared.tiles, shared.control,
-        [&](const WorkTile& work, uint32_t stage, Mbarrier& barrier) {
-          Stream::load_rows(shared.q[stage], params.q, params.problem.q, work, work.sequence.q_first_row, 0,
-                            barrier, Eviction::kFirst);
-        });
+    Stream::template produce<QueryTile::kBytes>(warp, params, shared.tiles, shared.control,
+                                                [&](const WorkTile& work, uint32_t stage, Mbarrier& barrier) {
+                                                  Stream::load_rows(shared.q[stage], params.q,
+                                                                    params.problem.q, work,
+                                                                    work.sequence.q_first_row, barrier);
+                                                });
   }
 
   static HEEDFUL_DEVICE void schedule(const ForwardParams& params, Shared& shared) {

@@ -34,6 +34,7 @@ class Scorer {
     if constexpr (kFp8) read_fp8_scales();
     first_row_ = rows_of(work).first_query - Stream::tiling().warp_rows(work.tile, 0).first_query;
     of_head_ = HeadValues<Config>(place());
+    skew_ = Stream::skew_of(place());
     if constexpr (Config::kDropout)
       dropout_ = dropout_stream(params_.problem.dropout, work.sequence.batch, work.head + rows_of(work).head);
     return Work::kRows;
@@ -105,7 +106,7 @@ class Scorer {
     } else {
       modify(scores, unused, early, of_head_, params_.constants);
     }
-    Stream::add_bias(scores, shared_.tiles, control_, bias_use_, flags, 16 * warp_, params_.constants);
+    Stream::add_bias(scores, shared_.tiles, control_, bias_use_, flags, 16 * warp_, skew_, params_);
     if constexpr (Config::kGathers) {
       mask_absent_keys(scores, step_);
     } else if (masking_.hides_some(flags, Stream::half_of_warp(warp_))) {
@@ -180,6 +181,7 @@ class Scorer {
 
   typename Block::WorkUse work_use_;
   int first_row_ = 0;
+  uint32_t skew_ = 0;  // of the bias
   float fp8_factor_ = 1;
   float unit_ = 1;
   Cursor<Config::kQueryStages> query_use_;

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/fp8.h"
+#include "cuda/kernels/hopper/bias_tile.cuh"
 #include "cuda/kernels/hopper/gathered_keys.cuh"
 #include "cuda/kernels/hopper/steps.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/schedule/work_queue.cuh"
 
 namespace heedful::cuda::hopper {
@@ -47,7 +47,7 @@ struct KeyStream {
       queries.init(score_threads);
       keys.init(Config::kValuesInKeys ? value_threads : score_threads, Config::kGathers ? 33 : 1);
       values.init(value_threads, Config::kGathers ? 32 : 1);
-      bias.init(score_threads);
+      bias.init(score_threads, BiasTile::kWriters);
     }
   };
 
@@ -62,18 +62,24 @@ struct KeyStream {
   // The half of the tile that a consumer warp's rows belong to.
   static HEEDFUL_DEVICE int half_of_warp(int warp) { return tiling().has_halves() ? warp / 4 : 0; }
 
+  // For all steps of a warp's work tile, since they are whole pieces of 16 bytes apart.
+  static HEEDFUL_DEVICE uint32_t skew_of(Place<false> place) {
+    place.first_key = place.sequence.kv_start;
+    return BiasTile::skew_of(place);
+  }
+
   // For a consumer warp, whose rows of the tile begin at `first_row`. `flags` are the step's.
-  template <int kCount>
+  template <int kCount, class Params>
   static HEEDFUL_DEVICE void add_bias(float (&scores)[kCount], const Tiles& tiles, Control& control,
-                                      Cursor<kBiasStages>& use, uint32_t flags, int first_row,
-                                      const ScoreConstants& constants) {
+                                      Cursor<kBiasStages>& use, uint32_t flags, int first_row, uint32_t skew,
+                                      const Params& params) {
     if constexpr (kTiledBias) {
       if (!has_bias(flags)) {
-        add_zero_bias<Config>(scores, constants);
+        add_zero_bias<Config>(scores, params.constants);
         return;
       }
       control.bias.wait(use);
-      add_bias_tile<Config, false>(scores, tiles.bias[use.stage()], first_row, constants);
+      add_bias_tile<Config, false>(scores, tiles.bias[use.stage()], first_row, skew, params);
       control.bias.release(use);
       use.advance();
     }
@@ -90,16 +96,14 @@ struct KeyStream {
   // For the whole warp: the work tile's rows of `view`, whose sequence begins at `first_row`.
   template <class T>
   static HEEDFUL_DEVICE void load_rows(T& tile, const TensorMap& map, const View& view, const WorkTile& work,
-                                       int32_t first_row, int32_t column, Mbarrier& barrier,
-                                       Eviction eviction) {
-    constexpr int kBoxRows = Config::kPackedHeads == 1 ? T::kRows : kWarpRows;
+                                       int32_t first_row, Mbarrier& barrier) {
     const int box = Config::kPackedHeads == 1 ? 0 : lane();
     if (Config::kPackedHeads == 1 ? !elect_one() : box >= tiling().warps()) return;
     const WarpRows rows = tiling().warp_rows(work.tile, box);
     const int64_t first =
         view.offset(work.sequence.batch, view.slice(work.head + rows.head), first_row + rows.first_query);
     const int count = clamped(tiling().rows_left(work.sequence.q_length, rows), 0, kBoxRows);
-    tile.load(map, Rows::at(first, tiling().row_stride(view), count, kBoxRows), barrier, eviction, column,
+    tile.load(map, Rows::at(first, tiling().row_stride(view), count, kBoxRows), barrier, Eviction::kFirst, 0,
               box * kBoxRows);
   }
 
@@ -128,6 +132,8 @@ struct KeyStream {
   }
 
  private:
+  static constexpr int kBoxRows = Config::kPackedHeads == 1 ? Config::kQueryTile : kWarpRows;  // of queries
+
   static HEEDFUL_DEVICE bool has_bias(uint32_t flags) {
     return !Config::kScansBias || (flags & kZeroBias) == 0;
   }
@@ -342,14 +348,21 @@ struct KeyStream {
         walk_keys(params, work, first_key, [&](int32_t prepared, int owner, uint32_t, int32_t) {
           const int32_t key = shuffle(prepared, owner);
           if (key < 0) return;
-          Mbarrier& barrier = control.bias.acquire(bias_use);
-          expect(barrier, BiasTile::kBytes);
-          load_rows(tiles.bias[bias_use.stage()], params.bias, params.tiled_bias, work, 0,
-                    key * kBiasWidth<Config>, barrier, Eviction::kNormal);
+          const Sequence& sequence = work.sequence;
+          tiles.bias[bias_use.stage()].template bring<kBoxRows>(
+              params, control.bias.acquire(bias_use), Eviction::kNormal, [&](int box) -> BiasRows {
+                const WarpRows rows = tiling().warp_rows(work.tile, box);
+                const int count = clamped(tiling().rows_left(sequence.q_length, rows), 0, kBoxRows);
+                return {sequence.batch,
+                        work.head + rows.head,
+                        {rows.first_query, rows.first_query + count},
+                        {key, key + clamped(sequence.kv_length - key, 0, Config::kKeyTile)}};
+              });
           bias_use.advance();
         });
       }
     });
+    finish_bias_tiles<Config>();
   }
 };
 

@@ -114,6 +114,9 @@ struct alignas(16) DropoutStatistics {
   Pair pairs[kRows / 2];
 };
 
+// A row of a bias that is not aligned takes one more piece of 16 bytes.
+constexpr int skewed_row_bytes(int keys, DType dtype) { return keys * size_of(dtype) + 16; }
+
 constexpr int statistics_bytes(int rows, bool as_tile, bool with_dropout) {
   return (as_tile ? 16 : (with_dropout ? 12 : 8)) * rows;
 }

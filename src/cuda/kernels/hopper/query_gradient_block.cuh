@@ -90,10 +90,8 @@ struct QueryGradientBlock {
         warp, params, shared.tiles, shared.control,
         [&](const WorkTile& work, uint32_t stage, Mbarrier& barrier) {
           const int32_t row = work.sequence.q_first_row;
-          Stream::load_rows(shared.q[stage], params.q, params.problem.q, work, row, 0, barrier,
-                            Eviction::kFirst);
-          Stream::load_rows(shared.d_out[stage], params.d_out, params.gradients.d_out, work, row, 0, barrier,
-                            Eviction::kFirst);
+          Stream::load_rows(shared.q[stage], params.q, params.problem.q, work, row, barrier);
+          Stream::load_rows(shared.d_out[stage], params.d_out, params.gradients.d_out, work, row, barrier);
         });
   }
 };

@@ -2,8 +2,8 @@
 // statistics and bias past them, from the last query tile to the first.
 #pragma once
 
+#include "cuda/kernels/hopper/bias_tile.cuh"
 #include "cuda/kernels/hopper/steps.cuh"
-#include "cuda/kernels/hopper/tile.cuh"
 #include "cuda/kernels/schedule/schedulers.cuh"
 #include "cuda/kernels/schedule/work_queue.cuh"
 
@@ -100,7 +100,7 @@ struct QueryStream {
       keys.init(consumer_threads);
       values.init(consumer_threads);
       queries.init(consumer_threads);
-      bias.init(bias_threads);
+      bias.init(bias_threads, BiasTile::kWriters);
     }
   };
 
@@ -136,7 +136,7 @@ struct QueryStream {
 
     for (WorkCursor work_use;; work_use.advance()) {
       const WorkTile& work = control.queue.wait(work_use);
-      if (uniform(work.heads) == 0) return;
+      if (uniform(work.heads) == 0) return finish_bias_tiles<Config>();
       const Steps steps{params, work, walk_of_keys(params, work)};
       const int32_t last =
           last_step<kFilters<Config>>(steps.count(), [&](int32_t n) { return steps.meeting(n); });
@@ -154,15 +154,18 @@ struct QueryStream {
           control.queue.want_next();
         }
         if (!works) flags |= kNoWork;
+        // Before the stage comes free, since the loads are on the critical path from then on.
+        const StepRows rows = kPreparesRows ? prepared.rows : rows_of(params, work.sequence, prepared.step);
         Mbarrier& barrier = control.queries.acquire(query_use);
         const uint32_t stage = query_use.stage();
         query_use.advance();
         if (works && lane() == owner) {
           bulk_load(shared_address(&statistics[stage]),
-                    static_cast<const Statistics<Config>*>(params.scratch.statistics) + prepared.entry,
+                    static_cast<const Statistics<Config>*>(params.scratch.statistics) +
+                        static_cast<uint32_t>(prepared.entry),
                     sizeof(Statistics<Config>), barrier);
-          tiles.q[stage].load(params.q, prepared.q, barrier);
-          tiles.d_out[stage].load(params.d_out, prepared.d_out, barrier);
+          tiles.q[stage].load(params.q, rows.q, barrier);
+          tiles.d_out[stage].load(params.d_out, rows.d_out, barrier);
           if constexpr (kHasRowScales<Config>) {
             bulk_load(shared_address(control.row_scales[stage]),
                       params.piece_scales.of_tile(
@@ -215,9 +218,24 @@ struct QueryStream {
   static constexpr uint32_t kStepBytes =
       QueryTile::kBytes + OutTile::kBytes + sizeof(Statistics<Config>) + kScaleBytes;
 
+  struct StepRows {
+    Rows q, d_out;
+  };
+  static HEEDFUL_DEVICE StepRows rows_of(const BackwardParams& params, const Sequence& sequence,
+                                         const Step& step) {
+    const Range queries{step.first(),
+                        step.first() + lesser(Config::kQueryTile, sequence.q_length - step.first())};
+    const auto rows = [&](const View& view) {
+      return QueryTile::rows_of(view, view.offset(sequence.batch, step.head(), sequence.q_first_row),
+                                queries);
+    };
+    return {rows(params.problem.q), rows(params.gradients.d_out)};
+  }
+
+  static constexpr bool kPreparesRows = Config::kHelperRegisters > 24;  // or they are found for each step
   struct Prepared {
     Step step;
-    Rows q, d_out;
+    StepRows rows;
     int32_t entry;
     uint32_t contributors, key_tiles_before;
   };
@@ -253,9 +271,6 @@ struct QueryStream {
         int32_t head, tile;
       } at{pair(n).head, meeting.tile()};
       const Range queries = tiling().queries(sequence, at.tile);
-      const auto rows = [&](const View& view) {
-        return QueryTile::rows_of(view, view.offset(sequence.batch, at.head, sequence.q_first_row), queries);
-      };
       const int32_t entry =
           params.scratch.entry(work.query_slot, tiling().query_tiles(sequence), params.schedule.heads,
                                params.schedule.group, work.kv_head, at.head, at.tile);
@@ -266,7 +281,7 @@ struct QueryStream {
       uint32_t before = draws_ranks<Config>(params) ? kDrawnRank : work.tile - state.first_key_tile;
       if constexpr (!kMayDrawRanks<Config>)
         before = walk_of_queries(params, sequence, at.head, at.tile).before(work.tile);
-      return {step, rows(params.problem.q), rows(params.gradients.d_out), entry, state.contributors, before};
+      return {step, rows_of(params, sequence, step), entry, state.contributors, before};
     }
   };
 
@@ -304,16 +319,12 @@ struct QueryStream {
 
   static HEEDFUL_DEVICE void load_bias(const BackwardParams& params, Tiles& tiles, Control& control,
                                        const WorkTile& work, const StepPlace& place, Cursor<1>& use) {
-    const View& bias = params.tiled_bias;
-    const Rows rows =
-        BiasTile::rows_of(bias, bias.offset(work.sequence.batch, bias.slice(place.head)),
-                          tiling().queries(work.sequence, place.first_query / Config::kQueryTile));
-    Mbarrier& barrier = control.bias.acquire(use);
-    if (elect_one()) {
-      mbarrier_arrive_expecting(barrier, BiasTile::kBytes);
-      tiles.bias[0].load(params.bias, rows, barrier, Eviction::kNormal,
-                         work.tile * Config::kKeyTile * kBiasWidth<Config>);
-    }
+    const Sequence& sequence = work.sequence;
+    const BiasRows rows{sequence.batch, place.head,
+                        tiling().queries(sequence, place.first_query / Config::kQueryTile),
+                        tiling().keys(sequence, work.tile)};
+    tiles.bias[0].template bring<Config::kQueryTile>(params, control.bias.acquire(use), Eviction::kNormal,
+                                                     [&](int) { return rows; });
     use.advance();
   }
 };

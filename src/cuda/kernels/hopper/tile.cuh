@@ -89,12 +89,6 @@ struct alignas(1024) Tile {
   }
 };
 
-// An element of the bias takes this many of a tile's columns.
-template <class Config>
-constexpr int kBiasWidth = size_of(Config::kBiasType) / 2;
-template <class Config>
-using BiasTileOf = Tile<Config::kQueryTile, Config::kKeyTile * kBiasWidth<Config>>;
-
 // The rows are V's columns, and each element is two keys in fp8.
 template <class Config>
 using TransposedValueTile =
@@ -116,15 +110,6 @@ template <int kCount, class T>
 HEEDFUL_DEVICE TileColumns<T, kCount> columns_of(const T& tile, int first) {
   return {tile, first};
 }
-
-// Adds tiles of the bias to others, if a variant has any. NVRTC 13.0 miscompiles [[no_unique_address]] after
-// over-aligned members, so an empty member will not do.
-template <class Others, class BiasTile, int kCount>
-struct WithBias : Others {
-  BiasTile bias[kCount];
-};
-template <class Others, class BiasTile>
-struct WithBias<Others, BiasTile, 0> : Others {};
 
 // Adds the 128-byte swizzle and the 1024 bytes between groups of 8 rows.
 HEEDFUL_DEVICE uint64_t advanced(uint32_t descriptor, uint32_t bytes) {
@@ -237,46 +222,6 @@ template <int kPending, class... Registers>
 HEEDFUL_DEVICE void finish(Registers&... registers) {
   wgmma_wait<kPending>();
   (pin(registers), ...);
-}
-
-// After modify(): adds the 16 rows of `tile` from `first`; or, kTransposed, its 16 columns from there.
-template <class Config, bool kTransposed, int kCount, class T>
-HEEDFUL_DEVICE void add_bias_tile(float (&x)[kCount], const T& tile, int first,
-                                  const ScoreConstants& constants) {
-  const float factor = kScalesWithBias<Config> ? first_factor<Config>(constants) : 1;
-  if constexpr (Config::kBiasType == DType::kFloat32) {
-    HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
-      const int row = first + lane_row(half_of(i));
-      const int column = lane_column() + column_of(i);
-      const Floats2 pair = kTransposed ? Floats2{{tile.template floats_at<float>(column, row),
-                                                  tile.template floats_at<float>(column + 1, row)}}
-                                       : tile.template floats_at<Floats2>(row, column);
-      x[i] = multiply_add(x[i], factor, pair.value[0]);
-      x[i + 1] = multiply_add(x[i + 1], factor, pair.value[1]);
-    }
-    return;
-  }
-  HEEDFUL_UNROLL
-  for (int step = 0; step < kCount / 8; ++step) {
-    uint32_t pairs[4];
-    load_matrices<kTransposed>(
-        pairs, kTransposed ? tile.address(16 * step + lane() / 16 * 8 + lane() % 8, first + (lane() & 8))
-                           : tile.address(first + lane() % 16, 16 * step + lane() / 16 * 8));
-    HEEDFUL_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      x[8 * step + i] = multiply_add(x[8 * step + i], factor, unpack<Config::kType>(pairs[i / 2], i % 2));
-    }
-  }
-}
-
-// What is left of that where the tile would be all zeros.
-template <class Config, int kCount>
-HEEDFUL_DEVICE void add_zero_bias(float (&x)[kCount], const ScoreConstants& constants) {
-  if constexpr (kScalesWithBias<Config>) {
-    HEEDFUL_UNROLL
-    for (int i = 0; i < kCount; ++i) x[i] = rounded_product(x[i], first_factor<Config>(constants));
-  }
 }
 
 // Writes `columns` of packed operands to the 16 rows of `tile` from `first_row`, and from `first_column`,

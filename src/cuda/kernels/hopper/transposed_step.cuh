@@ -48,17 +48,14 @@ class TransposedStep {
       load(scores, statistics().offsets);
     }
   }
-  HEEDFUL_DEVICE void initialize_gradients(float (&gradients)[kCount]) const {
-    if constexpr (Config::kStatisticsTile) {
-      sum_pieces(gradients, 4);
-    } else if constexpr (kInitializesGradients) {
-      load(gradients, statistics().minus_deltas);
-    }
-  }
-  // The same for some of them, from `first_query` of the tile.
+  // For the tile's queries from `first_query`.
   template <int kPart>
-  HEEDFUL_DEVICE void initialize_gradients(float (&gradients)[kPart], int first_query) const {
-    load(gradients, statistics().minus_deltas + first_query);
+  HEEDFUL_DEVICE void initialize_gradients(float (&gradients)[kPart], int first_query = 0) const {
+    if constexpr (Config::kStatisticsTile) {
+      sum_pieces(gradients, 4, first_query);
+    } else if constexpr (kInitializesGradients) {
+      load(gradients, statistics().minus_deltas + first_query);
+    }
   }
 
   HEEDFUL_DEVICE uint32_t flags() const { return step_.flags(); }
@@ -70,6 +67,7 @@ class TransposedStep {
 
   // Before take_scores(). It takes many registers in the few partial steps that have no TileBits.
   HEEDFUL_DEVICE void read_tables(const WorkTile& work) {
+    skew_ = Stream::BiasTile::skew_of(place(work));
     if constexpr (!kLoadsBitsEarly) load_bits();
     if (masking_.has_bits(flags()) | !masking_.needs_tables(flags(), half())) return;
     // A work tile's heads come one after the other, and share their tables.
@@ -84,15 +82,17 @@ class TransposedStep {
     if constexpr (Stream::kTiledBias) {
       if (Stream::loads_bias(flags())) {
         control_.bias.wait(bias_use);
-        add_bias_tile<Config, true>(scores, tiles.bias[0], first_row_, params_.constants);
+        add_bias_tile<Config, true>(scores, tiles.bias[0], first_row_, skew_, params_);
         control_.bias.release(bias_use);
         bias_use.advance();
       } else {
         add_zero_bias<Config>(scores, params_.constants);
       }
     }
+    // One branch for all that is rare: a step with a huge lse counts as on an edge.
+    factor_ = params_.constants.unit_log2e;
+    if (!masking_.hides_some(flags(), half())) return;
     masking_.mask(scores, step_, flags(), half(), first_row_);
-    factor_ = params_.constants.unit * kLog2E;
     if ((flags() & kHugeLse) != 0) {
       subtract_huge_lse(scores, params_.constants.unit, place(work), params_.results);
       factor_ = kLog2E;
@@ -100,13 +100,21 @@ class TransposedStep {
   }
 
   // From here on, each function takes elements [begin, end).
-  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], int begin = 0, int end = kCount) const {
+  HEEDFUL_DEVICE void load_offsets(int begin, int end) {
+    if constexpr (!kInitializesScores) {
+      HEEDFUL_UNROLL
+      for (int i = begin; i < end; ++i) offsets_[bit_of(i)] = of_query(statistics().offsets, i);
+    }
+  }
+
+  HEEDFUL_DEVICE void exponentiate(float (&scores)[kCount], int begin = 0, int end = kCount) {
+    load_offsets(begin, end);
     HEEDFUL_UNROLL
     for (int i = begin; i < end; ++i) scores[i] = weight(scores, i);
   }
 
-  // Without dropout: packs the weights, and leaves what v.d_out - delta must be multiplied by. With a bias
-  // that gives the gradient of the logits, and else that of k.q, less the scale.
+  // Without dropout, after load_offsets(): packs the weights, and leaves what v.d_out - delta must be
+  // multiplied by. With a bias that gives the gradient of the logits, and else that of k.q, less the scale.
   HEEDFUL_DEVICE void take_weights(float (&scores)[kCount], uint32_t (&packed)[kCount / 8][4], int begin,
                                    int end) const {
     float weights[kCount];
@@ -115,7 +123,7 @@ class TransposedStep {
       weights[i] = weight(scores, i);
       if constexpr (Config::kSoftcap && !Config::kScaleFirst) {
         // The score is still the tanh, or hidden, so derivatives_ and its registers are not needed.
-        scores[i] = weights[i] * maximum(softcap_derivative(scores[i]), 0);
+        scores[i] = weights[i] * saturated(softcap_derivative(scores[i]));
       } else {
         scores[i] = kFindsLogitGradients ? weights[i] : derivatives_.times(i, weights[i]);
       }
@@ -195,7 +203,7 @@ class TransposedStep {
     if constexpr (kInitializesScores) {
       return fast_exp2(scores[i] * factor_);
     } else {
-      return fast_exp2(multiply_add(scores[i], factor_, of_query(statistics().offsets, i)));
+      return fast_exp2(multiply_add(scores[i], factor_, offsets_[bit_of(i)]));
     }
   }
 
@@ -214,12 +222,14 @@ class TransposedStep {
 
   // Sets x to the sum of the tile's four rows from `first`. The product's second 8 rows are the first again.
   // Keys past the length get zeros, which makes their weights 1 and their gradients 0.
-  HEEDFUL_DEVICE void sum_pieces(float (&x)[kCount], int first) const {
+  template <int kPart>
+  HEEDFUL_DEVICE void sum_pieces(float (&x)[kPart], int first, int first_query = 0) const {
     constexpr uint32_t kTwoOnes = 0x3f803f80;
     const uint32_t selected = (lane_column() & 4) == first ? kTwoOnes : 0;
     uint32_t selector[1][4] = {
         {lane_row(0) < keys_ ? selected : 0, lane_row(1) < keys_ ? selected : 0, 0, 0}};
-    const uint64_t tile = uint64_t{1} << 62 | (1024 / 16) << 16 | shared_address(&statistics()) / 16;
+    const uint64_t tile =
+        uint64_t{1} << 62 | (1024 / 16) << 16 | (shared_address(&statistics()) + 2 * first_query) / 16;
     pin(selector);
     wgmma_fence();
     wgmma<DType::kBfloat16, true>(x, selector[0], tile, false);
@@ -249,9 +259,11 @@ class TransposedStep {
   int keys_ = 0;               // from the warp's first
   int32_t tables_query_ = -1;  // the first of those whose mask and segments masking_ holds
   uint32_t stage_ = 0;
+  uint32_t skew_ = 0;  // of the bias
   Step step_{};
   typename Stream::ModifierInputs inputs_;
   float factor_ = 0;
+  float offsets_[kCount / 2];  // by column, unless the scores start from them
   uint32_t key_words_[2] = {};
   Masking<Config, true, kCount> masking_;
   Derivatives<Config, kCount> derivatives_;

@@ -122,6 +122,8 @@ HEEDFUL_DEVICE int highest_bit(uint32_t x) { return 31 - __clz(static_cast<int>(
 HEEDFUL_DEVICE float float_from_bits(uint32_t bits) { return __uint_as_float(bits); }
 HEEDFUL_DEVICE uint32_t bits_of(float x) { return __float_as_uint(x); }
 
+// Within [0, 1], and 0 for NaN. It joins the instruction before it.
+HEEDFUL_DEVICE float saturated(float x) { return __saturatef(x); }
 // Of a number and a NaN, the number.
 HEEDFUL_DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 HEEDFUL_DEVICE float magnitude(float x) { return fabsf(x); }

@@ -18,6 +18,7 @@ struct ScoreConstants {
   float before = 1;  // the product's factor, if kScaleFirst or kSoftcap
   float after = 1;   // the factor of tanh, if kScaleFirst
   float unit = 1;
+  float unit_log2e = 1;  // the exponential's factor
   float scale = 1;
   float keep_scale = 1;
   uint32_t dropout_limit = 0;

@@ -52,6 +52,7 @@ struct BackwardQueries {
     auto& control = shared.control;
     auto& [work, place, facts, dropout] = own;
     auto& [query_use, key_use, bias_use] = uses;
+    const uint32_t skew = Stream::skew_of(place);
     const OwnRows<Config, kOfHeadDim, typename Block::QueryTile> queries(
         params, work, shared.q[query_use.stage()], 16 * warp);
     const OwnRows<Config, kOfValueDim, typename Block::OutTile> d_outs(
@@ -78,7 +79,7 @@ struct BackwardQueries {
       queries.unscale(weights, scales);
       Derivatives<Config, kScoreCount> derivatives;
       modify(weights, derivatives, place, params.constants);
-      Stream::add_bias(weights, shared.tiles, control, bias_use, flags, 16 * warp, params.constants);
+      Stream::add_bias(weights, shared.tiles, control, bias_use, flags, 16 * warp, skew, params);
       masking.mask(weights, step, flags, Stream::half_of_warp(warp), 16 * warp);
       facts.rebuild(weights, params, place);
       pin(weights);

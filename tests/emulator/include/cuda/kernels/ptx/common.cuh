@@ -38,6 +38,7 @@ void wait_until_at_least(const uint32_t* counter, uint32_t value);
 void wait_for_previous_kernel();
 inline void run_beside_previous_kernel() { wait_for_previous_kernel(); }
 
+inline float saturated(float x) { return x > 0 ? (x < 1 ? x : 1) : 0; }
 [[gnu::const]] float maximum(float a, float b);
 [[gnu::const]] float multiply_add(float a, float b, float c);
 [[gnu::const]] float fast_exp2(float x);
