@@ -86,7 +86,7 @@ uint32_t disabled_in(std::string_view list) {
 }
 
 const char* lacking_for_scores(const Features& features, const Problem& problem) {
-  if ((problem.modifiers.score_mod != nullptr || problem.mask_mod != nullptr) && !features.functions) {
+  if (problem.has_functions() && !features.functions) {
     return "it does not support score_mod and mask_mod";
   }
   if (is_fp8(problem.k.dtype) && !features.fp8) return "it does not support fp8";

@@ -107,6 +107,7 @@ struct Problem {
     return queries.lengths.given() || queries.offsets.given() || keys.lengths.given() ||
            keys.offsets.given() || kv_starts.given() || diagonals.given() || lookback.given();
   }
+  HEEDFUL_INLINE bool has_functions() const { return modifiers.score_mod != nullptr || mask_mod != nullptr; }
 };
 
 // lse and lse_residual may be absent, except that the backward pass always has lse. The exact log-sum-exp is

@@ -74,6 +74,8 @@ heedful_problem problem_of(const Workload& w) {
   if (extra == "mask") p.mask = tensor_of(HEEDFUL_BOOL, {batch, 1, queries, keys});
   if (extra == "softcap") p.softcap = {1, 50};
   if (extra == "dropout") p.dropout = 0.1;
+  static constexpr heedful_step kSquare[] = {{HEEDFUL_OP_SCORE, 0, 0, 0}, {HEEDFUL_OP_MULTIPLY, 0, 0, 0}};
+  if (extra == "score_mod") p.score_mod = {kSquare, std::size(kSquare)};
   p.deterministic = extra == "deterministic" ? 1 : 0;
   return p;
 }
@@ -186,6 +188,23 @@ TEST_F(CodeGeneration, AHundredNewLengthsCompileAtMostTwoForwardKernels) {
       ASSERT_EQ(count_other_kernels(), others) << name << " at length " << length;
     }
   }
+}
+
+TEST_F(CodeGeneration, AFunctionCompilesForNewLengthsOnlyWhereThatSavesMuch) {
+  if (device_info(0).arch != 90) GTEST_SKIP() << "only Hopper's kernels are fitted to lengths";
+  Workload workload = workloads.at("gpt2-1k");
+  workload["extra"] = "score_mod";
+  const auto kernels_after = [&](int batch, int length) {
+    workload["batch"] = std::to_string(batch);
+    workload["len_q"] = workload["len_kv"] = std::to_string(length);
+    prepare(workload);
+    return Variant::all().size();
+  };
+  const size_t at_first = kernels_after(2, 500);
+  for (int length = 17; length <= 4096; length += 1 + length / 8)
+    ASSERT_EQ(kernels_after(2, length), at_first) << "at length " << length;
+  // Many short sequences take a kernel of their own in each pass.
+  EXPECT_EQ(kernels_after(1000, 49), at_first + 2);
 }
 
 }  // namespace

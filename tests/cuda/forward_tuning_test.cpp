@@ -109,6 +109,11 @@ TEST(Choices, PreferTilesThatTheKeysFill) {
   }
 }
 
+TEST(Choices, LeaveRegistersToSpeculateUnlessThatWastesKeys) {
+  EXPECT_TRUE(choose(problem_of({.length = 2000, .head_dim = 256})).speculates);
+  EXPECT_EQ(choose(problem_of({.length = 400, .head_dim = 256})).key_tile, 80);
+}
+
 TEST(Choices, FitSharedMemory) {
   for (const Problem& problem : many_problems()) {
     const ForwardChoices c = choose(problem);

@@ -11,8 +11,8 @@ TEST_P(Tour, Case) { expect_right(text("B=2 H=2 T=200 S=330 ", GetParam())); }
 
 INSTANTIATE_TEST_SUITE_P(Sizes, Tour,
                          testing::Values("D=64", "D=128 causal=1 H=4 Hk=1", "D=32 dtype=fp16",
-                                         "D=80 layout=bhtd", "D=192 Dv=128", "D=256 causal=1",
-                                         "D=256 T=1100 S=1100 H=8", "D=512 T=100 S=130",
+                                         "D=128 B=9 H=8", "D=80 layout=bhtd", "D=192 Dv=128",
+                                         "D=256 causal=1", "D=256 T=1100 S=1100 H=8", "D=512 T=100 S=130",
                                          "D=37 Dv=20 dtype=fp32 layout=odd", "dtype=fp32 tf32=1 T=300",
                                          "dtype=fp32 T=300 causal=1 bias=1,H,T,S", "B=9 T=29 S=29 H=4 Hk=1",
                                          "T=700 S=40", "B=1 H=1 T=2100 S=2100 causal=1",
@@ -60,6 +60,7 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=distances mask_mod=neighbours T=1100 S=1200 D=32",
                     "score_mod=gates mask_mod=box D=128 softcap=3", "score_mod=sines mask_mod=any",
                     "score_mod=relative D=256 causal=1",
+                    "score_mod=negative mask_mod=neighbours B=900 T=40 S=40",
                     "T=1 S=900 page=16 score_mod=alibi mask_mod=blocks max_logits=1 omit=lse_residual"));
 
 INSTANTIATE_TEST_SUITE_P(

@@ -1,6 +1,7 @@
 #include <numbers>
 
 #include "cuda/hopper/backward_tuning.h"
+#include "cuda/hopper/fitted_kernels.h"
 #include "cuda/hopper/fp32.h"
 #include "cuda/hopper/fused_bias_gradient.h"
 #include "cuda/hopper/passes.h"
@@ -216,7 +217,9 @@ void run_query_gradient(Launcher& launcher, const BackwardParams& common, DType 
 std::optional<WholeTiles> whole_tiles_if_faster(const Problem& problem, const Results& results,
                                                 const Gradients& gradients, const DeviceInfo& device) {
   const auto tiles = choose_whole_tiles(problem, results, gradients, device);
-  return tiles && tiles->time < time_in_tiled_kernels(problem, gradients, device) ? tiles : std::nullopt;
+  if (!tiles) return std::nullopt;
+  const double to_beat = microseconds_to_beat(problem, time_in_tiled_kernels(problem, gradients, device));
+  return tiles->time < to_beat ? tiles : std::nullopt;
 }
 
 }  // namespace

@@ -164,11 +164,14 @@ BackwardTiles choose_backward_tiles(const Problem& problem, const DeviceInfo& de
   // Under a window all work tiles are as long, so neighbours stay on the same head.
   tiles.heads_outer =
       problem.window_left < problem.keys.typical / 2 && problem.window_right < problem.keys.typical / 2;
-  // On an H200 that gains up to 4%, but loses up to 8% where the second panel is partly filled. With options
-  // it gains nothing.
-  tiles.staggers = (widest(problem) <= kPanelColumns || widest(problem) == 2 * kPanelColumns) &&
-                   tiles.initializes_scores && !has_heavy_options(problem) && !problem.bias.given() &&
-                   !problem.modifiers.any();
+  // On an H200 that gains up to 4%, but loses up to 8% where the second panel is partly filled, and about 2%
+  // in a single wave of full panels. With options it gains nothing.
+  const bool has_waves =
+      problem.ragged() || problem.heads * most_key_tiles(problem, tiles.tiling()) > device.multiprocessors;
+  tiles.staggers =
+      (widest(problem) <= kPanelColumns || (widest(problem) == 2 * kPanelColumns && has_waves)) &&
+      tiles.initializes_scores && !has_heavy_options(problem) && !problem.bias.given() &&
+      !problem.modifiers.any();
   return swept("backward", tiles);
 }
 

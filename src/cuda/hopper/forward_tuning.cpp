@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/decode/decode.h"
+#include "cuda/hopper/fitted_kernels.h"
 #include "cuda/hopper/planner.h"
 #include "cuda/hopper/sweep.h"
 #include "cuda/support/tile_lists.h"
@@ -43,6 +44,7 @@ void for_each_choice(ForwardChoices& c, Visit visit) {
 namespace {
 
 constexpr int kWorkBatch = 4;
+constexpr int kFewestEarlyWeights = 8;
 
 // ---- The model, in clocks of one multiprocessor
 
@@ -194,9 +196,9 @@ bool prefers_decode(const Problem& problem) {
 }
 
 // Each other tiling is one more kernel to compile, so it must promise a clear gain.
-void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles& best) {
+KeyStreamTiles fastest_tiling(const Problem& problem, int blocks, bool packs, const KeyStreamTiles& usual) {
   constexpr double kWorthCompiling = 0.97;
-  const KeyStreamTiles usual = best;
+  KeyStreamTiles best = usual;
   const bool keeps_keys = problem.batch_invariant || usual.in_fp8;
   double least = forward_clocks(problem, best, blocks);
   for (const int query_tile : {128, 192, 64}) {
@@ -224,6 +226,27 @@ void rank_tilings(const Problem& problem, int blocks, bool packs, KeyStreamTiles
       }
     }
   }
+  return best;
+}
+
+KeyStreamTiles rank_tilings(const Problem& problem, int blocks, bool packs, const KeyStreamTiles& usual) {
+  constexpr double kSchedulerClocks = 6000;  // to draw and decode a tile index
+  constexpr double kBytesInClock = 18;       // a multiprocessor's share of the memory's rate
+  constexpr double kClocksInMicrosecond = 1750;
+  KeyStreamTiles fitted = fastest_tiling(problem, blocks, packs, usual);
+  const Tiling tiling = fitted.tiling();
+  const double longest = tiling.cost(typical_sequence(problem)).longest;
+  const double moving = 2.0 * tiling.query_tile * (problem.head_dim + problem.value_dim) / kBytesInClock;
+  if (greater(longest * step_clocks(problem, tiling), moving) < kSchedulerClocks)
+    fitted.work_batch = kWorkBatch;
+  if (!problem.has_functions()) return fitted;
+
+  const double draws =
+      static_cast<double>(problem.heads * most_query_tiles(problem, usual.tiling())) / blocks;
+  const double clocks =
+      greater(forward_clocks(problem, usual, blocks), fitted.work_batch > 1 ? draws * kSchedulerClocks : 0);
+  const double to_beat = microseconds_to_beat(problem, clocks / kClocksInMicrosecond);
+  return forward_clocks(problem, fitted, blocks) / kClocksInMicrosecond < to_beat ? fitted : usual;
 }
 
 // A call is planned twice, and the next is mostly like it.
@@ -231,17 +254,17 @@ void rank_tilings_or_recall(const Problem& problem, int blocks, bool packs, KeyS
   const auto of_side = [](const Side& side) {
     return std::tuple(side.rows, side.longest, side.typical, side.offsets.given(), side.lengths.given());
   };
-  const auto question = std::tuple(
-      of_side(problem.queries), of_side(problem.keys), problem.outer_batch, problem.inner_batch,
-      problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.window_left,
-      problem.window_right, problem.bottom_right, problem.diagonal, problem.ragged(), problem.batch_invariant,
-      has_tables(problem), has_heavy_options(problem), bias_tile_bytes(problem, 1, 64), blocks, packs,
-      tiles.key_tile, tiles.in_fp8, tiles.sums_by_product, tiles.bias_stages);
+  const auto question =
+      std::tuple(of_side(problem.queries), of_side(problem.keys), problem.outer_batch, problem.inner_batch,
+                 problem.heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.window_left,
+                 problem.window_right, problem.bottom_right, problem.diagonal, problem.ragged(),
+                 problem.batch_invariant, has_tables(problem), problem.has_functions(),
+                 has_heavy_options(problem), bias_tile_bytes(problem, 1, 64), blocks, packs, tiles.key_tile,
+                 tiles.in_fp8, tiles.sums_by_product, tiles.bias_stages);
   thread_local std::remove_const_t<decltype(question)> last_question;
   thread_local KeyStreamTiles last_answer;
   if (question != last_question) {
-    last_answer = tiles;
-    rank_tilings(problem, blocks, packs, last_answer);
+    last_answer = rank_tilings(problem, blocks, packs, tiles);
     last_question = question;
   }
   tiles = last_answer;
@@ -254,8 +277,10 @@ void choose_schedule(const Problem& problem, const View& out, const DeviceInfo& 
   if (!c.fit(problem, problem.head_dim)) c.bias_stages = 1;
   if (bias_is_worth_scanning(problem, device) && problem.head_dim > 64)
     c.bias_stages = 1;  // few tiles load it
-  const bool few_tiles = !problem.ragged() &&
-                         2 * problem.heads * most_query_tiles(problem, c.tiling()) <= device.multiprocessors;
+  const bool few_tiles =
+      !problem.ragged() &&
+      2 * problem.heads * most_query_tiles(problem, c.tiling()) <= device.multiprocessors &&
+      (!problem.has_functions() || is_worth_cutting(problem, c));
   const bool few_queries = has_few_queries(problem);
   const bool by_heads = few_queries && packs && gains_by_head_rows(problem, out, c, device.multiprocessors);
   if (few_tiles || by_heads || problem.page_table.given() || (few_queries && is_worth_cutting(problem, c))) {
@@ -270,14 +295,6 @@ void choose_schedule(const Problem& problem, const View& out, const DeviceInfo& 
     c.packed_heads = 1;
   }
   rank_tilings_or_recall(problem, device.multiprocessors, packs, c);
-
-  // Drawing and decoding a tile index takes as long as this.
-  constexpr double kSchedulerClocks = 6000;
-  constexpr double kBytesInClock = 18;  // a multiprocessor's share of the memory's rate
-  const Tiling tiling = c.tiling();
-  const double longest = tiling.cost(typical_sequence(problem)).longest;
-  const double moving = 2.0 * tiling.query_tile * (problem.head_dim + problem.value_dim) / kBytesInClock;
-  if (greater(longest * step_clocks(problem, tiling), moving) < kSchedulerClocks) c.work_batch = kWorkBatch;
   // The widest heads gain little, but ptxas fits that form of the loop into the registers, and not the other.
   c.skips_idle_rows = c.work_batch > 1 || problem.value_dim > 192;
 }
@@ -312,8 +329,8 @@ void choose_stages(const Problem& problem, ForwardChoices& c) {
   grow(c.query_stages, 2);
   grow(c.writes_tiles, widest(problem) <= 256);
   // Work tiles of one step move far more rows of out than of K and V.
-  if (!c.writes_tiles && !c.split_schedule && !c.in_fp8 && widest(problem) <= 256 &&
-      problem.keys.longest <= c.key_tile) {
+  if (!c.writes_tiles && !c.split_schedule && !c.in_fp8 && !problem.has_functions() &&
+      widest(problem) <= 256 && problem.keys.longest <= c.key_tile) {
     ForwardChoices lean = c;
     lean.stages = 1;
     lean.writes_tiles = true;
@@ -330,7 +347,7 @@ void choose_speculation(const Problem& problem, ForwardChoices& c) {
   const int spare = spare_registers(problem, c);
   int most = problem.value_dim <= 64 && problem.mask_mod == nullptr ? 48 : 24;
   if (c.query_tile == 192) most = problem.bias.given() ? 4 : (c.key_tile <= 96 ? 16 : 8);
-  c.speculates = problem.dropout.threshold == 0 && spare >= 8;
+  c.speculates = problem.dropout.threshold == 0 && spare >= kFewestEarlyWeights;
   c.early_weights = clamped(spare / 8 * 8, 0, lesser(most, c.key_tile / 2));
   c.long_ping_pong = problem.modifiers.any() || problem.bias.given();
 }
@@ -367,7 +384,10 @@ double forward_clocks(const Problem& problem, const KeyStreamTiles& tiles, int m
   const Tiling together{tiling.query_tile * tiles.resident_blocks, tiling.key_tile};
   const int blocks = multiprocessors * tiles.resident_blocks;
   const double units = static_cast<double>(problem.heads) / tiling.packed_heads;
-  const double step = step_clocks(problem, together);
+  // Steps take longer where the key tile leaves no registers to speculate with.
+  const bool is_cramped =
+      !tiles.in_fp8 && !has_heavy_options(problem) && spare_registers(problem, tiles) < kFewestEarlyWeights;
+  const double step = (is_cramped ? 1.15 : 1) * step_clocks(problem, together);
   double work_tiles = 0;
   double clocks = 0;
   bool even = !problem.ragged();

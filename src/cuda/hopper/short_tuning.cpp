@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cuda/hopper/backward_tuning.h"
+#include "cuda/hopper/fitted_kernels.h"
 #include "cuda/hopper/fused_bias_gradient.h"
 #include "cuda/hopper/sweep.h"
 #include "cuda/hopper/whole_backward.h"
@@ -153,7 +154,7 @@ std::optional<ShortTiles> choose_short_tiles(const Problem& problem, const Resul
   const int32_t keys = problem.keys.typical;
   if (keys > kWidestKeyTile || !short_kernel_serves(problem, gradients)) return std::nullopt;
   const int64_t units = problem.sequences() * problem.kv_heads;
-  double least = time_in_tiled_kernels(problem, gradients, device);
+  double least = microseconds_to_beat(problem, time_in_tiled_kernels(problem, gradients, device));
   if (const auto whole = choose_whole_tiles(problem, results, gradients, device))
     least = lesser(least, whole->time);
   const double of_bias = choose_bias_gradient(problem, device, gradients.d_bias).time_apart;

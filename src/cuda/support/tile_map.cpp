@@ -103,7 +103,7 @@ void scan_bias(Launcher& launcher, const Problem& problem, TileMap& map) {
 
   // Another table may hide a row's plain keys.
   if (problem.mask.given() || problem.queries.segments.given() || problem.kv_indices.given()) return;
-  if (problem.mask_mod != nullptr || problem.modifiers.score_mod != nullptr) return;
+  if (problem.has_functions()) return;
   if (bias.dtype == DType::kFloat16) {
     // Scores can make up for this lowest number. A bound on them must be cheap, and must cover every term.
     if (problem.page_table.given() || problem.modifiers.need_logits()) return;

@@ -37,7 +37,7 @@ struct QuerySums {
 
 HEEDFUL_INLINE bool tables_hide_keys(const Problem& problem) {
   return problem.mask.given() || problem.queries.segments.given() || problem.kv_indices.given() ||
-         problem.bias.column != 0 || problem.mask_mod != nullptr || problem.modifiers.score_mod != nullptr;
+         problem.bias.column != 0 || problem.has_functions();
 }
 
 // Whether one of `queries` may see exactly one key.
