@@ -8,19 +8,10 @@
 namespace harness {
 namespace {
 
-#ifdef __x86_64__
-constexpr int kVectorBytes = 64;
-constexpr int kTileVectors = 2;
-#else
-constexpr int kVectorBytes = 16;
-constexpr int kTileVectors = 4;
-#endif
 constexpr int kTileRows = 4;
-template <class Real>
-constexpr int64_t kTileColumns = kTileVectors * kVectorBytes / sizeof(Real);
 
 // `b` is cut into panels as wide as a tile of the product, whose sums stay in registers.
-template <class Real>
+template <class Real, int kVectorBytes>
 class Multiplier {
  public:
   [[gnu::always_inline]] static void multiply(const Factor& a, const Factor& b, Matrix& c) {
@@ -33,7 +24,8 @@ class Multiplier {
   }
 
  private:
-  static constexpr int64_t kColumns = kTileColumns<Real>;
+  static constexpr int kTileVectors = kVectorBytes == 16 ? 4 : 2;
+  static constexpr int64_t kColumns = int64_t{kTileVectors} * kVectorBytes / sizeof(Real);
   using Vector [[gnu::vector_size(kVectorBytes)]] = Real;
 
   // Returns whether all is finite.
@@ -93,9 +85,20 @@ class Multiplier {
   std::vector<int64_t> depths_;
 };
 
+template <int kVectorBytes>
+[[gnu::always_inline]] inline void multiply_in(const Factor& a, const Factor& b, bool in_fp64, Matrix& c) {
+  if (in_fp64) return Multiplier<double, kVectorBytes>::multiply(a, b, c);
+  Multiplier<float, kVectorBytes>::multiply(a, b, c);
+}
+
+// GCC keeps a vector that is wider than the processor's in memory. The width changes no sum's order.
 HARNESS_VECTORISED void multiply(const Factor& a, const Factor& b, bool in_fp64, Matrix& c) {
-  if (in_fp64) return Multiplier<double>::multiply(a, b, c);
-  Multiplier<float>::multiply(a, b, c);
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f")) return multiply_in<64>(a, b, in_fp64, c);
+  multiply_in<32>(a, b, in_fp64, c);
+#else
+  multiply_in<16>(a, b, in_fp64, c);
+#endif
 }
 
 }  // namespace
