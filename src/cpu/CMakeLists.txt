@@ -11,7 +11,7 @@ set(sanitized -O1 --param=asan-instrumentation-with-call-threshold=7000)
 function(add_instruction_set name)
   target_sources(heedful_objects PRIVATE isa/${name}.cpp)
   set_source_files_properties(isa/${name}.cpp TARGET_DIRECTORY heedful_objects
-                              PROPERTIES COMPILE_OPTIONS "$<IF:$<CONFIG:Sanitized>,${sanitized},-O2>;-ffp-contract=fast;-Wno-psabi;${ARGN}")
+                              PROPERTIES COMPILE_OPTIONS "$<IF:$<CONFIG:Sanitized>,${sanitized},-O2>;-ffp-contract=fast;-fopenmp-simd;-fno-math-errno;-Wno-psabi;${ARGN}")
 endfunction()
 
 add_instruction_set(generic)

@@ -1,4 +1,4 @@
-add_executable(cpu_tests cpu_test.cpp functions_test.cpp)
+add_executable(cpu_tests cpu_test.cpp functions_test.cpp operations_test.cpp)
 target_link_libraries(cpu_tests PRIVATE attention_harness GTest::gtest_main)
 add_test(NAME cpu COMMAND cpu_tests --gtest_brief=1)
 set_tests_properties(cpu PROPERTIES TIMEOUT 600 ENVIRONMENT OMP_WAIT_POLICY=passive)

@@ -1,12 +1,11 @@
-// The interpreter of users' functions: its check of indices, and its operations on unusual numbers.
+// The interpreter of users' functions: its check of indices, and the order of its sums.
 #include "harness/functions.h"
+
+#include <gtest/gtest.h>
 
 #include <functional>
 
-#include "each_isa.h"
 #include "harness/check.h"
-#include "harness/evaluate.h"
-#include "harness/number.h"
 #include "harness/run.h"
 
 namespace harness {
@@ -99,55 +98,6 @@ TEST(CapturedGradients, OfALargeFlatTensorHaveOneOrder) {
     return verdict.results.at("d_captured0");
   };
   EXPECT_TRUE(same_values(gradient(1), gradient(3)));
-}
-
-// With one key, a row's largest logit is the function's value. Heads and queries make all pairs of numbers.
-void expect_operations(const char* dtype, heedful_dtype stored, const std::vector<double>& numbers,
-                       std::initializer_list<int64_t> operations) {
-  Inputs inputs = make_inputs(parse_case(
-      text("S=1 D=1 backward=0 max_logits=1 dtype=", dtype, " H=", numbers.size(), " T=", numbers.size())));
-  std::vector<double>& values =
-      inputs.arrays[captured_name(capture(inputs, stored, {std::ssize(numbers)}))].values;
-  std::ranges::transform(numbers, values.begin(), [&](double x) { return rounded(x, stored); });
-  for (const int64_t operation : operations) {
-    inputs.score_mod.clear();
-    const Indices at(inputs.score_mod);
-    const Term table(inputs.score_mod, {HEEDFUL_OP_TENSOR, 0, 0, 0});
-    operation < HEEDFUL_OP_ADD ? apply(operation, table[at.q]) : apply(operation, table[at.q], table[at.h]);
-    const Array got = results_of(inputs).at("max_logits");
-    Evaluation evaluate(inputs, inputs.score_mod, got.dtype);
-    for (size_t i = 0; i < got.values.size(); ++i) {
-      const Index place = got.index_of(i);
-      const double expected = rounded(evaluate(place).real, got.dtype);
-      const bool is_exact = operation != HEEDFUL_OP_EXP && operation != HEEDFUL_OP_TANH;
-      // The exponential's error grows with its argument.
-      const double allowed = is_exact ? 0 : 40 * epsilon_of(got.dtype) * std::abs(expected);
-      ASSERT_TRUE(got.values[i] == expected || std::abs(got.values[i] - expected) < allowed ||
-                  (std::isnan(got.values[i]) && std::isnan(expected)))
-          << "operation " << operation << " in " << dtype << " of " << values[place[kRow]] << " and "
-          << values[place[kHead]] << " gives " << got.values[i] << ", not " << expected;
-    }
-  }
-}
-
-TEST_P(EachIsa, InterpretsUnusualNumbers) {
-  for (const char* dtype : {"fp32", "fp64"}) {
-    for (const heedful_dtype stored : {HEEDFUL_FLOAT16, HEEDFUL_FLOAT32}) {
-      expect_operations(
-          dtype, stored,
-          {0, 1e-6, -0.25, 0.5, 1.5, -2.5, 3, 60, -60, 8388607.5, -8388609, 1e12, -1000, kInfinity,
-           -kInfinity, kNan},
-          {HEEDFUL_OP_TO_BOOL, HEEDFUL_OP_NEGATE, HEEDFUL_OP_ABS, HEEDFUL_OP_FLOOR, HEEDFUL_OP_ROUND,
-           HEEDFUL_OP_EXP, HEEDFUL_OP_TANH, HEEDFUL_OP_DIVIDE, HEEDFUL_OP_MINIMUM, HEEDFUL_OP_MAXIMUM,
-           HEEDFUL_OP_EQUAL, HEEDFUL_OP_NOT_EQUAL, HEEDFUL_OP_LESS, HEEDFUL_OP_LESS_EQUAL});
-    }
-    for (const heedful_dtype stored : {HEEDFUL_INT32, HEEDFUL_INT64}) {
-      expect_operations(dtype, stored, {0, 1, -1, 7, -7, 65536, (1 << 24) + 1, INT32_MAX, INT32_MIN},
-                        {HEEDFUL_OP_NEGATE, HEEDFUL_OP_ABS, HEEDFUL_OP_NOT, HEEDFUL_OP_ADD,
-                         HEEDFUL_OP_SUBTRACT, HEEDFUL_OP_MULTIPLY, HEEDFUL_OP_FLOOR_DIVIDE,
-                         HEEDFUL_OP_REMAINDER, HEEDFUL_OP_MINIMUM, HEEDFUL_OP_XOR, HEEDFUL_OP_LESS});
-    }
-  }
 }
 
 }  // namespace

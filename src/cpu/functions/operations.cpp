@@ -10,61 +10,17 @@
 namespace heedful::cpu {
 namespace {
 
-template <class T, class F>
+template <class F>
 Operation each_value(F /*f*/) {
   return [](const Arguments& x) {
     for (int line = 0; line < x.lines; ++line) {
-      auto* const result = x.result.line<decltype(F()(T(), T()))>(line);
-      const T* const a = x.a.line<T>(line);
-      const T* const b = x.b.line<T>(line);
+      auto* const result = x.result.line<double>(line);
+      const auto* const a = x.a.line<double>(line);
+      const auto* const b = x.b.line<double>(line);
       for (int lane = 0; lane < kStrip; ++lane) result[lane] = F()(a[lane], b[lane]);
     }
     return false;
   };
-}
-
-template <class T>
-Operation of_integers(Op op) {
-  switch (op) {
-    case Op::kFloorDivide:
-      return each_value<T>([](T a, T b) { return floor_divide(a, b); });
-    case Op::kRemainder:
-      return each_value<T>([](T a, T b) { return floor_remainder(a, b); });
-    case Op::kShiftLeft:
-      return each_value<T>([](T a, T b) { return static_cast<T>(shift_left(a, b)); });
-    default:
-      return each_value<T>([](T a, T b) { return static_cast<T>(shift_right(a, b)); });
-  }
-}
-
-template <class T>
-Operation of_reals(Op op) {
-  switch (op) {
-    case Op::kCast:
-      return each_value<T>([](T a, T) { return to_integer(a); });
-    case Op::kExp2:
-      return each_value<T>([](T a, T) { return std::exp2(a); });
-    case Op::kExpm1:
-      return each_value<T>([](T a, T) { return std::expm1(a); });
-    case Op::kLog:
-      return each_value<T>([](T a, T) { return std::log(a); });
-    case Op::kLog2:
-      return each_value<T>([](T a, T) { return std::log2(a); });
-    case Op::kLog1p:
-      return each_value<T>([](T a, T) { return std::log1p(a); });
-    case Op::kSqrt:
-      return each_value<T>([](T a, T) { return std::sqrt(a); });
-    case Op::kSin:
-      return each_value<T>([](T a, T) { return std::sin(a); });
-    case Op::kCos:
-      return each_value<T>([](T a, T) { return std::cos(a); });
-    case Op::kAtan:
-      return each_value<T>([](T a, T) { return std::atan(a); });
-    case Op::kErf:
-      return each_value<T>([](T a, T) { return std::erf(a); });
-    default:
-      return each_value<T>([](T a, T b) { return std::pow(a, b); });
-  }
 }
 
 template <class T>
@@ -132,10 +88,29 @@ bool load(const Arguments& given) {
 
 }  // namespace
 
-Operation scalar_operation(Op op, DType from) {
-  if (from == DType::kInt32) return of_integers<int32_t>(op);
-  if (from == DType::kInt64) return of_integers<int64_t>(op);
-  return from == DType::kFloat32 ? of_reals<float>(op) : of_reals<double>(op);
+Operation fp64_elementary(Op op) {
+  switch (op) {
+    case Op::kExp2:
+      return each_value([](double a, double) { return std::exp2(a); });
+    case Op::kExpm1:
+      return each_value([](double a, double) { return std::expm1(a); });
+    case Op::kLog:
+      return each_value([](double a, double) { return std::log(a); });
+    case Op::kLog2:
+      return each_value([](double a, double) { return std::log2(a); });
+    case Op::kLog1p:
+      return each_value([](double a, double) { return std::log1p(a); });
+    case Op::kSin:
+      return each_value([](double a, double) { return std::sin(a); });
+    case Op::kCos:
+      return each_value([](double a, double) { return std::cos(a); });
+    case Op::kAtan:
+      return each_value([](double a, double) { return std::atan(a); });
+    case Op::kErf:
+      return each_value([](double a, double) { return std::erf(a); });
+    default:
+      return each_value([](double a, double b) { return std::pow(a, b); });
+  }
 }
 
 Operation load_operation(DType tensor, DType offset, DType real) {

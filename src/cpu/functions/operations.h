@@ -30,12 +30,12 @@ struct Arguments {
 // Returns whether an index was out of range, which only kPosition can find. Its operand b is the size.
 using Operation = bool (*)(const Arguments& arguments);
 
-// An instruction set's operation, or null if it has none. `from` is the type of the last operand. A cast of a
-// real to an integer must be in range.
+// An instruction set's operation. `from` is the type of the last operand. A cast of a real to int64 is
+// to_integer(), and one to int32 must be in range.
 using VectorOperations = Operation (*)(Op op, DType from, DType to);
 
-// Those that no instruction set has. A cast is to_integer().
-Operation scalar_operation(Op op, DType from);
+// Those for which fp64 takes the C library's functions.
+Operation fp64_elementary(Op op);
 Operation load_operation(DType tensor, DType offset, DType real);
 
 // One element of a captured tensor.

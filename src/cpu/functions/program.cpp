@@ -1,6 +1,7 @@
 #include "cpu/functions/program.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <optional>
 
@@ -109,8 +110,7 @@ class Lowering {
 
   // The operands have the same type.
   Value apply(Op op, DType to, Bounds bounds, const Value& a, const Value& b) {
-    const Operation operation = operations_(op, a.place.type, to);
-    return emit(operation != nullptr ? operation : scalar_operation(op, a.place.type), to, bounds, {a, b, a});
+    return emit(operations_(op, a.place.type, to), to, bounds, {a, b, a});
   }
 
   Value as(DType type, const Value& x) {
@@ -135,13 +135,12 @@ class Lowering {
                  as(index.place.type, integer(size)));
   }
 
-  // No vector divides integers, but reals divide small ones exactly enough.
-  Value divide(Op op, Bounds bounds, const Value& a, const Value& b) {
-    const Value ratio = apply(Op::kDivide, real_, {}, as(real_, a), as(real_, b));
-    const Value quotient = as(DType::kInt32, apply(Op::kFloor, real_, bounds, ratio, ratio));
-    if (op == Op::kFloorDivide) return quotient;
-    const Value product = apply(Op::kMultiply, DType::kInt32, {}, quotient, as(DType::kInt32, b));
-    return apply(Op::kSubtract, DType::kInt32, bounds, as(DType::kInt32, a), product);
+  // A quotient or a remainder, by 2^power.
+  Value divide_by_shift(Op op, Bounds bounds, const Value& a, int power) {
+    const Value by = integer(op == Op::kFloorDivide ? power : (int64_t{1} << power) - 1);
+    const DType type = integers_for({a.bounds, by.bounds});
+    return apply(op == Op::kFloorDivide ? Op::kShiftRight : Op::kAnd, type, bounds, as(type, a),
+                 as(type, by));
   }
 
   Value leaf(const Node& node, bool by_distance) {
@@ -196,10 +195,9 @@ class Lowering {
     }
     if (node.op == Op::kMultiply && !of_reals && b.depends == 0 && b.bounds.single() && b.bounds.low == 1)
       return a;
-    constexpr double kExact = (1 << 23) - 1;
-    if ((node.op == Op::kFloorDivide || node.op == Op::kRemainder) && lies_within(a.bounds, kExact) &&
-        lies_within(b.bounds, kExact) && (b.bounds.low > 0 || b.bounds.high < 0)) {
-      return divide(node.op, bounds, a, b);
+    if ((node.op == Op::kFloorDivide || node.op == Op::kRemainder) && b.bounds.single() && b.bounds.low > 0) {
+      if (const auto divisor = static_cast<uint64_t>(b.bounds.low); std::has_single_bit(divisor))
+        return divide_by_shift(node.op, bounds, a, std::countr_zero(divisor));
     }
     const DType type = of_reals ? real_ : integers_for({a.bounds, b.bounds, bounds});
     return apply(node.op, compares(node.op) ? DType::kInt32 : type, bounds, as(type, a), as(type, b));

@@ -33,6 +33,8 @@ constexpr Polynomial fit_exp2(int degree) {
   return fit;
 }
 
+enum class Base : bool { kE, kTwo };
+
 template <class Isa>
 class Exponential {
  public:
@@ -82,65 +84,91 @@ class Exponential {
     return one[0];
   }
 
-  // For a positive, normal x, within an ulp. Exactly 0 at 1, and NaN for NaN.
-  static HEEDFUL_FORCE_INLINE Vec log(Vec x) {
-    using Bits = typename Isa::Bits;
-    constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
-    constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
-    constexpr auto kUnits = static_cast<Real>(int64_t{1} << kMantissaBits);  // its lowest bit counts 1
-    constexpr double kLn2High = 0x1.62e4p-1;  // short, so its multiples are exact
-    constexpr double kLn2Low = 0x1.7f7d1cf79abcap-20;
-    constexpr int kTerms = sizeof(Real) == 8 ? 10 : 4;
-    const auto bits = [](Vec y) { return __builtin_bit_cast(Bits, y); };
+  // Of a positive, normal x: x = 2^power * (1 + f), where 1 + f is within a factor of sqrt(2) of 1, and
+  // log(1 + f) = f - excess.
+  struct Logarithm {
+    Vec power, f, excess;
 
-    // x = 2^power * (1 + f), where 1 + f is within a factor of sqrt(2) of 1.
-    const Bits one = bits(Isa::splat(1));
-    const Bits biased = (bits(x) + one - bits(Isa::splat(std::numbers::sqrt2_v<Real> / 2))) >> kMantissaBits;
-    const Vec power = __builtin_bit_cast(Vec, biased | bits(Isa::splat(kUnits))) - (kUnits + kBias);
-    const Vec f = __builtin_bit_cast(Vec, bits(x) + one - (biased << kMantissaBits)) - 1;
-    // log(1 + f) = 2 atanh(s) = 2s + s * rest, and 2s = f - s * f.
-    const Vec s = f / (f + 2);
-    Vec rest{};
-    HEEDFUL_UNROLLED for (int n = kTerms; n > 0; --n) rest =
-        (rest + Real{2} / static_cast<Real>(2 * n + 1)) * (s * s);
-    const Vec result =
-        power * static_cast<Real>(kLn2High) + (f - (s * (f - rest) - power * static_cast<Real>(kLn2Low)));
-    return x > 0 ? result : x;
+    HEEDFUL_FORCE_INLINE explicit Logarithm(Vec x) {
+      using Bits = typename Isa::Bits;
+      constexpr auto kUnits = static_cast<Real>(int64_t{1} << kMantissaBits);  // its lowest bit counts 1
+      constexpr int kTerms = sizeof(Real) == 8 ? 10 : 4;
+      const auto bits = [](Vec y) { return __builtin_bit_cast(Bits, y); };
+
+      const Bits one = bits(Isa::splat(1));
+      const Bits biased =
+          (bits(x) + one - bits(Isa::splat(std::numbers::sqrt2_v<Real> / 2))) >> kMantissaBits;
+      power = __builtin_bit_cast(Vec, biased | bits(Isa::splat(kUnits))) - (kUnits + kBias);
+      f = __builtin_bit_cast(Vec, bits(x) + one - (biased << kMantissaBits)) - 1;
+      // log(1 + f) = 2 atanh(s) = 2s + s * rest, and 2s = f - s * f.
+      const Vec s = f / (f + 2);
+      Vec rest{};
+      HEEDFUL_UNROLLED for (int n = kTerms; n > 0; --n) rest =
+          (rest + Real{2} / static_cast<Real>(2 * n + 1)) * (s * s);
+      excess = s * (f - rest);
+    }
+
+    // Within an ulp, and exactly 0 at 1.
+    HEEDFUL_FORCE_INLINE Vec natural() const {
+      constexpr double kLn2High = 0x1.62e4p-1;  // short, so its multiples are exact
+      constexpr double kLn2Low = 0x1.7f7d1cf79abcap-20;
+      return power * static_cast<Real>(kLn2High) + (f - (excess - power * static_cast<Real>(kLn2Low)));
+    }
+    HEEDFUL_FORCE_INLINE Vec binary_fraction() const { return (f - excess) * std::numbers::log2e_v<Real>; }
+    HEEDFUL_FORCE_INLINE Vec binary() const { return power + binary_fraction(); }
+  };
+
+  // For a positive, normal x, or NaN.
+  static HEEDFUL_FORCE_INLINE Vec log(Vec x) { return x > 0 ? Logarithm(x).natural() : x; }
+
+  // base^x = power * (1 + rest), with a small relative error in `rest` too. x must not exceed the first
+  // argument at which the power is infinite.
+  struct Powers {
+    Vec power, rest;
+
+    HEEDFUL_FORCE_INLINE Vec value() const { return (rest + 1) * power; }
+    HEEDFUL_FORCE_INLINE Vec less_one() const { return rest * power + (power - 1); }
+  };
+
+  template <Base kBase>
+  static HEEDFUL_FORCE_INLINE Powers powers(Vec x) {
+    const Parts<kDegree + 1, 1, kBase> parts({x}, Count<1>{});
+    return {parts.power[0], parts.fraction[0] * parts.quotient[0]};
   }
 
   // With a small relative error near 0 too, since a large cap magnifies it.
   static HEEDFUL_FORCE_INLINE Vec tanh(Vec x) {
-    const Parts<kDegree + 1, 1> parts({Isa::min(x, -x) * 2}, Count<1>{});
-    const Vec expm1 = parts.fraction[0] * parts.quotient[0] * parts.power[0] + (parts.power[0] - 1);
+    const Vec expm1 = powers<Base::kE>(Isa::min(x, -x) * 2).less_one();
     const Vec negative = expm1 / (expm1 + 2);
     return x < 0 ? negative : -negative;
   }
 
  private:
+  static constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
   // Relative errors of exp: 1e-15, 2e-7 and, for weights that will be rounded to bf16, 6e-6.
   static constexpr int kDegree = sizeof(Real) == 8 ? 10 : 5 - Isa::kPerWord;
 
-  // exp(kSign * x) = power * (1 + fraction * quotient)
-  template <int kFitDegree, int kCount>
+  // base^(kSign * x) = power * (1 + fraction * quotient)
+  template <int kFitDegree, int kCount, Base kBase = Base::kE>
   struct Parts {
     Vec power[kCount], fraction[kCount], quotient[kCount];
 
     template <int kSign>
     HEEDFUL_FORCE_INLINE Parts(const Vec (&x)[kCount], Count<kSign> /*sign*/) {
-      constexpr int kMantissaBits = std::numeric_limits<Real>::digits - 1;
-      constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
       // Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
       constexpr auto kRounder = static_cast<Real>((int64_t{3} << (kMantissaBits - 1)) + kBias);
-      constexpr Real kLowest = -kBias * std::numbers::ln2_v<Real>;  // makes the power's bits all zero
-      constexpr Real kLog2E = kSign * std::numbers::log2e_v<Real>;
+      // This makes the power's bits all zero.
+      constexpr Real kLowest = -kBias * (kBase == Base::kE ? std::numbers::ln2_v<Real> : 1);
+      constexpr Real kLog2 = kSign * (kBase == Base::kE ? std::numbers::log2e_v<Real> : 1);
       constexpr Polynomial kFit = fit_exp2(kFitDegree);
 
       HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
         fraction[i] = kSign > 0 ? Isa::max(Isa::splat(kLowest), x[i]) : Isa::min(Isa::splat(-kLowest), x[i]);
       }
-      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) power[i] = fraction[i] * kLog2E + kRounder;
+      HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) power[i] = fraction[i] * kLog2 + kRounder;
       HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
-        fraction[i] = fraction[i] * kLog2E - (power[i] - kRounder);
+        fraction[i] = fraction[i] * kLog2 - (power[i] - kRounder);
         power[i] = __builtin_bit_cast(Vec, __builtin_bit_cast(typename Isa::Bits, power[i]) << kMantissaBits);
         quotient[i] = Isa::splat(static_cast<Real>(kFit.coefficients[kFitDegree]));
       }

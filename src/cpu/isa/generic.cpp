@@ -16,6 +16,6 @@ struct Generic : Vectors<Generic<Real>, Real, 16> {
 }  // namespace
 
 constinit const KernelSet kGenericKernels = kernel_set<Generic<float>, Generic<double>>();
-constinit const VectorOperations kDoubleOperations = Operations<Generic<double>>::find;
+constinit const VectorOperations kDoubleOperations = Operations<Generic<double>, Generic<double>>::find;
 
 }  // namespace heedful::cpu

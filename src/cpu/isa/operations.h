@@ -1,13 +1,14 @@
-// The operations of users' functions that take a few instructions for a whole vector.
+// The operations of users' functions, on whole vectors.
 #pragma once
 
 #include "cpu/functions/operations.h"
-#include "cpu/isa/exponential.h"
+#include "cpu/isa/elementary.h"
 #include "cpu/kernels.h"
 
 namespace heedful::cpu {
 
-template <class Isa>
+// Wide is the same instruction set in fp64.
+template <class Isa, class Wide>
 class Operations {
  public:
   static Operation find(Op op, DType from, DType to) {
@@ -18,6 +19,9 @@ class Operations {
  private:
   using Real = typename Isa::Real;
   using Vec = typename Isa::Vec;
+  using Doubles = typename Wide::Vec;
+  using Math = Elementary<Isa>;
+  using WideMath = Elementary<Wide>;
 
   template <class T, int kLanes>
   static HEEDFUL_FORCE_INLINE auto read(Operand from, int line, int lane) {
@@ -26,10 +30,11 @@ class Operations {
   }
 
   // Applies a lambda of one, two or three vectors. First is the type of the first operand.
-  template <class T, class Result = T, class First = T, class F>
+  template <class T, class Result = T, class First = T,
+            size_t kLaneBytes = greater(sizeof(T), sizeof(Result)), class F>
   static Operation each_vector(F /*f*/) {
     return [](const Arguments& given) {
-      constexpr int kLanes = sizeof(Vec) / (sizeof(T) > sizeof(Result) ? sizeof(T) : sizeof(Result));
+      constexpr int kLanes = sizeof(Vec) / kLaneBytes;
       using Results = typename VectorOf<Result, kLanes>::Type;
       const Arguments x = given;  // which the stores cannot alias
       for (int line = 0; line < x.lines; ++line) {
@@ -49,6 +54,58 @@ class Operations {
       }
       return false;
     };
+  }
+
+  // The lanes that a vector's formula does not serve take a function of two numbers. So no lane's bits depend
+  // on its neighbours.
+  template <class Of, class Results, class Truths, class Operands, class F>
+  static HEEDFUL_FORCE_INLINE Results or_one_by_one(Results results, Truths is_served, Operands a, Operands b,
+                                                    F f) {
+    if (Of::all(is_served)) [[likely]]
+      return results;
+    for (int lane = 0; lane < Of::kWidth; ++lane) {
+      if (is_served[lane] == 0) results[lane] = f(a[lane], b[lane]);
+    }
+    return results;
+  }
+
+  // AVX2 cannot convert int64. The lowest bits of this number count in ones, to either side. A huge integer
+  // gives a wrong number, but a huge one or NaN.
+  static constexpr double kOnes = 0x1.8p52;
+  using Longs = typename VectorOf<int64_t, Wide::kWidth>::Type;
+
+  template <class Lanes>
+  static HEEDFUL_FORCE_INLINE Doubles to_doubles(Lanes x) {
+    if constexpr (std::is_same_v<Lanes, Longs>) {
+      const auto bits = __builtin_bit_cast(typename Wide::Bits, x);
+      return __builtin_bit_cast(Doubles, bits + __builtin_bit_cast(uint64_t, kOnes)) - kOnes;
+    } else {
+      return __builtin_convertvector(x, Doubles);
+    }
+  }
+
+  // For an integer, x must be whole.
+  template <class T>
+  static HEEDFUL_FORCE_INLINE auto from_doubles(Doubles x) {
+    if constexpr (std::is_same_v<T, int64_t>) {
+      const auto bits = __builtin_bit_cast(typename Wide::Bits, x + kOnes);
+      return __builtin_bit_cast(Longs, bits - __builtin_bit_cast(uint64_t, kOnes));
+    } else {
+      return __builtin_convertvector(x, typename VectorOf<T, Wide::kWidth>::Type);
+    }
+  }
+
+  // Applies a lambda of two vectors of doubles, or where an operand is huge or NaN, one of two numbers.
+  template <class T, class Result = T, class F, class OfHuge>
+  static Operation in_doubles(F /*f*/, OfHuge /*of_huge*/) {
+    return each_vector<T, Result, T, sizeof(double)>([](auto a, auto b) __attribute__((always_inline)) {
+      constexpr double kHuge = 0x1p45;
+      const Doubles x = to_doubles(a);
+      const Doubles y = to_doubles(b);
+      const auto results = from_doubles<Result>(F()(x, y));
+      if constexpr (std::is_same_v<T, int32_t>) return results;
+      return or_one_by_one<Wide>(results, WideMath::abs(x) + WideMath::abs(y) < kHuge, a, b, OfHuge());
+    });
   }
 
   template <class T>
@@ -92,17 +149,22 @@ class Operations {
     const auto same = [](auto a) { return a; };
     if (to == DType::kInt32) return each_vector<T, int32_t>(same);
     if (to != DType::kInt64) return each_vector<T, Real>(same);
-    if constexpr (std::is_integral_v<T>) return each_vector<T, int64_t>(same);
-    return nullptr;
+    if constexpr (std::is_integral_v<T>) {
+      return each_vector<T, int64_t>(same);
+    } else {
+      return in_doubles<T, int64_t>([](Doubles a, Doubles) { return WideMath::trunc(a); },
+                                    [](T a, T) { return to_integer(a); });
+    }
   }
 
   template <class T, class Ring>
   static Operation of_integers(Op op) {
+    static constexpr Ring kLastBit = 8 * sizeof(T) - 1;
     switch (op) {
       case Op::kPosition:
         return position<T>;
       case Op::kAbs:
-        return each_vector<Ring>([](auto a) { return a >> (8 * sizeof(T) - 1) != 0 ? -a : a; });
+        return each_vector<Ring>([](auto a) { return a >> kLastBit != 0 ? -a : a; });
       case Op::kMinimum:
         return each_vector<T>([](auto a, auto b) { return a < b ? a : b; });
       case Op::kMaximum:
@@ -115,24 +177,33 @@ class Operations {
         return each_vector<T>([](auto a, auto b) { return a | b; });
       case Op::kXor:
         return each_vector<T>([](auto a, auto b) { return a ^ b; });
+      // No vector divides integers, but the quotient of doubles has the same floor.
+      case Op::kFloorDivide:
+        return in_doubles<T>([](Doubles a, Doubles b) { return b == 0 ? b : WideMath::floor(a / b); },
+                             [](T a, T b) { return floor_divide(a, b); });
+      case Op::kRemainder:
+        return in_doubles<T>([](Doubles a, Doubles b) { return b == 0 ? b : a - WideMath::floor(a / b) * b; },
+                             [](T a, T b) { return floor_remainder(a, b); });
+      case Op::kShiftLeft:
+        return each_vector<Ring>([](auto a, auto n) { return n > kLastBit ? Ring{0} : a << (n & kLastBit); });
       default:
-        return nullptr;
+        return each_vector<T>(
+            [](auto a, auto n) { return a >> ((n & ~T{kLastBit}) != 0 ? T{kLastBit} : n); });
     }
   }
 
   static Operation of_reals(Op op) {
-    // Here the exponential's power of two has just become infinite.
-    constexpr Real kOverflow = sizeof(Real) == 8 ? 710 : 89;
     switch (op) {
       case Op::kAbs:
-        return each_vector<Real>([](Vec a) { return size_of(a); });
+        return each_vector<Real>([](Vec a) { return Math::abs(a); });
       case Op::kRound:
-        return each_vector<Real>([](Vec a) { return nearest(a); });
+        return each_vector<Real>([](Vec a) { return Math::round(a); });
       case Op::kFloor:
-        return each_vector<Real>([](Vec a) { return nearest(a) > a ? nearest(a) - 1 : nearest(a); });
+        return each_vector<Real>([](Vec a) { return Math::floor(a); });
+      case Op::kSqrt:
+        return each_vector<Real>([](Vec a) { return Math::sqrt(a); });
       case Op::kExp:
-        return each_vector<Real>(
-            [](Vec a) { return Exponential<Isa>::exp(Isa::min(Isa::splat(kOverflow), a)); });
+        return each_vector<Real>([](Vec a) { return Math::exp(a); });
       case Op::kTanh:
         return each_vector<Real>([](Vec a) { return Exponential<Isa>::tanh(a); });
       case Op::kDivide:
@@ -144,18 +215,44 @@ class Operations {
         return each_vector<Real>([](Vec a, Vec b) { return a != a ? a : Isa::max(a, b); });
       // NOLINTEND(misc-redundant-expression)
       default:
-        return nullptr;
+        if constexpr (std::is_same_v<Real, float>) {
+          return of_floats(op);
+        } else {
+          return fp64_elementary(op);
+        }
     }
   }
 
-  static HEEDFUL_FORCE_INLINE Vec size_of(Vec x) {
-    return __builtin_bit_cast(Vec, __builtin_bit_cast(typename Isa::Bits, x) << 1 >> 1);
-  }
-
-  static HEEDFUL_FORCE_INLINE Vec nearest(Vec x) {
-    constexpr Real kWhole = 1 / std::numeric_limits<Real>::epsilon();  // from here on there is no fraction
-    const Vec size = (size_of(x) + kWhole) - kWhole;
-    return size_of(x) < kWhole ? (x < 0 ? -size : size) : x;
+  static Operation of_floats(Op op) {
+    switch (op) {
+      case Op::kExp2:
+        return each_vector<Real>([](Vec a) { return Math::exp2(a); });
+      case Op::kExpm1:
+        return each_vector<Real>([](Vec a) { return Math::expm1(a); });
+      case Op::kLog:
+        return each_vector<Real>([](Vec a) { return Math::log(a); });
+      case Op::kLog2:
+        return each_vector<Real>([](Vec a) { return Math::log2(a); });
+      case Op::kLog1p:
+        return each_vector<Real>([](Vec a) { return Math::log1p(a); });
+      case Op::kAtan:
+        return each_vector<Real>([](Vec a) { return Math::atan(a); });
+      case Op::kErf:
+        return each_vector<Real>([](Vec a) { return Math::erf(a); });
+      case Op::kSin:
+        return in_doubles<Real>([](Doubles a, Doubles) { return WideMath::template sine<false>(a); },
+                                [](Real a, Real) { return __builtin_sinf(a); });
+      case Op::kCos:
+        return in_doubles<Real>([](Doubles a, Doubles) { return WideMath::template sine<true>(a); },
+                                [](Real a, Real) { return __builtin_cosf(a); });
+      default:
+        // A whole power, as of 10, is expected to be exact.
+        return each_vector<Real>([](Vec a, Vec b) {
+          const auto is_served = Math::abs(b - Math::round(b)) + a * 0 > 0;  // NaN if either is infinite
+          return or_one_by_one<Isa>(Isa::all(~is_served) ? a : Math::pow(a, b), is_served, a, b,
+                                    [](Real x, Real y) { return __builtin_powf(x, y); });
+        });
+    }
   }
 
   template <class T>

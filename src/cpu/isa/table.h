@@ -44,7 +44,7 @@ consteval Kernels<typename Isa::Real> kernels_of() {
 
 template <class Floats, class Doubles>
 consteval KernelSet kernel_set() {
-  return {kernels_of<Floats>(), kernels_of<Doubles>(), Operations<Floats>::find};
+  return {kernels_of<Floats>(), kernels_of<Doubles>(), Operations<Floats, Doubles>::find};
 }
 
 }  // namespace heedful::cpu

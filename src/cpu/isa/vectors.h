@@ -228,6 +228,15 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
     return combine(x, other);
   }
 
+  // Of a comparison's lanes.
+  template <class Truths>
+  static HEEDFUL_FORCE_INLINE bool all(Truths x) {
+    const auto both = [](Vec a, Vec b) {
+      return __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, a) & __builtin_bit_cast(Bits, b));
+    };
+    return __builtin_bit_cast(Bits, reduce(__builtin_bit_cast(Vec, x), both))[0] != 0;
+  }
+
  private:
   using Lanes = std::make_integer_sequence<int, kWidth>;
 

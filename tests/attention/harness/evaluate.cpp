@@ -1,5 +1,6 @@
 #include "harness/evaluate.h"
 
+#include <algorithm>
 #include <new>
 #include <numbers>
 #include <stdexcept>
@@ -73,7 +74,10 @@ Value of_real(int64_t operation, const Value& a) {
 Value of_one(int64_t operation, const Value& a) {
   const bool is_real = a.type == Type::kReal;
   if (operation == HEEDFUL_OP_TO_BOOL) return boolean(a.real != 0);
-  if (operation == HEEDFUL_OP_TO_INTEGER) return integer(is_real ? static_cast<int64_t>(a.real) : a.integer);
+  if (operation == HEEDFUL_OP_TO_INTEGER) {
+    if (!is_real) return integer(a.integer);
+    return integer(std::isnan(a.real) ? 0 : static_cast<int64_t>(std::clamp(a.real, -0x1p62, 0x1p62)));
+  }
   if (operation == HEEDFUL_OP_STOP_GRADIENT) return is_real ? real(a.real) : a;
   if (operation == HEEDFUL_OP_NOT)
     return a.type == Type::kBool ? boolean(a.integer == 0) : integer(~a.integer);
@@ -142,9 +146,9 @@ Value of_integers(int64_t operation, int64_t x, int64_t y, Type type) {
     case HEEDFUL_OP_XOR:
       return integer(x ^ y, type);
     case HEEDFUL_OP_SHIFT_LEFT:
-      return integer(x << y);
+      return integer(y < 0 || y > 63 ? 0 : x << y);
     case HEEDFUL_OP_SHIFT_RIGHT:
-      return integer(x >> y);
+      return integer(y < 0 || y > 63 ? -static_cast<int64_t>(x < 0) : x >> y);
     default:
       return compared(operation, x, y);
   }
