@@ -2,6 +2,10 @@
 // looking at their scores, and the integers that fit 32 bits.
 #pragma once
 
+#ifndef __CUDACC_RTC__
+#include <math.h>  // NOLINT(modernize-deprecated-headers): for the unqualified names
+#endif
+
 #include "core/operations.h"
 
 namespace heedful {
@@ -38,11 +42,42 @@ HEEDFUL_INLINE constexpr Bounds at_corners(Bounds a, Bounds b, Operation f) {
       .with(Bounds::of(f(a.high, b.high)));
 }
 
+// Each end moves out by a share of its size and by `least`, but keeps its sign: a root may follow.
+HEEDFUL_INLINE constexpr Bounds widened(Bounds x, double share, double least) {
+  if (!x.known()) return x;
+  const auto raised = [&](double end) {
+    return end > 0 ? end * (1 + share) + least : lesser(end * (1 - share) + least, 0.0);
+  };
+  return Bounds::of(-raised(-x.low), raised(x.high));
+}
+
 // Leaves room for a kernel's rounding, which may fuse operations or approximate them.
 HEEDFUL_INLINE constexpr Bounds rounded(ValueType type, Bounds x) {
-  if (type != ValueType::kReal || !x.known()) return x;
-  const double error = greater(-x.low, x.high) * 1e-6 + 1e-37;
-  return Bounds::of(x.low - error, x.high + error);
+  return type == ValueType::kReal ? widened(x, 1e-6, 1e-37) : x;
+}
+
+// Of those from kExp to kPower that are monotonic. Outside its domain an end is NaN or infinite, so unknown.
+HEEDFUL_INLINE Bounds of_elementary(Op op, Bounds a, Bounds b) {
+  const auto approximated = [](Bounds x) { return widened(x, 1e-4, 1e-30); };
+  switch (op) {
+    case Op::kExp:
+      return approximated(Bounds::of(::exp(a.low), ::exp(a.high)));
+    case Op::kExp2:
+      return approximated(Bounds::of(::exp2(a.low), ::exp2(a.high)));
+    case Op::kLog:
+      return approximated(Bounds::of(::log(a.low), ::log(a.high)));
+    case Op::kLog2:
+      return approximated(Bounds::of(::log2(a.low), ::log2(a.high)));
+    case Op::kLog1p:
+      return approximated(Bounds::of(::log1p(a.low), ::log1p(a.high)));
+    case Op::kSqrt:
+      return approximated(Bounds::of(::sqrt(a.low), ::sqrt(a.high)));
+    case Op::kPower:
+      return a.low < 0 ? Bounds{}
+                       : approximated(at_corners(a, b, [](double x, double y) { return ::pow(x, y); }));
+    default:
+      return {};
+  }
 }
 
 HEEDFUL_INLINE constexpr double quotient(double a, double b) {
@@ -116,8 +151,9 @@ HEEDFUL_INLINE constexpr Bounds of_arithmetic(Op op, ValueType type, Bounds a, B
     case Op::kNot:
       return Bounds::of(-1 - a.high, -1 - a.low);
     case Op::kFloor:
+      return {::floor(a.low), ::floor(a.high)};
     case Op::kRound:
-      return Bounds::of(a.low - 1, a.high + 1);
+      return {::rint(a.low), ::rint(a.high)};
     case Op::kAdd:
       return rounded(type, Bounds::of(a.low + b.low, a.high + b.high));
     case Op::kSubtract:
@@ -142,7 +178,7 @@ HEEDFUL_INLINE constexpr Bounds of_arithmetic(Op op, ValueType type, Bounds a, B
     case Op::kXor:
       return of_bits(op, a, b);
     default:
-      return {};
+      return of_elementary(op, a, b);
   }
 }
 

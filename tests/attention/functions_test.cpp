@@ -28,6 +28,7 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=gates mask_mod=dilated causal=1 layout=random dtype=fp32",
                     "score_mod=dot mask_mod=any B=1 H=2 T=100 fp32=captured",
                     "score_mod=sines softcap=3 deterministic=1 B=1 H=2 T=70 S=130",
+                    "mask_mod=disc B=1 H=2 T=600 S=700", "mask_mod=octaves B=1 H=2 T=200 S=900",
                     "score_mod=long_parts H=2 T=100", "score_mod=relative mask_mod=causal D=160 B=1",
                     "score_mod=dense segments=3 N=2 B=1 op=scores dtype=fp32"));
 

@@ -49,6 +49,13 @@ Real rounded(Op op, Real x, Real y) {
     case Op::kAbs: return std::abs(x);
     case Op::kFloor: return std::floor(x);
     case Op::kRound: return std::rint(x);
+    case Op::kExp: return std::exp(x);
+    case Op::kExp2: return std::exp2(x);
+    case Op::kLog: return std::log(x);
+    case Op::kLog2: return std::log2(x);
+    case Op::kLog1p: return std::log1p(x);
+    case Op::kSqrt: return std::sqrt(x);
+    case Op::kPower: return std::pow(x, y);
     case Op::kAdd: return x + y;
     case Op::kSubtract: return x - y;
     case Op::kMultiply: return x * y;
@@ -123,8 +130,8 @@ TEST_F(Intervals, HoldIntegers) {
 
 TEST_F(Intervals, HoldRealsOfBothPrecisions) {
   using enum Op;
-  for (const Op op :
-       {kNegate, kAbs, kFloor, kRound, kAdd, kSubtract, kMultiply, kDivide, kMinimum, kMaximum}) {
+  for (const Op op : {kNegate, kAbs, kFloor, kRound, kExp, kExp2, kLog, kLog2, kLog1p, kSqrt, kPower, kAdd,
+                      kSubtract, kMultiply, kDivide, kMinimum, kMaximum}) {
     check(op, kReal, kReal, [&](double x, double y) { return rounded(op, x, y); });
     check(op, kReal, kReal,
           [&](double x, double y) { return rounded(op, static_cast<float>(x), static_cast<float>(y)); });
@@ -174,6 +181,18 @@ TEST(Bounds, DecideTheTilesOfABlockDiagonalMask) {
     EXPECT_EQ(same_block(op, by, {0, 127}, {256, 383}), std::pair(0.0, 0.0));
     EXPECT_EQ(same_block(op, by, {0, 127}, {192, 319}), std::pair(0.0, 1.0));
   }
+}
+
+TEST(Bounds, DecideTheTilesOfADisc) {
+  const auto within_ten = [](Bounds across, Bounds down) {
+    const auto of = [](Op op, Bounds a, Bounds b) { return bounds_of(op, kReal, a, b, a); };
+    const Bounds sum = of(Op::kAdd, of(Op::kMultiply, across, across), of(Op::kMultiply, down, down));
+    const Bounds inside = bounds_of(Op::kLess, kBool, of(Op::kSqrt, sum, sum), Bounds::of(10), sum);
+    return std::pair(inside.low, inside.high);
+  };
+  EXPECT_EQ(within_ten({0, 7}, {0, 7}), std::pair(1.0, 1.0));
+  EXPECT_EQ(within_ten({0, 7}, {0, 8}), std::pair(0.0, 1.0));
+  EXPECT_EQ(within_ten({0, 1e6}, {11, 12}), std::pair(0.0, 0.0));
 }
 
 }  // namespace

@@ -63,8 +63,8 @@ constexpr Field kFields[] = {
      "range), gates (for each query and key), distances (two tables), dense (a scalar and a whole bias) or "
      "random"},
     {"mask_mod", &Case::mask_mod,
-     "causal, window, prefix, documents, neighbours (in 2-d), box (by a table), dilated, blocks (a table), "
-     "guarded or random"},
+     "causal, window, prefix, documents, neighbours and disc (in 2-d), box (by a table), dilated, "
+     "octaves (of the distance), blocks (a table), guarded or random"},
     {"program", &Case::program, "the seed of random functions; default seed"},
     {"alibi", &Case::alibi, "H, B,H or 1,H"},
     {"sinks", &Case::sinks, "likewise"},

@@ -44,6 +44,23 @@ class Writer {
       const Term by_row = near(HEEDFUL_OP_FLOOR_DIVIDE, 2);
       return by_row & near(HEEDFUL_OP_REMAINDER, 3);
     }
+    // No score lies on the edge of these two, where rounding would decide.
+    if (name == "disc") {
+      const auto square = [&](int64_t operation) {
+        const Term of_query = apply(operation, at_.q, 24);
+        const Term offset = of_query - apply(operation, at_.k, 24);
+        return offset * offset;
+      };
+      const Term down = square(HEEDFUL_OP_FLOOR_DIVIDE);
+      return apply(HEEDFUL_OP_SQRT, down + square(HEEDFUL_OP_REMAINDER)) < 4.5;
+    }
+    if (name == "octaves") {
+      const Term distance = absolute(q - k);
+      const Term octave = apply(HEEDFUL_OP_FLOOR, apply(HEEDFUL_OP_LOG2, distance + 0.5));
+      const Term even = equal(apply(HEEDFUL_OP_TO_INTEGER, octave) % 2, 0);
+      const Term far = apply(HEEDFUL_OP_EXP, apply(HEEDFUL_OP_POWER, distance, 0.7) * -0.1) < 0.001;
+      return even | far;
+    }
     if (name == "box") {
       int64_t count = 0;
       const Term places = tensor(integer_dtype(), {length_}, [&] { return count++ % 50; });
