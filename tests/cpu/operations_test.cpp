@@ -134,6 +134,9 @@ TEST_P(EachIsa, IsExactAtWholePowers) {
   Operands("fp32", HEEDFUL_FLOAT32, powers).expect_exact(HEEDFUL_OP_LOG2);
   Operands("fp32", HEEDFUL_FLOAT32, powers).expect_exact(HEEDFUL_OP_LOG);
   Operands("fp32", HEEDFUL_FLOAT32, {3, 10, -5}, {0, 1, 2, 3, 7, 10}).expect_exact(HEEDFUL_OP_POWER);
+  std::vector<double> fourth_powers;
+  for (int n = 1; n <= 25; ++n) fourth_powers.push_back(n * n * n * n);
+  Operands("fp32", HEEDFUL_FLOAT32, fourth_powers, {0.25, 0.75, 1.25}).expect_exact(HEEDFUL_OP_POWER);
   Operands("fp32", HEEDFUL_FLOAT32, {0}).expect_exact(HEEDFUL_OP_COS);
 }
 

@@ -18,6 +18,10 @@ struct Avx2 : Vectors<Avx2, float, 32>, Blocking {
   static HEEDFUL_FORCE_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
   static HEEDFUL_FORCE_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 
+  static HEEDFUL_FORCE_INLINE bool all(auto truths) {
+    return _mm256_movemask_ps(__builtin_bit_cast(__m256, truths)) == 0xff;
+  }
+
   // Left to itself, GCC reorders these and moves the sums between registers, until it spills one.
   static HEEDFUL_FORCE_INLINE Vec dot(Vec sum, Vec a, Vec b) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -53,7 +57,9 @@ struct Avx2 : Vectors<Avx2, float, 32>, Blocking {
   }
 };
 
-struct Avx2Double : Vectors<Avx2Double, double, 32>, Blocking {};
+struct Avx2Double : Vectors<Avx2Double, double, 32>, Blocking {
+  static HEEDFUL_FORCE_INLINE bool all(auto truths) { return Avx2::all(truths); }
+};
 
 }  // namespace
 

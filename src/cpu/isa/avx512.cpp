@@ -7,7 +7,9 @@ namespace heedful::cpu {
 namespace {
 
 struct Avx512 : Avx512Floats<Avx512> {};
-struct Avx512Double : Vectors<Avx512Double, double, 64>, Avx512Blocking {};
+struct Avx512Double : Vectors<Avx512Double, double, 64>, Avx512Blocking {
+  static HEEDFUL_FORCE_INLINE bool all(auto truths) { return Avx512::all(truths); }
+};
 
 }  // namespace
 

@@ -32,6 +32,10 @@ struct Avx512Floats : Vectors<Isa, float, 64>, Avx512Blocking {
     return _mm512_mask_blend_ps(static_cast<__mmask16>(bits), otherwise, x);
   }
 
+  static HEEDFUL_FORCE_INLINE bool all(auto truths) {
+    return _mm512_movepi32_mask(__builtin_bit_cast(__m512i, truths)) == kAll;
+  }
+
   // Unlike the general permutes, these keep their operands and need no table.
   template <int kRun>
   static HEEDFUL_FORCE_INLINE void exchange(Vec& a, Vec& b) {

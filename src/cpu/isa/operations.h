@@ -246,13 +246,18 @@ class Operations {
         return in_doubles<Real>([](Doubles a, Doubles) { return WideMath::template sine<true>(a); },
                                 [](Real a, Real) { return __builtin_cosf(a); });
       default:
-        // A whole power, as of 10, is expected to be exact.
-        return each_vector<Real>([](Vec a, Vec b) {
-          const auto is_served = Math::abs(b - Math::round(b)) + a * 0 > 0;  // NaN if either is infinite
-          return or_one_by_one<Isa>(Isa::all(~is_served) ? a : Math::pow(a, b), is_served, a, b,
-                                    [](Real x, Real y) { return __builtin_powf(x, y); });
-        });
+        return each_vector<Real>([](Vec a, Vec b) { return power(a, b); });
     }
+  }
+
+  // A floor or a comparison would show the least error in 10^-2 or 9^1.5. So where the exponent is whole, or
+  // the result nearly so, the C library works it out.
+  static HEEDFUL_FORCE_INLINE Vec power(Vec x, Vec y) {
+    const auto off_whole = [](Vec z) { return Math::abs(z - Math::round(z)); };
+    const auto is_usual = off_whole(y) + x * 0 > 0;  // NaN if either is infinite
+    const Vec result = Isa::all(~is_usual) ? x : Math::pow(x, y);
+    return or_one_by_one<Isa>(result, is_usual & ~(off_whole(result) < result * 1e-5F), x, y,
+                              [](Real a, Real b) { return __builtin_powf(a, b); });
   }
 
   template <class T>
