@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import heedful.torch
-from heedful._bench import check, flags, peers, recorded, workloads
+from heedful._bench import check, flags, peers, recorded, report, workloads
 from heedful._bench.inputs import Inputs
 from heedful._cli import _parser, _were_stored, main
 
@@ -241,3 +241,8 @@ def test_the_demo_learns_as_pytorch_does(device, run_python, repository):
     assert len(rows) == 10
     assert rows[-1][1] < rows[0][1] - 0.5
     assert all(ours == pytest.approx(theirs, abs=0.02) for _, ours, _, theirs, _ in rows)
+
+
+def test_numbers_too_wide_for_their_columns_stay_apart():
+    row = report.Row("slow", "torch", forward_us=541573.8, backward_us=15359753.3, speed_vs_peer=107.89)
+    assert report.Table(with_records=False).line(row).split() == ["torch", "541573.8", "15359753.3", "107.89"]

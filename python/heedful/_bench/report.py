@@ -70,7 +70,7 @@ class Table:
         if row.forward_us is None:
             return f"{label:20}  {row.note}"
         values = ((getattr(row, name), width, form) for name, _, width, form in self._columns)
-        cells = "".join(f"{'' if x is None else format(x, form):>{width}}" for x, width, form in values)
+        cells = "".join(f" {'' if x is None else format(x, form):>{width - 1}}" for x, width, form in values)
         return f"{label:20}{cells} {row.recorded_peer} {row.note}".rstrip()
 
 
