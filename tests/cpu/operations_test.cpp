@@ -73,13 +73,15 @@ class Operands {
       apply(operation, first, Term(inputs_.score_mod, {HEEDFUL_OP_TENSOR, 1, 0, 0})[at.h]);
     }
     const Array got = results_of(inputs_).at("max_logits");
-    // Subnormal results may be flushed to zero.
+    // An approximation may flush a subnormal result to zero.
     const double least = got.dtype == HEEDFUL_FLOAT32 ? 0x1p-126 : 0x1p-1022;
     Evaluation evaluate(inputs_, inputs_.score_mod, got.dtype);
     for (size_t i = 0; i < got.values.size(); ++i) {
       const Index place = got.index_of(i);
       const double expected = rounded(evaluate(place).real, got.dtype);
-      const double bound = allowed(operation, expected) * epsilon_of(got.dtype) * std::abs(expected) + least;
+      const double error = allowed(operation, expected) * epsilon_of(got.dtype);
+      const bool may_flush = error > 0 && expected != 0 && std::abs(expected) < least;
+      const double bound = may_flush ? least : error * std::abs(expected);
       ASSERT_TRUE(got.values[i] == expected || std::abs(got.values[i] - expected) < bound ||
                   (std::isnan(got.values[i]) && std::isnan(expected)))
           << "operation " << operation << " of " << inputs_.arrays[captured_name(0)].values[place[kRow]]
