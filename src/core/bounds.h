@@ -26,6 +26,8 @@ struct Bounds {
 
   HEEDFUL_INLINE constexpr bool known() const { return high <= kLimit; }
   HEEDFUL_INLINE constexpr bool single() const { return low == high; }
+  // Whether an integer always fits 32 bits.
+  HEEDFUL_INLINE constexpr bool narrow() const { return low >= -0x1p31 && high <= 0x1p31 - 1; }
   HEEDFUL_INLINE constexpr Bounds with(Bounds other) const {
     return {lesser(low, other.low), greater(high, other.high)};
   }
@@ -56,7 +58,7 @@ HEEDFUL_INLINE constexpr Bounds rounded(ValueType type, Bounds x) {
   return type == ValueType::kReal ? widened(x, 1e-6, 1e-37) : x;
 }
 
-// Of those from kExp to kPower that are monotonic. Outside its domain an end is NaN or infinite, so unknown.
+// Only those that masks commonly use are followed. Outside its domain an end is NaN or infinite, so unknown.
 HEEDFUL_INLINE Bounds of_elementary(Op op, Bounds a, Bounds b) {
   const auto approximated = [](Bounds x) { return widened(x, 1e-4, 1e-30); };
   switch (op) {

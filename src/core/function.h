@@ -34,8 +34,7 @@ struct Node {
   // How much it grows when the query and the key both grow by 1, where that is a constant.
   std::optional<int32_t> drift = std::nullopt;
 
-  // Whether an integer always fits 32 bits.
-  bool is_narrow() const { return bounds.low >= INT32_MIN && bounds.high <= INT32_MAX; }
+  bool is_narrow() const { return bounds.narrow(); }
   // Whether it can differ along both sides of a tile.
   bool is_mixed() const {
     return (depends & kOnScore) != 0 || (depends & (kOnQuery | kOnKey)) == (kOnQuery | kOnKey);

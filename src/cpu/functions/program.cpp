@@ -22,7 +22,6 @@ Stage stage_of(uint8_t depends) {
 }
 
 bool compares(Op op) { return op >= Op::kEqual && op <= Op::kLessEqual; }
-bool lies_within(Bounds x, double most) { return x.low >= -most - 1 && x.high <= most; }
 
 // Writes instructions in which each value has a register of its own.
 class Lowering {
@@ -74,8 +73,7 @@ class Lowering {
   Register new_register(Stage stage, DType type) { return {stage, type, program_.registers[stage]++}; }
 
   static DType integers_for(std::initializer_list<Bounds> all) {
-    const bool fit = std::ranges::all_of(all, [](Bounds x) { return lies_within(x, INT32_MAX); });
-    return fit ? DType::kInt32 : DType::kInt64;
+    return std::ranges::all_of(all, &Bounds::narrow) ? DType::kInt32 : DType::kInt64;
   }
 
   Value constant(DType type, int64_t bits, Bounds bounds) {

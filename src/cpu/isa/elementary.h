@@ -11,7 +11,7 @@ class Elementary {
   using Real = typename Isa::Real;
   using Vec = typename Isa::Vec;
 
-  static HEEDFUL_FORCE_INLINE Vec abs(Vec x) { return from_bits(bits(x) << 1 >> 1); }
+  static HEEDFUL_FORCE_INLINE Vec abs(Vec x) { return Isa::from_bits(Isa::bits(x) << 1 >> 1); }
 
   // Half to even.
   static HEEDFUL_FORCE_INLINE Vec round(Vec x) {
@@ -95,19 +95,15 @@ class Elementary {
                                -0.5992513145944738, 0.08204640085701456, -0.007022027615271164};
     const Vec half_turns = (x * std::numbers::inv_pi_v<Real> + kPhase) + kRounder;
     const Vec r = (x * kHigh - (half_turns - kRounder - kPhase)) + x * kLow;
-    return from_bits(bits(r * polynomial(kTerms, r * r)) ^ bits(half_turns) << 63);
+    return Isa::from_bits(Isa::bits(r * polynomial(kTerms, r * r)) ^ Isa::bits(half_turns) << 63);
   }
 
  private:
-  using Bits = typename Isa::Bits;
   using Limits = std::numeric_limits<Real>;
   static constexpr Real kNan = Limits::quiet_NaN();
 
-  static HEEDFUL_FORCE_INLINE Bits bits(Vec x) { return __builtin_bit_cast(Bits, x); }
-  static HEEDFUL_FORCE_INLINE Vec from_bits(Bits x) { return __builtin_bit_cast(Vec, x); }
-
   static HEEDFUL_FORCE_INLINE Vec signed_like(Vec x, Vec size) {
-    return from_bits(bits(size) | (bits(x) ^ bits(abs(x))));
+    return Isa::from_bits(Isa::bits(size) | (Isa::bits(x) ^ Isa::bits(abs(x))));
   }
 
   template <int kCount>

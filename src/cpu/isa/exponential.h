@@ -93,13 +93,12 @@ class Exponential {
       using Bits = typename Isa::Bits;
       constexpr auto kUnits = static_cast<Real>(int64_t{1} << kMantissaBits);  // its lowest bit counts 1
       constexpr int kTerms = sizeof(Real) == 8 ? 10 : 4;
-      const auto bits = [](Vec y) { return __builtin_bit_cast(Bits, y); };
 
-      const Bits one = bits(Isa::splat(1));
+      const Bits one = Isa::bits(Isa::splat(1));
       const Bits biased =
-          (bits(x) + one - bits(Isa::splat(std::numbers::sqrt2_v<Real> / 2))) >> kMantissaBits;
-      power = __builtin_bit_cast(Vec, biased | bits(Isa::splat(kUnits))) - (kUnits + kBias);
-      f = __builtin_bit_cast(Vec, bits(x) + one - (biased << kMantissaBits)) - 1;
+          (Isa::bits(x) + one - Isa::bits(Isa::splat(std::numbers::sqrt2_v<Real> / 2))) >> kMantissaBits;
+      power = Isa::from_bits(biased | Isa::bits(Isa::splat(kUnits))) - (kUnits + kBias);
+      f = Isa::from_bits(Isa::bits(x) + one - (biased << kMantissaBits)) - 1;
       // log(1 + f) = 2 atanh(s) = 2s + s * rest, and 2s = f - s * f.
       const Vec s = f / (f + 2);
       Vec rest{};
@@ -169,7 +168,7 @@ class Exponential {
       HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) power[i] = fraction[i] * kLog2 + kRounder;
       HEEDFUL_UNROLLED for (int i = 0; i < kCount; ++i) {
         fraction[i] = fraction[i] * kLog2 - (power[i] - kRounder);
-        power[i] = __builtin_bit_cast(Vec, __builtin_bit_cast(typename Isa::Bits, power[i]) << kMantissaBits);
+        power[i] = Isa::from_bits(Isa::bits(power[i]) << kMantissaBits);
         quotient[i] = Isa::splat(static_cast<Real>(kFit.coefficients[kFitDegree]));
       }
       HEEDFUL_UNROLLED for (int term = kFitDegree - 1; term >= 0; --term) {

@@ -78,7 +78,7 @@ class Operations {
   static HEEDFUL_FORCE_INLINE Doubles to_doubles(Lanes x) {
     if constexpr (std::is_same_v<Lanes, Longs>) {
       const auto bits = __builtin_bit_cast(typename Wide::Bits, x);
-      return __builtin_bit_cast(Doubles, bits + __builtin_bit_cast(uint64_t, kOnes)) - kOnes;
+      return Wide::from_bits(bits + __builtin_bit_cast(uint64_t, kOnes)) - kOnes;
     } else {
       return __builtin_convertvector(x, Doubles);
     }
@@ -88,8 +88,7 @@ class Operations {
   template <class T>
   static HEEDFUL_FORCE_INLINE auto from_doubles(Doubles x) {
     if constexpr (std::is_same_v<T, int64_t>) {
-      const auto bits = __builtin_bit_cast(typename Wide::Bits, x + kOnes);
-      return __builtin_bit_cast(Longs, bits - __builtin_bit_cast(uint64_t, kOnes));
+      return __builtin_bit_cast(Longs, Wide::bits(x + kOnes) - __builtin_bit_cast(uint64_t, kOnes));
     } else {
       return __builtin_convertvector(x, typename VectorOf<T, Wide::kWidth>::Type);
     }

@@ -57,6 +57,9 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
 
   static HEEDFUL_FORCE_INLINE Vec splat(Real x) { return x - Vec{}; }
 
+  static HEEDFUL_FORCE_INLINE Bits bits(Vec x) { return __builtin_bit_cast(Bits, x); }
+  static HEEDFUL_FORCE_INLINE Vec from_bits(Bits x) { return __builtin_bit_cast(Vec, x); }
+
   // Keeps the compiler from loading x again for each use, and from fusing a product with the next sum.
   static HEEDFUL_FORCE_INLINE Vec in_register(Vec x) {
 #ifdef __x86_64__
@@ -231,10 +234,8 @@ struct Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never cons
   // Of a comparison's lanes.
   template <class Truths>
   static HEEDFUL_FORCE_INLINE bool all(Truths x) {
-    const auto both = [](Vec a, Vec b) {
-      return __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, a) & __builtin_bit_cast(Bits, b));
-    };
-    return __builtin_bit_cast(Bits, reduce(__builtin_bit_cast(Vec, x), both))[0] != 0;
+    const auto both = [](Vec a, Vec b) { return from_bits(bits(a) & bits(b)); };
+    return bits(reduce(__builtin_bit_cast(Vec, x), both))[0] != 0;
   }
 
  private:
