@@ -135,6 +135,17 @@ int64_t splits_with(int64_t blocks_each, const Params& params, const DeviceInfo&
 // Splits are equal by position, so where steps are skipped the device needs spare blocks to balance them.
 int oversubscription(const Params& params) { return params.mapped_heads > 0 ? 4 : 1; }
 
+// Two blocks of two stages cover each other's start and end. On an H200 that gains up to 3%, unless the heads
+// are narrow, the splits short, or a tile's splits so many that combining them takes longer.
+bool pairs_blocks(const Params& params, Tiling t, int64_t tiles, const DeviceInfo& device) {
+  constexpr int64_t kFewestSteps = 16;
+  constexpr int64_t kMostSplits = 40;
+  if (t.stages != 3 || t.slices > 2 || t.head_dim + t.value_dim <= 128) return false;
+  t.stages = 2;
+  return resident_blocks(t, device) == 2 && params.split_steps >= kFewestSteps &&
+         splits_with(2, params, device) <= kMostSplits * tiles;
+}
+
 // The next two set the splits, and say whether a tile may lie in several.
 bool split_on_device(Params& params, int64_t tiles, const Tiling& t, const DeviceInfo& device) {
   const Problem& problem = params.problem;
@@ -155,7 +166,7 @@ bool split_on_device(Params& params, int64_t tiles, const Tiling& t, const Devic
   return params.splits > 1;
 }
 
-bool split_on_host(Params& params, const Tiling& t, const DeviceInfo& device) {
+bool split_on_host(Params& params, Tiling& t, const DeviceInfo& device) {
   const Problem& problem = params.problem;
   params.each = params.work_tiles(sequence_of(problem, {}), false, t.rows(), t.step, 0);
   params.sequence_cost = Divisor(params.each.total_cost());
@@ -172,6 +183,10 @@ bool split_on_host(Params& params, const Tiling& t, const DeviceInfo& device) {
     if (whole > params.split_steps + std::max<int64_t>(params.split_steps / 8, 2)) continue;
     params.split_steps = whole;
     break;
+  }
+  if (light && params.split_steps % steps != 0 && pairs_blocks(params, t, tiles, device)) {
+    t.stages = 2;
+    params.split_steps = ceil_div(tiles * steps, splits_with(2, params, device));
   }
   params.splits = static_cast<int32_t>(ceil_div(tiles * steps, params.split_steps));
   return params.split_steps % steps != 0;

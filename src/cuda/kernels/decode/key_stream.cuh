@@ -86,9 +86,10 @@ struct Block {
   static HEEDFUL_DEVICE const char* query_row(const Params& p, const TilePart& part, const View& view,
                                               int n) {
     const Row row = row_of(p, part.rows, part.head_set, n);
-    if (!row.exists) return nullptr;
-    return portable::StridedRows<kType>(view, part.rows.batch, row.head, part.rows.q_first_row)
-        .row(row.query, 0);
+    const char* const address =
+        portable::StridedRows<kType>(view, part.rows.batch, row.head, part.rows.q_first_row)
+            .row(row.query, 0);
+    return row.exists ? address : nullptr;
   }
 
   template <class Work>

@@ -71,6 +71,9 @@ class Split {
     }
   }
 
+  // Few blocks divide here, and all would wait for its instructions to come from memory.
+  static HEEDFUL_CALLED int64_t quotient(int64_t a, int64_t b) { return a / b; }
+
   HEEDFUL_DEVICE bool records(const Params& p) const { return p.tiles != nullptr && part_.head_set == 0; }
 
   // Every block sums all the costs by itself, which is quicker than a launch. Each thread takes a run of
@@ -131,7 +134,7 @@ class Split {
       const int64_t behind = (whole ? tiles.cost - 1 : 0) - start_;
       if (behind >= tiles.cost) {
         const int64_t passed =
-            tiles.count > 1 ? lesser<int64_t>(behind / tiles.cost, tiles.count) : tiles.count;
+            tiles.count > 1 ? lesser<int64_t>(quotient(behind, tiles.cost), tiles.count) : tiles.count;
         tile_ = static_cast<int32_t>(passed);
         start_ += passed * tiles.cost;
       }
@@ -155,7 +158,7 @@ class Split {
         part_.slot = 2 * index_;
       } else if (records(p)) {
         const auto splits_until = [&](int64_t step) {
-          return static_cast<int32_t>(ceil_div(step, split_steps_));
+          return static_cast<int32_t>(quotient(step + split_steps_ - 1, split_steps_));
         };
         SplitTile record{part_.rows, index_, splits_until(end)};
         p.tiles[index_] = record;
