@@ -237,7 +237,8 @@ KeyStreamTiles rank_tilings(const Problem& problem, int blocks, bool packs, cons
   const Tiling tiling = fitted.tiling();
   const double longest = tiling.cost(typical_sequence(problem)).longest;
   const double moving = 2.0 * tiling.query_tile * (problem.head_dim + problem.value_dim) / kBytesInClock;
-  if (greater(longest * step_clocks(problem, tiling), moving) < kSchedulerClocks)
+  // Blocks that share a multiprocessor each take that much longer.
+  if (fitted.resident_blocks * greater(longest * step_clocks(problem, tiling), moving) < kSchedulerClocks)
     fitted.work_batch = kWorkBatch;
   if (!problem.has_functions()) return fitted;
 
@@ -318,7 +319,12 @@ void choose_wide(const Problem& problem, const DeviceInfo& device, ForwardChoice
 }
 
 // What shared memory is left goes to these, in the order of their worth.
-void choose_stages(const Problem& problem, ForwardChoices& c) {
+void choose_stages(const Problem& problem, const DeviceInfo& device, ForwardChoices& c) {
+  // No block then has a next Q to load. On an H200 a stage for it costs up to 3%, but nothing with narrow
+  // heads.
+  const bool is_single_wave =
+      !problem.ragged() && !problem.has_functions() && !c.split_schedule && c.work_batch == 1 &&
+      problem.heads / c.packed_heads * most_query_tiles(problem, c.tiling()) <= device.multiprocessors;
   const auto grow = [&](auto& choice, auto to) {
     const auto before = std::exchange(choice, to);
     if (!c.fit(problem, problem.head_dim)) choice = before;
@@ -326,7 +332,7 @@ void choose_stages(const Problem& problem, ForwardChoices& c) {
   if (!c.fit(problem, problem.head_dim)) c.work_batch = 1;
   // Few queries wait for memory, and seldom change their tile.
   if (c.split_schedule && !c.in_fp8) grow(c.stages, greater(c.stages, 3));
-  grow(c.query_stages, 2);
+  if (!is_single_wave || problem.head_dim < 128) grow(c.query_stages, 2);
   grow(c.writes_tiles, widest(problem) <= 256);
   // Work tiles of one step move far more rows of out than of K and V.
   if (!c.writes_tiles && !c.split_schedule && !c.in_fp8 && !problem.has_functions() &&
@@ -439,7 +445,7 @@ ForwardChoices choose_forward(const Problem& problem, const Results& results, co
   // What follows depends on the tiling, so a sweep's is put in first.
   c = swept("forward", c);
   if (c.query_tile == 192 || (c.in_fp8 && problem.value_dim > 128)) c.helper_registers = 32;
-  choose_stages(problem, c);
+  choose_stages(problem, device, c);
   if (widest(problem) <= 256 && !c.in_fp8) choose_speculation(problem, c);
   return swept("forward", c);
 }
