@@ -37,7 +37,8 @@
   X(MINIMUM, 2) X(MAXIMUM, 2)                                                                   \
   X(AND, 2) X(OR, 2) X(XOR, 2) X(SHIFT_LEFT, 2) X(SHIFT_RIGHT, 2)                               \
   X(EQUAL, 2) X(NOT_EQUAL, 2) X(LESS, 2) X(LESS_EQUAL, 2)                                       \
-  X(WHERE, 3)     /* b if a, else c */
+  X(WHERE, 3)     /* b if a, else c */                                                          \
+  X(LOG10, 1)
 
 #define HEEDFUL_ENUMERATOR(name, operands) HEEDFUL_OP_##name,
 enum { HEEDFUL_OPERATIONS(HEEDFUL_ENUMERATOR) HEEDFUL_OP_COUNT };

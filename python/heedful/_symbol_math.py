@@ -69,14 +69,6 @@ def _fmod(a: Any, b: Any) -> Symbol:
     return where(quotient == 0, a, remainder) if quotient.kind == REAL else remainder
 
 
-def _log10(x: Symbol) -> Symbol:
-    """Exact at the powers of ten, where a floor that makes buckets would show the quotient's rounding."""
-    y = log(x) / math.log(10)
-    whole = apply(Op.ROUND, y)
-    is_power = (abs(y - whole) < 1) & (apply(Op.POWER, 10.0, whole) == x)  # and finite
-    return apply(Op.ADD, y, detach(where(is_power, whole - y, 0.0)))
-
-
 def _sigmoid(x: Symbol) -> Any:
     """Neither the value nor its derivative overflows on either side."""
     small = exp(where(x < 0, x, -x))
@@ -153,7 +145,7 @@ _BY_NAMES: dict[str, _Function] = {
     "expm1": expm1,
     "log": log,
     "log2": _primitive(Op.LOG2),
-    "log10": _log10,
+    "log10": _primitive(Op.LOG10),
     "log1p": log1p,
     "logaddexp": _log_add_exp,
     "sin": _primitive(Op.SIN),

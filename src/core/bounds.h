@@ -10,7 +10,7 @@
 
 namespace heedful {
 
-// A bool is 0 or 1. Known bounds also say that the value is not NaN.
+// A bool is 0 or 1. Known bounds also say that the value is not NaN. An integer's may have one open end.
 struct Bounds {
   static constexpr double kLimit = 4503599627370496;  // 2^52: up to here, doubles hold integers exactly
   double low = -2 * kLimit;
@@ -24,7 +24,7 @@ struct Bounds {
     return {always ? 1.0 : 0.0, sometimes ? 1.0 : 0.0};
   }
 
-  HEEDFUL_INLINE constexpr bool known() const { return high <= kLimit; }
+  HEEDFUL_INLINE constexpr bool known() const { return low >= -kLimit && high <= kLimit; }
   HEEDFUL_INLINE constexpr bool single() const { return low == high; }
   // Whether an integer always fits 32 bits.
   HEEDFUL_INLINE constexpr bool narrow() const { return low >= -0x1p31 && high <= 0x1p31 - 1; }
@@ -70,6 +70,8 @@ HEEDFUL_INLINE Bounds of_elementary(Op op, Bounds a, Bounds b) {
       return approximated(Bounds::of(::log(a.low), ::log(a.high)));
     case Op::kLog2:
       return approximated(Bounds::of(::log2(a.low), ::log2(a.high)));
+    case Op::kLog10:
+      return approximated(Bounds::of(::log10(a.low), ::log10(a.high)));
     case Op::kLog1p:
       return approximated(Bounds::of(::log1p(a.low), ::log1p(a.high)));
     case Op::kSqrt:
@@ -139,7 +141,7 @@ HEEDFUL_INLINE constexpr Bounds of_logic(Op op, Bounds a, Bounds b) {
   }
 }
 
-// Both operands are known.
+// Both operands are known, but for the minimum and maximum of integers.
 HEEDFUL_INLINE constexpr Bounds of_arithmetic(Op op, ValueType type, Bounds a, Bounds b) {
   const bool may_divide = b.low > 0 || b.high < 0;
   switch (op) {
@@ -191,7 +193,8 @@ HEEDFUL_INLINE constexpr Bounds bounds_of(Op op, ValueType type, Bounds a, Bound
   if (op == Op::kStopGradient) return a;
   if (op == Op::kWhere) return a.low != 0 ? b : (a.high == 0 ? c : b.with(c));
   if (op == Op::kRemainder && b.known()) return bounds::remainder(a, b);
-  if (!a.known() || !b.known()) return type == ValueType::kBool ? Bounds{0, 1} : Bounds{};
+  const bool clamps = type == ValueType::kInteger && (op == Op::kMinimum || op == Op::kMaximum);
+  if (!clamps && (!a.known() || !b.known())) return type == ValueType::kBool ? Bounds{0, 1} : Bounds{};
   return type == ValueType::kBool ? bounds::of_logic(op, a, b) : bounds::of_arithmetic(op, type, a, b);
 }
 

@@ -38,6 +38,7 @@ constexpr std::array kPlain = std::to_array<Plain>({
     {HEEDFUL_OP_EXPM1, Op::kExpm1, kReal},
     {HEEDFUL_OP_LOG, Op::kLog, kReal},
     {HEEDFUL_OP_LOG2, Op::kLog2, kReal},
+    {HEEDFUL_OP_LOG10, Op::kLog10, kReal},
     {HEEDFUL_OP_LOG1P, Op::kLog1p, kReal},
     {HEEDFUL_OP_SQRT, Op::kSqrt, kReal},
     {HEEDFUL_OP_TANH, Op::kTanh, kReal},

@@ -55,8 +55,9 @@ struct Signature {
   static constexpr int32_t kMostAligned = 256;
 
   bool is_mask = false;
-  bool takes_band = false;  // the call has no window of its own, and no other use for its diagonal
-  bool is_short = true;     // all four indices are below kShort
+  bool takes_band = false;         // the call has no window of its own, and no other use for its diagonal
+  bool is_short = true;            // all four indices are below kShort
+  bool has_narrow_inputs = false;  // of 16 bits or fewer
   std::vector<Tensor> tensors;
   auto operator<=>(const Signature&) const = default;
 };
@@ -89,6 +90,8 @@ struct Function {
   // may say otherwise what a node is made from.
   using OperandsOf = std::function<decltype(Node::operands)(int32_t)>;
   std::vector<int32_t> needed_for(std::span<const int32_t> outputs, const OperandsOf& operands_of = {}) const;
+  // The kPosition of its element on each axis.
+  std::vector<int32_t> positions_of(const Partial& partial) const;
 };
 
 // Null if there is no step. Recent functions are remembered, so a repeated call costs one search.

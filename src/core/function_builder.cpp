@@ -119,6 +119,17 @@ FunctionBuilder::Address FunctionBuilder::indexed(Address address, int32_t index
   return address;
 }
 
+// It undoes indexed().
+std::vector<int32_t> Function::positions_of(const Partial& partial) const {
+  std::vector<int32_t> positions(signature.tensors[partial.tensor].rank, partial.element);
+  for (auto axis = std::ssize(positions) - 1; axis > 0; --axis) {
+    const Node& sum = nodes[positions[axis]];
+    positions[axis - 1] = nodes[sum.operands[0]].operands[0];
+    positions[axis] = sum.operands[1];
+  }
+  return positions;
+}
+
 int32_t FunctionBuilder::load(Address address) {
   if (address.offset == kNoNode) address.offset = address.element = integer(0);
   Node node{.op = Op::kLoad,

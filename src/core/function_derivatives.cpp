@@ -1,4 +1,5 @@
 // Reverse-mode differentiation of a score function, once for all back ends.
+#include <bit>
 #include <limits>
 #include <numbers>
 
@@ -30,6 +31,11 @@ class Differentiator {
   int32_t apply(Op op, int32_t x, int32_t y = kNoNode) { return b_.apply(op, ValueType::kReal, x, y); }
   int32_t times(int32_t x, int32_t y) { return apply(Op::kMultiply, x, y); }
   int32_t times(int32_t x, double y) { return times(x, b_.real(y)); }
+  // A constant exponent stays one, since back ends have quicker powers for those.
+  int32_t less_one(int32_t x) {
+    if (b_[x].op == Op::kConstant) return b_.real(std::bit_cast<double>(b_[x].constant) - 1);
+    return apply(Op::kSubtract, x, b_.real(1));
+  }
   int32_t over(int32_t x, int32_t y) { return apply(Op::kDivide, x, y); }
   int32_t plus_one(int32_t x) { return apply(Op::kAdd, x, b_.real(1)); }
   int32_t only_if(int32_t condition, int32_t x) { return b_.where(condition, x, b_.real(0)); }
@@ -61,6 +67,8 @@ class Differentiator {
         return over(g, x);
       case Op::kLog2:
         return over(g, times(x, std::numbers::ln2));
+      case Op::kLog10:
+        return over(g, times(x, std::numbers::ln10));
       case Op::kLog1p:
         return over(g, plus_one(x));
       case Op::kSqrt:
@@ -97,7 +105,7 @@ class Differentiator {
         give(x, over(g, y));
         return give(y, apply(Op::kNegate, times(over(g, y), node)));
       case Op::kPower:
-        give(x, unless_zero(y, times(g, times(y, apply(op, x, apply(Op::kSubtract, y, b_.real(1)))))));
+        give(x, unless_zero(y, times(g, times(y, apply(op, x, less_one(y))))));
         return give(y, unless_zero(x, times(g, times(node, apply(Op::kLog, x)))));
       case Op::kMinimum:
       case Op::kMaximum:

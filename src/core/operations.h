@@ -32,6 +32,7 @@ enum class Op : uint8_t {
   kExpm1,
   kLog,
   kLog2,
+  kLog10,
   kLog1p,
   kSqrt,
   kTanh,

@@ -91,7 +91,7 @@ struct Problem {
   int32_t index_count = 0;
 
   const Function* mask_mod = nullptr;  // score_mod is among the modifiers
-  // Null if there is none. Kernels' parameters have no room for it, so a GPU pass copies it to its workspace.
+  // Null if there is none. On a GPU only a mask_mod reads it here, from a copy in the workspace.
   const Captured* captured = nullptr;
 
   Fp8Scale q_scale, k_scale, v_scale;

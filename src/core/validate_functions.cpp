@@ -99,6 +99,7 @@ void CheckedProblem::read_functions() {
   Signature signature = read_captured();
   signature.is_short = std::max<int64_t>({problem_.inner_batch, problem_.heads, problem_.queries.rows,
                                           problem_.keys.rows}) < Signature::kShort;
+  signature.has_narrow_inputs = size_of(problem_.dtype()) <= 2;
   score_mod_ = checked_function(source_.score_mod, signature);
   signature.is_mask = true;
   signature.takes_band = problem_.window_left == kUnbounded && problem_.window_right == kUnbounded &&

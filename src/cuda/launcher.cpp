@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstring>
 #include <limits>
 #include <system_error>
 #include <thread>
@@ -20,6 +21,7 @@ namespace {
 
 // Older drivers cannot capture a programmatic dependent launch in a graph.
 constexpr int kDependentLaunchDriver = 12030;
+constexpr int kLargeParamsDriver = 12010;
 
 bool measures(const Call& call) { return call.context().action == HEEDFUL_MEASURE; }
 
@@ -154,7 +156,7 @@ Launcher::Launcher(Call& call) : call_(call), device_(device_info(call.device().
   }
 }
 
-void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void* params) {
+void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void* params, size_t bytes) {
   if (grid.blocks == 0) return;
   if (grid.blocks < 0 || grid.blocks > std::numeric_limits<int32_t>::max() ||
       grid.shared_bytes > device_.shared_bytes) {
@@ -172,6 +174,10 @@ void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void
     variant.build();
     return;
   }
+  if (spec.takes_captured() && bytes + sizeof(Captured) > kMostParamBytes &&
+      driver().cuda_version < kLargeParamsDriver) {
+    fail(HEEDFUL_UNSUPPORTED, "with a score_mod that captures tensors, this pass needs driver 530 or later");
+  }
   const api::Function function = variant.function(*context_, grid.shared_bytes);
   if (!call_.runs()) return;
 
@@ -186,6 +192,11 @@ void Launcher::launch_bytes(const KernelSpec& spec, const Grid& grid, const void
                                  .attributes = is_dependent ? &serialization : nullptr,
                                  .attribute_count = is_dependent ? 1U : 0U};
   void* argument = const_cast<void*>(params);
+  std::array<char, kMostParamBytes + sizeof(Captured)> joined;  // NOLINT(*-member-init): seldom used
+  if (spec.takes_captured()) {
+    argument = std::memcpy(joined.data(), captured_, sizeof(Captured));
+    std::memcpy(joined.data() + sizeof(Captured), params, bytes);
+  }
   const api::Result result = cuda.launch(&config, function, &argument, nullptr);
   if (result != 0) {
     cuda.raise(result,

@@ -53,11 +53,17 @@ class KernelSpec {
     definitions_.at(definitions_[0] == nullptr ? 0 : 1) = members;
     return *this;
   }
+  // The definitions read the Launcher's Captured, which then precedes the kernel's parameters.
+  KernelSpec& take_captured() {
+    takes_captured_ = true;
+    return *this;
+  }
 
   const char* header() const { return header_; }
   const char* name() const { return name_; }
   std::span<const Constant> constants() const { return {constants_.data(), count_}; }
   const std::array<const char*, 2>& definitions() const { return definitions_; }
+  bool takes_captured() const { return takes_captured_; }
 
  private:
   KernelSpec& add(Constant constant) {
@@ -70,6 +76,7 @@ class KernelSpec {
   std::array<Constant, 48> constants_;  // NOLINT(*-member-init): only count_ of them are read
   size_t count_ = 0;
   std::array<const char*, 2> definitions_{};
+  bool takes_captured_ = false;
 };
 
 struct Grid {
@@ -110,9 +117,12 @@ class Launcher {
 
   template <class Params>
   void launch(const KernelSpec& spec, const Grid& grid, const Params& params) {
-    static_assert(sizeof(Params) <= 4096, "kernel parameters are limited to 4 KB");
-    launch_bytes(spec, grid, &params);
+    static_assert(sizeof(Params) <= kMostParamBytes);
+    launch_bytes(spec, grid, &params, sizeof(Params));
   }
+  // In host memory, for the kernels that take it.
+  void set_captured(const Captured* captured) { captured_ = captured; }
+  const Captured* captured() const { return captured_; }
 
   // A number below kStreamPlaces that no other stream ever gets, so kernels that have it run one after
   // another. There is none unless the call runs, nor in a capture, since a graph may be replayed on any
@@ -123,12 +133,15 @@ class Launcher {
   TensorMap tensor_map(const TensorMapShape& shape) const;
 
  private:
-  void launch_bytes(const KernelSpec& spec, const Grid& grid, const void* params);
+  static constexpr size_t kMostParamBytes = 4096;  // before CUDA 12.1
+
+  void launch_bytes(const KernelSpec& spec, const Grid& grid, const void* params, size_t bytes);
 
   Call& call_;
   DeviceInfo device_;
   std::optional<CurrentContext> entered_;  // outside perform()
   const Context* context_ = nullptr;
+  const Captured* captured_ = nullptr;
 };
 
 }  // namespace heedful::cuda

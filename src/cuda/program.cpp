@@ -57,11 +57,16 @@ Program program_of(const KernelSpec& spec, const HeaderReader& read) {
     constants += concat("  static constexpr ", declaration_of(constant), ";\n");
   }
   for (const char* members : spec.definitions()) constants += members != nullptr ? members : "";
+  std::string kernel = concat(spec.name(), "<Config>");
+  if (spec.takes_captured()) {
+    constants += concat("  using Kernel = ", kernel, ";\n");
+    kernel = "WithCaptured<Config::Kernel>";
+  }
   program.source =
-      concat("#include \"", spec.header(), "\"\n\n",           //
-             "namespace heedful::cuda::variant {\n\n",         //
-             "struct Config {\n", constants, "};\n",           //
-             "using Kernel = ", spec.name(), "<Config>;\n\n",  //
+      concat("#include \"", spec.header(), "\"\n\n",    //
+             "namespace heedful::cuda::variant {\n\n",  //
+             "struct Config {\n", constants, "};\n",    //
+             "using Kernel = ", kernel, ";\n\n",        //
              "extern \"C\" __global__ void __launch_bounds__(Kernel::kThreads, "
              "Kernel::kBlocksPerMultiprocessor)\n",  //
              program.entry,

@@ -28,6 +28,12 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=gates mask_mod=dilated causal=1 layout=random dtype=fp32",
                     "score_mod=dot mask_mod=any B=1 H=2 T=100 fp32=captured",
                     "score_mod=sines softcap=3 deterministic=1 B=1 H=2 T=70 S=130",
+                    "score_mod=kinds B=2 H=3 Hk=1 T=150 S=200 int64=captured",
+                    "score_mod=kinds B=1 H=2 T=130 causal=1 deterministic=1 repeats=1",
+                    "score_mod=own_tables B=1 H=2 T=140 fp32=captured",
+                    "score_mod=delicate dtype=fp16 B=1 H=2 T=130", "score_mod=buckets B=1 H=2 T=130",
+                    "mask_mod=table H=2 T=400 S=450 causal=1 deterministic=1",
+                    "mask_mod=blocks H=2 T=330 S=400 kv_lengths=random kv_starts=random",
                     "mask_mod=disc B=1 H=2 T=600 S=700", "mask_mod=octaves B=1 H=2 T=200 S=900",
                     "score_mod=long_parts H=2 T=100", "score_mod=relative mask_mod=causal D=160 B=1",
                     "score_mod=dense segments=3 N=2 B=1 op=scores dtype=fp32"));

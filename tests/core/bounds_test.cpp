@@ -53,6 +53,7 @@ Real rounded(Op op, Real x, Real y) {
     case Op::kExp2: return std::exp2(x);
     case Op::kLog: return std::log(x);
     case Op::kLog2: return std::log2(x);
+    case Op::kLog10: return std::log10(x);
     case Op::kLog1p: return std::log1p(x);
     case Op::kSqrt: return std::sqrt(x);
     case Op::kPower: return std::pow(x, y);
@@ -128,10 +129,22 @@ TEST_F(Intervals, HoldIntegers) {
   }
 }
 
+TEST(Clamps, BoundAnyIntegerFromEitherSideFirst) {
+  const auto apply = [](Op op, Bounds x, double limit) {
+    return bounds_of(op, kInteger, x, Bounds::of(limit), x);
+  };
+  const Bounds from_below = apply(Op::kMaximum, {}, -3);
+  const Bounds from_above = apply(Op::kMinimum, {}, 8);
+  EXPECT_FALSE(from_below.known() || from_above.known());
+  EXPECT_FALSE(apply(Op::kAdd, from_above, 1).known());
+  for (const Bounds both : {apply(Op::kMinimum, from_below, 8), apply(Op::kMaximum, from_above, -3)})
+    EXPECT_EQ(std::pair(both.low, both.high), std::pair(-3.0, 8.0));
+}
+
 TEST_F(Intervals, HoldRealsOfBothPrecisions) {
   using enum Op;
-  for (const Op op : {kNegate, kAbs, kFloor, kRound, kExp, kExp2, kLog, kLog2, kLog1p, kSqrt, kPower, kAdd,
-                      kSubtract, kMultiply, kDivide, kMinimum, kMaximum}) {
+  for (const Op op : {kNegate, kAbs, kFloor, kRound, kExp, kExp2, kLog, kLog2, kLog10, kLog1p, kSqrt, kPower,
+                      kAdd, kSubtract, kMultiply, kDivide, kMinimum, kMaximum}) {
     check(op, kReal, kReal, [&](double x, double y) { return rounded(op, x, y); });
     check(op, kReal, kReal,
           [&](double x, double y) { return rounded(op, static_cast<float>(x), static_cast<float>(y)); });

@@ -121,6 +121,7 @@ TEST_F(Functions, EachOperatorOfTheCppFace) {
       {to_real(n), -7}, {stop_gradient(x), 0.75}, {floor(-x), -1}, {rint(x * 6), 4},
       {exp(x), std::exp(0.75)}, {exp2(x), std::exp2(0.75)}, {expm1(x), std::expm1(0.75)},
       {log(x), std::log(0.75)}, {log2(x), std::log2(0.75)}, {log1p(x), std::log1p(0.75)},
+      {log10(x), std::log10(0.75)},
       {sqrt(x), std::sqrt(0.75)}, {tanh(x), std::tanh(0.75)}, {sin(x), std::sin(0.75)},
       {cos(x), std::cos(0.75)}, {atan(x), std::atan(0.75)}, {erf(x), std::erf(0.75)},
       {100 * E::batch() + 10 * E::head() + E::query(), 132}};

@@ -27,6 +27,7 @@ double error_allowed(int64_t operation, double result) {
     case HEEDFUL_OP_EXP2:
     case HEEDFUL_OP_LOG:
     case HEEDFUL_OP_LOG2:
+    case HEEDFUL_OP_LOG10:
     case HEEDFUL_OP_LOG1P:
     case HEEDFUL_OP_SIN:
     case HEEDFUL_OP_COS:
@@ -65,7 +66,7 @@ class Operands {
     inputs_.score_mod.clear();
     const Indices at(inputs_.score_mod);
     const Term first = Term(inputs_.score_mod, {HEEDFUL_OP_TENSOR, 0, 0, 0})[at.q];
-    if (operation < HEEDFUL_OP_ADD) {
+    if (is_unary(operation)) {
       apply(operation, first);
     } else if (constant) {
       apply(operation, first, *constant);
@@ -94,8 +95,9 @@ class Operands {
 };
 
 constexpr std::initializer_list<int64_t> kElementary = {
-    HEEDFUL_OP_EXP,  HEEDFUL_OP_EXP2, HEEDFUL_OP_EXPM1, HEEDFUL_OP_LOG, HEEDFUL_OP_LOG2, HEEDFUL_OP_LOG1P,
-    HEEDFUL_OP_SQRT, HEEDFUL_OP_TANH, HEEDFUL_OP_SIN,   HEEDFUL_OP_COS, HEEDFUL_OP_ATAN, HEEDFUL_OP_ERF};
+    HEEDFUL_OP_EXP,   HEEDFUL_OP_EXP2, HEEDFUL_OP_EXPM1, HEEDFUL_OP_LOG, HEEDFUL_OP_LOG2,
+    HEEDFUL_OP_LOG1P, HEEDFUL_OP_SQRT, HEEDFUL_OP_TANH,  HEEDFUL_OP_SIN, HEEDFUL_OP_COS,
+    HEEDFUL_OP_ATAN,  HEEDFUL_OP_ERF,  HEEDFUL_OP_LOG10};
 
 TEST_P(EachIsa, InterpretsUnusualNumbers) {
   const std::vector<double> numbers = {0,        1e-6, -0.25, 0.5,       1,          -1,
@@ -136,6 +138,9 @@ TEST_P(EachIsa, IsExactAtWholePowers) {
   Operands("fp32", HEEDFUL_FLOAT32, powers).expect_exact(HEEDFUL_OP_LOG2);
   Operands("fp32", HEEDFUL_FLOAT32, powers).expect_exact(HEEDFUL_OP_LOG);
   Operands("fp32", HEEDFUL_FLOAT32, {3, 10, -5}, {0, 1, 2, 3, 7, 10}).expect_exact(HEEDFUL_OP_POWER);
+  std::vector<double> tens;
+  for (int n = -37; n <= 38; ++n) tens.push_back(std::pow(10, n));
+  Operands("fp32", HEEDFUL_FLOAT32, tens).expect_exact(HEEDFUL_OP_LOG10);
   std::vector<double> fourth_powers;
   for (int n = 1; n <= 25; ++n) fourth_powers.push_back(n * n * n * n);
   Operands("fp32", HEEDFUL_FLOAT32, fourth_powers, {0.25, 0.75, 1.25}).expect_exact(HEEDFUL_OP_POWER);

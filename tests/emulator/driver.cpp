@@ -94,7 +94,7 @@ void launch_kernel(const api::LaunchConfig& config, const Module& module, const 
   require(config.shared_bytes <= static_cast<unsigned>(module.most_shared_bytes),
           "the launch asks for more shared memory than the kernel may have");
 
-  alignas(128) static std::array<char, 4096> constants;
+  alignas(128) static std::array<char, 32764> constants;
   std::memcpy(constants.data(), params, entry.params_bytes);
   static uint64_t launches = 0;
 

@@ -60,6 +60,7 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=distances mask_mod=neighbours T=1100 S=1200 D=32",
                     "score_mod=gates mask_mod=box D=128 softcap=3", "score_mod=sines mask_mod=any",
                     "score_mod=relative D=256 causal=1", "mask_mod=octaves B=1 S=900",
+                    "mask_mod=table B=2 H=8 T=1030 S=1100 D=32", "score_mod=kinds",
                     "score_mod=negative mask_mod=neighbours B=900 T=40 S=40",
                     "T=1 S=900 page=16 score_mod=alibi mask_mod=blocks max_logits=1 omit=lse_residual"));
 

@@ -98,6 +98,8 @@ Operation fp64_elementary(Op op) {
       return each_value([](double a, double) { return std::log(a); });
     case Op::kLog2:
       return each_value([](double a, double) { return std::log2(a); });
+    case Op::kLog10:
+      return each_value([](double a, double) { return std::log10(a); });
     case Op::kLog1p:
       return each_value([](double a, double) { return std::log1p(a); });
     case Op::kSin:

@@ -49,6 +49,14 @@ class Elementary {
   // Exact at the powers of two.
   static HEEDFUL_FORCE_INLINE Vec log2(Vec x) { return with_ends(x, logarithm_of(x).binary()); }
 
+  // Exact at the powers of ten.
+  static HEEDFUL_FORCE_INLINE Vec log10(Vec x) {
+    constexpr Real kHigh = 0x1.344p-2F;  // of log10(2): short, so its multiples are exact
+    constexpr Real kLow = 0x1.3509f8p-18F;
+    const auto [power, f, excess] = logarithm_of(x);
+    return with_ends(x, power * kHigh + (power * kLow + (f - excess) * std::numbers::log10e_v<Real>));
+  }
+
   static HEEDFUL_FORCE_INLINE Vec log1p(Vec x) {
     const Vec sum = x + 1;
     typename Exponential<Isa>::Logarithm logarithm(sum);
@@ -74,12 +82,20 @@ class Elementary {
     return signed_like(x, abs(erfc.less_one()));
   }
 
-  // For a finite x, and a y that is not whole. The error grows with y, by an ulp for every 2.
-  static HEEDFUL_FORCE_INLINE Vec pow(Vec x, Vec y) {
+  struct Exponent {
+    Vec rounded, lost;
+
+    HEEDFUL_FORCE_INLINE Vec power_of_two() const {
+      return exp2(rounded) * (abs(lost) < 1 ? lost * std::numbers::ln2_v<Real> + 1 : Isa::splat(1));
+    }
+  };
+
+  // log2(x^y), for a finite x and a y that is not whole. The power's error grows with y, by an ulp for
+  // every 2.
+  static HEEDFUL_FORCE_INLINE Exponent exponent_of_power(Vec x, Vec y) {
     const auto logarithm = logarithm_of(x);
     const Vec exponent = Isa::in_register(y * with_ends(x, logarithm.binary()));
-    const Vec lost = (y * logarithm.power - exponent) + y * logarithm.binary_fraction();
-    return exp2(exponent) * (abs(lost) < 1 ? lost * std::numbers::ln2_v<Real> + 1 : Isa::splat(1));
+    return {exponent, (y * logarithm.power - exponent) + y * logarithm.binary_fraction()};
   }
 
   // ---- In fp64, for arguments up to 2^45 and results in fp32

@@ -151,9 +151,28 @@ class Operations {
     if constexpr (std::is_integral_v<T>) {
       return each_vector<T, int64_t>(same);
     } else {
-      return in_doubles<T, int64_t>([](Doubles a, Doubles) { return WideMath::trunc(a); },
-                                    [](T a, T) { return to_integer(a); });
+      return to_int64;
     }
+  }
+
+  // AVX2 converts only to int32.
+  static bool to_int64(const Arguments& given) {
+    using Narrow = typename VectorOf<int32_t, Isa::kWidth>::Type;
+    const Arguments x = given;
+    for (int line = 0; line < x.lines; ++line) {
+      for (int first = 0; first < kStrip; first += Isa::kWidth) {
+        const Vec a = read<Real, Isa::kWidth>(x.a, line, first);
+        int64_t* const result = x.result.line<int64_t>(line) + first;
+        if (Isa::all(Math::abs(a) < 0x1p31F)) [[likely]] {
+          const Narrow narrow = __builtin_convertvector(a, Narrow);
+#pragma omp simd
+          for (int lane = 0; lane < Isa::kWidth; ++lane) result[lane] = narrow[lane];
+        } else {
+          for (int lane = 0; lane < Isa::kWidth; ++lane) result[lane] = to_integer(a[lane]);
+        }
+      }
+    }
+    return false;
   }
 
   template <class T, class Ring>
@@ -232,6 +251,8 @@ class Operations {
         return each_vector<Real>([](Vec a) { return Math::log(a); });
       case Op::kLog2:
         return each_vector<Real>([](Vec a) { return Math::log2(a); });
+      case Op::kLog10:
+        return each_vector<Real>([](Vec a) { return Math::log10(a); });
       case Op::kLog1p:
         return each_vector<Real>([](Vec a) { return Math::log1p(a); });
       case Op::kAtan:
@@ -245,18 +266,38 @@ class Operations {
         return in_doubles<Real>([](Doubles a, Doubles) { return WideMath::template sine<true>(a); },
                                 [](Real a, Real) { return __builtin_cosf(a); });
       default:
-        return each_vector<Real>([](Vec a, Vec b) { return power(a, b); });
+        return power;
     }
   }
 
   // A floor or a comparison would show the least error in 10^-2 or 9^1.5. So where the exponent is whole, or
   // the result nearly so, the C library works it out.
-  static HEEDFUL_FORCE_INLINE Vec power(Vec x, Vec y) {
+  //
+  // Each stage takes several lines, since the processor cannot overlap formulas as long as the whole.
+  static bool power(const Arguments& given) {
+    constexpr int kLines = 8;
+    const Arguments x = given;
     const auto off_whole = [](Vec z) { return Math::abs(z - Math::round(z)); };
-    const auto is_usual = off_whole(y) + x * 0 > 0;  // NaN if either is infinite
-    const Vec result = Isa::all(~is_usual) ? x : Math::pow(x, y);
-    return or_one_by_one<Isa>(result, is_usual & ~(off_whole(result) < result * 1e-5F), x, y,
-                              [](Real a, Real b) { return __builtin_powf(a, b); });
+    for (int first = 0; first < x.lines; first += kLines) {
+      typename Math::Exponent exponents[kLines][kStrip / Isa::kWidth];
+      const auto stage = [&](auto step) __attribute__((always_inline)) {
+        for (int line = first; line < lesser(first + kLines, x.lines); ++line) {
+          for (int lane = 0; lane < kStrip; lane += Isa::kWidth) {
+            step(read<Real, Isa::kWidth>(x.a, line, lane), read<Real, Isa::kWidth>(x.b, line, lane),
+                 exponents[line - first][lane / Isa::kWidth], x.result.line<Real>(line) + lane);
+          }
+        }
+      };
+      stage([](Vec a, Vec b, auto& exponent, Real*) { exponent = Math::exponent_of_power(a, b); });
+      stage([](Vec, Vec, auto& exponent, Real*) { exponent.rounded = exponent.power_of_two(); });
+      stage([&](Vec a, Vec b, auto& exponent, Real* to) {
+        const Vec result = exponent.rounded;
+        const auto is_usual = off_whole(b) + a * 0 > 0;  // NaN if either is infinite
+        Isa::store(to, or_one_by_one<Isa>(result, is_usual & ~(off_whole(result) < result * 1e-5F), a, b,
+                                          [](Real p, Real q) { return __builtin_powf(p, q); }));
+      });
+    }
+    return false;
   }
 
   template <class T>

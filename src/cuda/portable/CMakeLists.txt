@@ -1,1 +1,1 @@
-add_sources_together(portable backend.cpp derivatives.cpp passes.cpp tiling.cpp)
+add_sources_together(portable backend.cpp derivatives.cpp on_chip_sums.cpp passes.cpp tiling.cpp)

@@ -64,7 +64,7 @@ class Launches {
     return lists.exist;
   }
 
-  void launch(KernelSpec spec, Pass pass, const Tiling& t, int64_t blocks) {
+  void launch(KernelSpec spec, Pass pass, const Tiling& t, int64_t blocks, int bytes_after_map = 0) {
     const bool listed = find_tiles(pass, t);
     set_score_options(spec, problem_, false, scans_bias_);
     spec.set("kTileLists", listed)
@@ -82,7 +82,7 @@ class Launches {
     const SharedMap map = shared_map(pass, t);
     launch(spec, {.blocks = blocks,
                   .threads = t.threads(),
-                  .shared_bytes = (copies_ - 1) * copy_bytes(map) + map.bytes});
+                  .shared_bytes = (copies_ - 1) * copy_bytes(map) + map.bytes + bytes_after_map});
   }
 
   void launch(const KernelSpec& kernel, Grid grid) {

@@ -4,6 +4,7 @@
 
 #include "cuda/decode/decode.h"
 #include "cuda/portable/launches.h"
+#include "cuda/portable/on_chip_sums.h"
 
 namespace heedful::cuda::portable {
 namespace {
@@ -108,10 +109,12 @@ class Kernels : Launches<CapturedParams> {
     const Tiling t = tiling(Pass::kCapturedGradients);
     KernelSpec spec(kHeader, "portable::CapturedGradients");
     spec.set("kWantedTensors", wanted).set("kDeterministic", problem_.deterministic);
+    const int room = launcher_.device().shared_bytes - shared_map(Pass::kCapturedGradients, t).bytes;
+    const int table_bytes = place_on_chip(params_, *launcher_.captured(), wanted, t, room);
     for (const bool finds_largest : {true, false}) {
       params_.finds_largest = finds_largest;
       if (problem_.deterministic || !finds_largest)
-        launch(spec, Pass::kCapturedGradients, t, order_queries(t.own_rows()));
+        launch(spec, Pass::kCapturedGradients, t, order_queries(t.own_rows()), table_bytes);
     }
     for (int n = 0; n < Captured::kTensors && problem_.deterministic; ++n) {
       if ((wanted >> n & 1) == 0) continue;

@@ -30,6 +30,10 @@ const char* linkage(bool is_inlined) {
   return is_inlined ? "static HEEDFUL_DEVICE " : "static HEEDFUL_CALLED ";
 }
 
+bool reads_tensors(const Function& function) {
+  return std::ranges::count(function.nodes, Op::kLoad, &Node::op) > 0;
+}
+
 std::string member(const std::string& head, const std::string& body) {
   return concat("    ", head, " {\n", body, "    }\n");
 }
@@ -133,17 +137,31 @@ bool is_heavy(const Function& function, const std::vector<int32_t>& given) {
   return steps > kMostLightSteps;
 }
 
+// Along which lines scores share the element.
+std::string_view line_of(const Function& function, const Partial& partial) {
+  const Node& element = function.nodes[partial.element];
+  if (!element.is_mixed()) return (element.depends & kOnKey) != 0 ? "Queries" : "Keys";
+  // As in t[q_idx, kv_idx // 32] and t[q_idx, clamp(kv_idx - q_idx)].
+  const auto is_coarse = [&](int32_t index) {
+    const Node& node = function.nodes[index];
+    return (node.depends & kOnKey) != 0 && (node.op == Op::kFloorDivide || node.op == Op::kShiftRight ||
+                                            node.op == Op::kMinimum || node.op == Op::kMaximum);
+  };
+  const auto is_of_query = [&](int32_t position) {
+    return (function.nodes[position].depends & (kOnSides | kOnScore)) == kOnQuery;
+  };
+  const bool stays = std::ranges::any_of(function.positions_of(partial), is_of_query) &&
+                     std::ranges::any_of(function.needed_for({&partial.element, 1}), is_coarse);
+  return stays ? "SomeKeys" : "Diagonals";
+}
+
 // The partial derivatives whose elements scores share along one kind of line. They are found together, since
 // they have most of their work in common.
 std::string partials_along(const Function& function, std::string_view line) {
   constexpr int kMostInRegisters = 80;
   constexpr int kMostUnrolled = 800;
   std::vector<Partial> partials = function.partials;
-  std::erase_if(partials, [&](const Partial& partial) {
-    const Node& element = function.nodes[partial.element];
-    return line !=
-           (element.is_mixed() ? "Diagonals" : ((element.depends & kOnKey) != 0 ? "Queries" : "Keys"));
-  });
+  std::erase_if(partials, [&](const Partial& partial) { return line != line_of(function, partial); });
   std::ranges::stable_sort(partials, {}, &Partial::tensor);
   std::vector<int32_t> outputs;
   std::string shares;
@@ -171,6 +189,22 @@ std::string partials_along(const Function& function, std::string_view line) {
                 "  };\n");
 }
 
+// For each tensor, the element of one of its partial derivatives.
+std::string any_element(const Function& function) {
+  std::map<int32_t, int32_t> by_tensor;
+  for (const Partial& partial : function.partials) by_tensor.try_emplace(partial.tensor, partial.element);
+  std::vector<int32_t> elements;
+  std::string choice;
+  for (const auto& [tensor, element] : by_tensor) {
+    elements.push_back(element);
+    choice += concat("tensor == ", tensor, " ? ", Values::name(element), " : ");
+  }
+  return member(
+      "static HEEDFUL_DEVICE Element any_element(const Captured* captured, float score, Indices<int32_t> at, "
+      "int tensor)",
+      concat(Values(function).statements(elements), "      return ", choice, "0;\n"));
+}
+
 FunctionSource score_source(const Function& function) {
   constexpr const char* kArguments = "(const Captured* captured, float score, Indices<int32_t> at)";
   constexpr const char* kFinds =
@@ -194,7 +228,13 @@ FunctionSource score_source(const Function& function) {
     std::vector<int32_t> nodes = costly_values(function, kMost + 1, [&](int32_t node) {
       return (function.nodes[node].depends & (kOnSides | kOnScore)) == side;
     });
-    if (nodes.size() > kMost || Values(function).size(nodes) <= kMostInlined / 3) nodes.clear();
+    const auto is_slow = [&](int32_t node) {
+      const Op op = function.nodes[node].op;
+      return (function.nodes[node].depends & side) != 0 &&
+             (op == Op::kLoad || (op >= Op::kExp && op <= Op::kPower));
+    };
+    const int least = kMostInlined / (std::ranges::any_of(function.needed_for(nodes), is_slow) ? 6 : 3);
+    if (nodes.size() > kMost || Values(function).size(nodes) <= least) nodes.clear();
     return nodes;
   };
   auto [values, structs, patch] = take_out(function,
@@ -218,7 +258,8 @@ FunctionSource score_source(const Function& function) {
   if (only_adds) values.give_product();
   source.text = concat(
       structs, "    static constexpr int kPatch = ", patch,
-      ";\n    static constexpr bool kHasDiagonalValues = ", of_diagonal.empty() ? "false;\n" : "true;\n",
+      ";\n    static constexpr bool kReadsTensors = ", reads_tensors(function) ? "true" : "false",
+      ", kHasDiagonalValues = ", of_diagonal.empty() ? "false;\n" : "true;\n",
       member(
           "static HEEDFUL_DEVICE ModifiedScore modify(const Captured* captured, float product, float scale, "
           "Indices<int32_t> at, OfHead of_head, OfDiagonal of_diagonal, OfQuery of_query, OfKey of_key)",
@@ -237,7 +278,9 @@ FunctionSource score_source(const Function& function) {
       has_wide_elements |= !function.nodes[element].is_narrow();
     }
     source.text += concat("    using Element = ", has_wide_elements ? "int64_t;\n" : "int32_t;\n");
-    for (const char* line : {"Keys", "Queries", "Diagonals"}) source.text += partials_along(function, line);
+    for (const char* line : {"Keys", "SomeKeys", "Queries", "Diagonals"})
+      source.text += partials_along(function, line);
+    source.text += any_element(function);
   }
   source.text = concat("  struct ScoreMod {\n", source.text, "  };\n");
   return source;
@@ -319,10 +362,21 @@ class MaskBounds {
   std::string statements_;
 };
 
+// See bounds_of().
+bool has_unbounded_scores(const Function& function) {
+  return std::ranges::any_of(function.needed_for({&function.result, 1}), [&](int32_t index) {
+    const Node& node = function.nodes[index];
+    const bool of_bits = node.op >= Op::kAnd && node.op <= Op::kXor && node.type == ValueType::kInteger;
+    return node.is_mixed() && (of_bits || node.op == Op::kLoad || node.op == Op::kExpm1 ||
+                               (node.op >= Op::kTanh && node.op <= Op::kErf));
+  });
+}
+
 FunctionSource mask_source(const Function& function) {
   const Values values(function);
   const MaskBounds bounds(function);
   FunctionSource source;
+  source.hides_bounds = has_unbounded_scores(function);
   std::string tabulation;
   for (int side = 0; side < 2; ++side) {
     const std::vector<int32_t>& nodes = bounds.tabulated(side);
@@ -341,21 +395,22 @@ FunctionSource mask_source(const Function& function) {
   const auto [sees, sides, patch] =
       take_out(function, {{"OfQuery", "of_query", of_side(kOnQuery)}, {"OfKey", "of_key", of_side(kOnKey)}},
                kMostInlinedInMask);
-  source.text =
-      concat("  struct MaskMod {\n    static constexpr int kQuerySpans = ", source.spans[0],
-             ", kKeySpans = ", source.spans[1], ", kPatch = ", patch, ";\n", sides,
-             member("static HEEDFUL_DEVICE bool sees(const Captured* captured, Indices<int32_t> at, OfQuery "
-                    "of_query, OfKey of_key)",
-                    concat(sees.statements(std::array{function.result}), "      return ",
-                           Values::name(function.result), ";\n")),
-             member("template <int kSide> static HEEDFUL_DEVICE void tabulate(const Captured* captured, "
-                    "Indices<int32_t> at, Bounds* spans)",
-                    tabulation),
-             member(concat(linkage(!bounds.is_large()),
-                           "Bounds bounds(const Captured* captured, Indices<Bounds> at, const "
-                           "Bounds* of_queries, const Bounds* of_keys)"),
-                    bounds.statements()),
-             "  };\n");
+  source.text = concat(
+      "  struct MaskMod {\n    static constexpr int kQuerySpans = ", source.spans[0],
+      ", kKeySpans = ", source.spans[1], ", kPatch = ", patch,
+      ";\n    static constexpr bool kHidesBounds = ", source.hides_bounds ? "true;\n" : "false;\n", sides,
+      member("static HEEDFUL_DEVICE bool sees(const Captured* captured, Indices<int32_t> at, OfQuery "
+             "of_query, OfKey of_key)",
+             concat(sees.statements(std::array{function.result}), "      return ",
+                    Values::name(function.result), ";\n")),
+      member("template <int kSide> static HEEDFUL_DEVICE void tabulate(const Captured* captured, "
+             "Indices<int32_t> at, Bounds* spans)",
+             tabulation),
+      member(concat(linkage(!bounds.is_large()),
+                    "Bounds bounds(const Captured* captured, Indices<Bounds> at, const "
+                    "Bounds* of_queries, const Bounds* of_keys)"),
+             bounds.statements()),
+      "  };\n");
   return source;
 }
 
@@ -363,7 +418,8 @@ FunctionSource mask_source(const Function& function) {
 
 const FunctionSource& source_of(const Function& function) {
   if (function.for_device == nullptr) {
-    const FunctionSource source = function.signature.is_mask ? mask_source(function) : score_source(function);
+    FunctionSource source = function.signature.is_mask ? mask_source(function) : score_source(function);
+    source.reads_tensors = reads_tensors(function);
     static constinit ProcessLock adding;
     const std::lock_guard hold(adding);
     static auto& known = *new std::map<std::string, FunctionSource>;

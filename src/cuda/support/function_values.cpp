@@ -2,16 +2,17 @@
 
 #include <algorithm>
 #include <bit>
-#include <set>
+#include <cmath>
 
 namespace heedful::cuda {
 namespace {
 
 constexpr int kPieceBytes = 16;
+constexpr int kRoughSize = 8;
 
 // Of the reals from kFloor to kErf.
 const char* elementary(Op op) {
-  constexpr std::array kNames = {"floor", "round", "exp",  "exp2", "expm1", "log",  "log2",
+  constexpr std::array kNames = {"floor", "round", "exp",  "exp2", "expm1", "log",  "log2", "log10",
                                  "log1p", "sqrt",  "tanh", "sin",  "cos",   "atan", "erf"};
   return kNames.at(static_cast<size_t>(op) - static_cast<size_t>(Op::kFloor));
 }
@@ -31,6 +32,7 @@ int size_of_code(const Node& node) {
     case Op::kSin:
     case Op::kCos:
     case Op::kPower:
+    case Op::kLog10:
       return 120;
     case Op::kTanh:
       return (node.depends & kOnScore) != 0 ? 4 : 20;
@@ -57,11 +59,23 @@ int size_of_code(const Node& node) {
   }
 }
 
+bool has_rough_form(const Function& function, const Node& node) {
+  if (node.op == Op::kPower) {
+    constexpr double kLargestExponent = 8;
+    const Node& exponent = function.nodes[node.operands[1]];
+    const auto y = static_cast<float>(std::bit_cast<double>(exponent.constant));
+    return exponent.op == Op::kConstant && std::abs(y) < kLargestExponent && y != std::round(y);
+  }
+  if (node.op == Op::kDivide) return (node.depends & kOnScore) == 0;  // the others have a quicker one still
+  return (node.op >= Op::kExp && node.op <= Op::kSqrt) || node.op == Op::kSin || node.op == Op::kCos;
+}
+
 }  // namespace
 
 Values::Values(const Function& function) : function_(function) {
   constexpr int kMostWithOwnCopies = 2000;
   find_pieces();
+  if (function.signature.has_narrow_inputs && !function.signature.is_mask) find_rough();
   calls_elementary_ = size(std::array{function.result, function.derivative}) > kMostWithOwnCopies;
 }
 
@@ -90,6 +104,22 @@ void Values::find_pieces() {
   }
 }
 
+// What each score works out for itself may be approximated, unless a step function would show the least
+// error.
+void Values::find_rough() {
+  std::vector<bool> is_cut(function_.nodes.size());
+  for (auto index = static_cast<int32_t>(is_cut.size()) - 1; index >= 0; --index) {
+    const Node& node = at(index);
+    if (is_cut[index] || node.type != ValueType::kReal || node.op == Op::kFloor || node.op == Op::kRound) {
+      for (const int32_t operand : node.operands) {
+        if (operand != kNoNode) is_cut[operand] = true;
+      }
+    } else if (node.is_mixed() && node.drift != 0 && has_rough_form(function_, node)) {
+      rough_.insert(index);
+    }
+  }
+}
+
 std::vector<int32_t> Values::needed_for(std::span<const int32_t> outputs) const {
   return function_.needed_for(outputs, [&](int32_t node) {
     if (given_.contains(node)) return std::array{kNoNode, kNoNode, kNoNode};
@@ -101,7 +131,8 @@ int Values::size(std::span<const int32_t> outputs) const {
   int sum = 0;
   for (const int32_t node : needed_for(outputs)) {
     if (given_.contains(node)) continue;
-    sum += pieces_.contains(node) && pieces_.at(node).place > 0 ? 2 : size_of_code(at(node));
+    const int of_code = rough_.contains(node) ? kRoughSize : size_of_code(at(node));
+    sum += pieces_.contains(node) && pieces_.at(node).place > 0 ? 2 : of_code;
   }
   return sum;
 }
@@ -123,7 +154,7 @@ std::string Values::statements(std::span<const int32_t> outputs) const {
       }
       value = concat("p", leader, "[", place, "]");
     } else {
-      value = expression(at(node));
+      value = rough_.contains(node) ? roughly(at(node)) : expression(at(node));
     }
     text +=
         concat("      const auto ", name(node), " = static_cast<", type_of(at(node)), ">(", value, ");\n");
@@ -258,6 +289,13 @@ std::string Values::of_reals(const Node& node) const {
       if (on_score && node.op == Op::kTanh) return concat("tanh_for<kType>(", a, ")");
       return concat(library(elementary(node.op), size_of_code(node) > 10), "(", a, ")");
   }
+}
+
+std::string Values::roughly(const Node& node) {
+  const auto [a, b, c] = node.operands;
+  if (b == kNoNode) return concat("math::rough_", elementary(node.op), "(", name(a), ")");
+  return concat(node.op == Op::kPower ? "math::rough_power(" : "math::rough_quotient(", name(a), ", ",
+                name(b), ")");
 }
 
 std::string Values::library(const char* name, bool is_long) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "core/error.h"
@@ -40,6 +41,7 @@ class Values {
   };
 
   void find_pieces();
+  void find_rough();
   const Node& at(int32_t node) const { return function_.nodes[node]; }
 
   std::string expression(const Node& node) const;
@@ -47,12 +49,14 @@ class Values {
   std::string test_of_distance(const Node& node) const;
   std::string as_real(int32_t index, int depth = 3) const;
   std::string of_reals(const Node& node) const;
+  static std::string roughly(const Node& node);
   std::string library(const char* name, bool is_long) const;
   std::string of_integers(const Node& node) const;
 
   const Function& function_;
   std::map<int32_t, std::string> given_;
   std::map<int32_t, InPiece> pieces_;
+  std::set<int32_t> rough_;        // those that take rough_math.cuh
   bool calls_elementary_ = false;  // each long one is compiled once, and not for each use
   bool has_product_ = false;
 };

@@ -54,18 +54,20 @@ Problem with_function_tables(Launcher& launcher, Problem problem) {
     problem.mask_mod = problem.modifiers.score_mod = nullptr;
     return problem;
   }
+  launcher.set_captured(problem.captured);
+  if (problem.mask_mod == nullptr) return problem;
+  const FunctionSource& source = source_of(*problem.mask_mod);
   FunctionTablesParams params{};
   if (problem.captured != nullptr) static_cast<Captured&>(params.tables) = *problem.captured;
   int64_t warps = 0;
-  for (int which = 0; which < 2 && problem.mask_mod != nullptr; ++which) {
-    const FunctionSource& source = source_of(*problem.mask_mod);
+  for (int which = 0; which < 2; ++which) {
     if (source.spans.at(which) == 0) continue;
     params.counts[which] =
         take_spans(launcher.call(), problem, which == 0 ? problem.queries : problem.keys,
                    source.spans.at(which), source.spans_depend.at(which), params.tables.spans[which]);
     warps = greater(warps, params.counts[which].total());
   }
-  if (warps == 0 && problem.captured == nullptr) return problem;
+  if (warps == 0 && !source.reads_tensors) return problem;
   problem.captured = params.copy = launcher.call().take<FunctionTables>(1);
   params.problem = problem;
   if (warps == 0) params.problem.mask_mod = nullptr;
@@ -81,8 +83,10 @@ void set_mask_mod(KernelSpec& spec, const Problem& problem) {
 }
 
 void define_score_mod(KernelSpec& spec, const Problem& problem) {
-  if (problem.modifiers.score_mod != nullptr)
-    spec.define(source_of(*problem.modifiers.score_mod).text.c_str());
+  if (problem.modifiers.score_mod == nullptr) return;
+  const FunctionSource& source = source_of(*problem.modifiers.score_mod);
+  spec.define(source.text.c_str());
+  if (source.reads_tensors) spec.take_captured();
 }
 
 bool mask_mod_depends_on(const Problem& problem, uint8_t index) {
@@ -133,13 +137,13 @@ void scatter_diagonal_sums(Launcher& launcher, const Problem& problem, const Dia
                            const Gradients& gradients) {
   const Range diagonals{1 - problem.keys.longest, problem.queries.longest};
   const CellCounts counts{1, batches_of(problem, sums), problem.heads, ceil_div(diagonals.size(), 32), 1};
-  ScatterDiagonalsParams params{problem.captured, sums, diagonals, counts, {}};
+  ScatterDiagonalsParams params{*launcher.captured(), sums, diagonals, counts, {}};
   for (int n = 0; n < Captured::kTensors; ++n) {
     const CapturedGradient& gradient = gradients.d_captured[n];
     if (gradient.elements > 0) params.gradients[n] = static_cast<float*>(gradient.data);
   }
   KernelSpec spec("cuda/kernels/scores/scatter_diagonals.cuh", "ScatterDiagonals");
-  define_score_mod(spec.set("kType", problem.dtype()), problem);
+  spec.set("kType", problem.dtype()).define(source_of(*problem.modifiers.score_mod).text.c_str());
   launcher.launch(spec, scan_grid(launcher, counts.total(), 32), params);
 }
 

@@ -7,7 +7,8 @@
 
 namespace heedful::cuda {
 
-// The problem as kernels take it: its `captured` points to FunctionTables in the workspace.
+// The problem as kernels take it: where a mask_mod needs them, its `captured` points to FunctionTables in the
+// workspace. A score_mod's kernels get theirs from the launcher.
 Problem with_function_tables(Launcher& launcher, Problem problem);
 
 // Sets kMaskMod, and defines the function.

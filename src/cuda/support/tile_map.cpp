@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "cuda/support/function_source.h"
+#include "cuda/support/functions.h"
 #include "cuda/support/support.h"
 
 namespace heedful::cuda {
@@ -43,6 +45,12 @@ View take_cells(Call& call, const CellCounts& n, int32_t heads_per_slice = 1) {
   return view;
 }
 
+Range seen_diagonals(const Problem& problem) {
+  if (problem.ragged()) return {INT32_MIN, INT32_MAX};
+  const Sequence sequence = sequence_of(problem, {});
+  return {sequence.lowest, lesser(sequence.highest, INT32_MAX - 1) + 1};
+}
+
 void scan_mask(Launcher& launcher, const Problem& problem, TileMap& map) {
   if (lesser(problem.mask_block_rows, problem.mask_block_keys) >= kCellSize) {
     map.mask_cells = problem.mask;
@@ -53,11 +61,8 @@ void scan_mask(Launcher& launcher, const Problem& problem, TileMap& map) {
   }
   const CellCounts counts = count_score_cells(problem, problem.mask);
   map.mask_cells = take_cells<uint8_t>(launcher.call(), counts, problem.mask.heads_per_slice);
-  Range seen{INT32_MIN, INT32_MAX};
-  if (!problem.ragged() && problem.mask.row != 0 && problem.mask.column != 0) {
-    const Sequence sequence = sequence_of(problem, {});
-    seen = {sequence.lowest, lesser(sequence.highest, INT32_MAX - 1) + 1};
-  }
+  const Range seen = problem.mask.row != 0 && problem.mask.column != 0 ? seen_diagonals(problem)
+                                                                       : Range{INT32_MIN, INT32_MAX};
   const View& mask = problem.mask;
   const bool has_words =
       problem.mask_block_rows == 1 && problem.mask_block_keys == 1 && mask.column == 1 &&
@@ -66,6 +71,37 @@ void scan_mask(Launcher& launcher, const Problem& problem, TileMap& map) {
   launcher.launch(KernelSpec("cuda/kernels/sparse/scan_mask.cuh", "ScanMask").set("kLanes", lanes),
                   scan_grid(launcher, counts.total(), lanes),
                   MaskScanParams{problem, map.mask_cells, counts, seen, has_words});
+}
+
+// It is left out where another option makes the work smaller than T x S.
+void scan_mask_mod(Launcher& launcher, const Problem& problem, TileMap& map) {
+  if (!source_of(*problem.mask_mod).hides_bounds || problem.mask.given() || problem.kv_indices.given() ||
+      problem.queries.segments.given() || problem.queries.offsets.given() || problem.keys.offsets.given() ||
+      problem.page_table.given()) {
+    return;
+  }
+  CellCounts counts{1, mask_mod_depends_on(problem, kOnBatch) ? problem.inner_batch : 1,
+                    mask_mod_depends_on(problem, kOnHead) ? problem.heads : 1,
+                    ceil_div(problem.queries.longest, kCellSize), ceil_div(problem.keys.longest, kCellSize)};
+  const double cells = static_cast<double>(counts.rows) * static_cast<double>(counts.columns);
+  const int multiprocessors = launcher.device().multiprocessors;
+  // The call must be long enough for one more launch, and the summary smaller than q.
+  constexpr int kFewestCells = 32;  // for each multiprocessor
+  if (counts.columns <= 2 ||
+      cells * static_cast<double>(problem.sequences() * problem.heads) < kFewestCells * multiprocessors ||
+      cells * static_cast<double>(counts.inner * counts.heads) >
+          element_count(query_extents(problem, problem.head_dim))) {
+    return;
+  }
+  map.mask_cells = take_cells<uint8_t>(launcher.call(), counts);
+  constexpr int64_t kWarpsPerMultiprocessor = 64;
+  const int64_t run = clamped<int64_t>(counts.total() / (kWarpsPerMultiprocessor * multiprocessors), 1, 32);
+  counts.columns = ceil_div(counts.columns, run);
+  KernelSpec spec("cuda/kernels/sparse/scan_mask_mod.cuh", "ScanMaskMod");
+  set_mask_mod(spec, problem);
+  launcher.launch(spec, scan_grid(launcher, counts.total(), 32),
+                  MaskScanParams{problem, map.mask_cells, counts, seen_diagonals(problem), false,
+                                 static_cast<int32_t>(run)});
 }
 
 constexpr const char* kBiasHeader = "cuda/kernels/sparse/scan_bias.cuh";
@@ -184,6 +220,7 @@ TileMap scan_tiles(Launcher& launcher, const Problem& problem, bool scans_bias) 
   TileMap map;
   map.captured = problem.captured;
   if (problem.mask.given()) scan_mask(launcher, problem, map);
+  if (problem.mask_mod != nullptr) scan_mask_mod(launcher, problem, map);
   if (scans_bias) scan_bias(launcher, problem, map);
   if (problem.queries.segments.given()) scan_segments(launcher, problem, map);
   return map;

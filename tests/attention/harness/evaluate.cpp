@@ -50,6 +50,8 @@ Value of_real(int64_t operation, const Value& a) {
       return real(std::expm1(x), a, std::exp(x));
     case HEEDFUL_OP_LOG:
       return real(std::log(x), a, 1 / x);
+    case HEEDFUL_OP_LOG10:
+      return real(std::log10(x), a, 1 / (x * std::numbers::ln10));
     case HEEDFUL_OP_LOG2:
       return real(std::log2(x), a, 1 / (x * ln2));
     case HEEDFUL_OP_LOG1P:
@@ -222,7 +224,7 @@ Value Evaluation::evaluate(const heedful_step& step, const Index& at, double sco
       break;
   }
   const Value& a = values_[step.a];
-  if (step.operation < HEEDFUL_OP_ADD) return of_one(step.operation, a);
+  if (is_unary(step.operation)) return of_one(step.operation, a);
   const Value& b = values_[step.b];
   const Type type = std::max(a.type, b.type);
   const bool in_reals =

@@ -9,6 +9,11 @@
 
 namespace harness {
 
+// Of the operations that take values.
+constexpr bool is_unary(int64_t operation) {
+  return operation < HEEDFUL_OP_ADD || operation == HEEDFUL_OP_LOG10;
+}
+
 class Evaluation {
  public:
   // The derivative by the score, and then by each load of a real, in their order.

@@ -73,6 +73,17 @@ class Writer {
       const Term row = bools({test_.heads, length_ / 48 + 1, length_ / 100 + 1})[h][quotient(q, 48)];
       return row[quotient(k, 100)];
     }
+    // Empty, full and partial tiles that only the elements themselves tell apart.
+    if (name == "table") {
+      int64_t count = 0;
+      const Term table = tensor(HEEDFUL_BOOL, {batch_, length_, length_}, [&] {
+        const int64_t line = count / length_;
+        const int64_t key = count++ % length_;
+        const int64_t patch = (line % length_ / 150 + key / 170 + line / length_) % 3;
+        return patch == 0 || (patch == 1 && values_.chance(1e-4));
+      });
+      return table[b][q][k];
+    }
     if (name == "guarded") {
       const Term shown = bools({100})[k];
       return (k < 100) & shown;
@@ -145,6 +156,43 @@ class Writer {
         sum = sum + weight * apply(HEEDFUL_OP_SIN, sum);
       }
       return sum;
+    }
+    // Small tables that captured integers index, with the head first, last, and left out.
+    if (name == "kinds") {
+      const Term kinds = integers({batch_, length_}, 0, 4)[b];
+      const Term of_query = kinds[q];
+      const Term of_key = kinds[k];
+      const Term pair = reals({test_.heads, 5, 5})[h][of_query][of_key];
+      const Term apart = reals({9, test_.heads})[of_query - of_key + 4][h];
+      const Term shared = reals({2, 5});
+      const Term first = shared[0][of_key];
+      const Term second = shared[1][of_query];
+      return score + (pair + apart + first * second) * 0.5;
+    }
+    if (name == "own_tables") {
+      const Term near = reals({test_.heads, length_, 41})[h][q][clamp(k - q, -20, 20) + 20];
+      const Term coarse = reals({length_, length_ / 12 + 1})[q][quotient(k, 12)];
+      return score + (near + coarse);
+    }
+    // Each term is of order 1, and shows the digits of a tiny result, or of the sine of a huge angle.
+    if (name == "delicate") {
+      const Term tiny = score * 1e-5;
+      const Term angle = apply(HEEDFUL_OP_TO_REAL, q * 5003 + k * 11);
+      Term sum = apply(HEEDFUL_OP_COS, angle);
+      for (const int64_t operation : {HEEDFUL_OP_EXPM1, HEEDFUL_OP_LOG1P, HEEDFUL_OP_SIN})
+        sum = sum + apply(operation, tiny) * 3e4;
+      const Term stored = tensor(HEEDFUL_FLOAT32, {3},
+                                 [&] { return 0x1p-140 * static_cast<double>(values_.between(1, 16)); });
+      const Term subnormal = apply(HEEDFUL_OP_STOP_GRADIENT, stored[(q + 2 * k) % 3]);
+      sum = sum + apply(HEEDFUL_OP_LOG10, subnormal);
+      sum = sum + apply(HEEDFUL_OP_SQRT, subnormal) * 0x1p68;
+      return sum + apply(HEEDFUL_OP_POWER, subnormal, 0.25) * 0x1p34;
+    }
+    if (name == "buckets") {
+      const Term sum = apply(HEEDFUL_OP_TO_REAL, q * 9 + k + 1);
+      const Term digits = apply(HEEDFUL_OP_FLOOR, apply(HEEDFUL_OP_LOG10, sum));
+      const Term root = apply(HEEDFUL_OP_TO_INTEGER, apply(HEEDFUL_OP_SQRT, sum));
+      return score + digits * 2.0 + reals({30})[clamp(root, 0, 29)];
     }
     if (name == "dense") {
       const Term scaled = score * reals({}, 0.1, 1);
@@ -278,7 +326,8 @@ class Writer {
       case 0:
         return apply(random_.one_of({HEEDFUL_OP_EXP, HEEDFUL_OP_EXP2, HEEDFUL_OP_EXPM1}), tanh_of(x));
       case 1:
-        return apply(random_.one_of({HEEDFUL_OP_LOG, HEEDFUL_OP_LOG2, HEEDFUL_OP_LOG1P, HEEDFUL_OP_SQRT}),
+        return apply(random_.one_of({HEEDFUL_OP_LOG, HEEDFUL_OP_LOG2, HEEDFUL_OP_LOG10, HEEDFUL_OP_LOG1P,
+                                     HEEDFUL_OP_SQRT}),
                      tanh_of(x) + 2);
       case 2:
       case 3:

@@ -3,11 +3,10 @@
 //
 // Many scores share an element: a row's, a column's, or with relative positions a diagonal's. So a warp lays
 // its scores out in shared memory, and each lane follows a line of each kind. There it finds all the partial
-// derivatives of that kind together, and it only adds to global memory when their elements change.
+// derivatives of that kind together, and it only hands on a sum when its element changes.
 #pragma once
 
-#include "cuda/kernels/portable/block.cuh"
-#include "cuda/kernels/support/scattered_sums.cuh"
+#include "cuda/kernels/portable/captured_sums.cuh"
 
 namespace heedful::cuda::portable {
 
@@ -29,30 +28,8 @@ struct CapturedGradients {
   };
   static_assert(Shape::kMap.shares + Config::kRowWarps * sizeof(Shares) <= Shape::kMap.bytes);
 
-  // The sum of a lane's latest terms, which all go to one element.
-  struct Run {
-    Element element = 0;
-    float sum = 0;
-  };
-
-  static HEEDFUL_DEVICE constexpr bool is_wanted(int tensor) {
-    return (Config::kWantedTensors >> tensor & 1) != 0;
-  }
-
-  static HEEDFUL_DEVICE void add(CapturedSums to, bool finds_largest, Run run) {
-    if (run.sum == 0) return;
-    if constexpr (!Config::kDeterministic) {
-      atomic_add(static_cast<float*>(to.sums) + run.element, run.sum);
-    } else if (finds_largest) {
-      atomic_raise(to.largest + run.element, bits_of(run.sum) & 0x7fffffffU);
-    } else {
-      atomic_add(static_cast<uint64_t*>(to.sums) + run.element,
-                 static_cast<uint64_t>(support::FixedPoint(to.largest[run.element]).from(run.sum)));
-    }
-  }
-  static HEEDFUL_CALLED void add_by_call(CapturedSums to, bool finds_largest, Run run) {
-    add(to, finds_largest, run);
-  }
+  using Summer = CapturedSummer<Config>;
+  using Run = typename Summer::Run;
 
   // A lane's runs for the partial derivatives of one kind.
   template <class Partials>
@@ -60,34 +37,22 @@ struct CapturedGradients {
    public:
     // Adds the terms of one step.
     HEEDFUL_DEVICE void follow(const Params& p, const Shares& tile, const Place<false>& place) {
-      if constexpr (Partials::kCount > 0) {
-        Run ended[kPartials];
-        constexpr int kAtOnce = lesser(Partials::kAtOnce, kCount);
-        HEEDFUL_NO_UNROLL
-        for (int first = 0; first < kCount; first += kAtOnce) {
-          // All before the first addition to memory, after which the compiler would read sizes and strides
-          // again.
-          ScoreShare<Element> shares[kAtOnce][kPartials];
-          HEEDFUL_UNROLL
-          for (int n = 0; n < kAtOnce; ++n)
-            Partials::find(p.problem.captured, at(tile.scores, first + n), indices(place, first + n),
-                           shares[n]);
-          HEEDFUL_UNROLL
-          for (int n = 0; n < kAtOnce; ++n) take(p, at(tile.gradients, first + n), shares[n], ended);
-        }
-        HEEDFUL_UNROLL_BY(kUnrolled)
-        for (int m = 0; m < kPartials && kAlongDiagonals; ++m) end(p, m, ended[m]);
+      // Without the branch to shared memory, the additions of all scores overlap.
+      if constexpr (kChanges && !kAddsByCall) {
+        if (p.on_chip_slots == 0) return add_terms<false>(p, tile, place);
       }
+      add_terms<true>(p, tile, place);
     }
 
     // `place` is that of a step whose terms the runs hold.
     HEEDFUL_DEVICE void finish(const Params& p, const Place<false>& place) {
       if constexpr (Partials::kCount > 0) {
         ScoreShare<Element> shares[kPartials];
-        if constexpr (!kAlongDiagonals) Partials::find(p.problem.captured, 0, indices(place, 0), shares);
+        if constexpr (!kChanges)
+          Partials::find(captured_by_score_mod<Config>(p.problem), 0, indices(place, 0), shares);
         HEEDFUL_UNROLL_BY(kUnrolled)
         for (int m = 0; m < kPartials; ++m) {
-          end(p, m, {kAlongDiagonals ? runs_[m].element : shares[m].element, runs_[m].sum});
+          end(p, m, {kChanges ? runs_[m].element : shares[m].element, runs_[m].sum});
         }
       }
     }
@@ -95,8 +60,10 @@ struct CapturedGradients {
    private:
     static constexpr int kPartials = greater(Partials::kCount, 1);
     static constexpr int kUnrolled = Partials::kInRegisters ? kPartials : 1;
-    static constexpr bool kAlongKeys = Partials::kSharing == Sharing::kAlongKeys;
+    static constexpr bool kAddsByCall = kUnrolledPartials<Partials> < kPartials;
+    static constexpr bool kAlongKeys = Partials::kSharing <= Sharing::kAlongSomeKeys;
     static constexpr bool kAlongDiagonals = Partials::kSharing == Sharing::kAlongDiagonals;
+    static constexpr bool kChanges = kAlongDiagonals || Partials::kSharing == Sharing::kAlongSomeKeys;
 
     struct Point {
       int row, column;
@@ -118,15 +85,39 @@ struct CapturedGradients {
                         place.first_key + point(n).column);
     }
 
+    template <bool kMayBeOnChip>
+    HEEDFUL_DEVICE void add_terms(const Params& p, const Shares& tile, const Place<false>& place) {
+      if constexpr (Partials::kCount > 0) {
+        Run ended[kPartials];
+        constexpr int kAtOnce = lesser(Partials::kAtOnce, kCount);
+        HEEDFUL_NO_UNROLL
+        for (int first = 0; first < kCount; first += kAtOnce) {
+          // All before the first addition to memory, which later loads could not pass.
+          ScoreShare<Element> shares[kAtOnce][kPartials];
+          HEEDFUL_UNROLL
+          for (int n = 0; n < kAtOnce; ++n) {
+            Partials::find(captured_by_score_mod<Config>(p.problem), at(tile.scores, first + n),
+                           indices(place, first + n), shares[n]);
+          }
+          HEEDFUL_UNROLL
+          for (int n = 0; n < kAtOnce; ++n)
+            take<kMayBeOnChip>(p, at(tile.gradients, first + n), shares[n], ended);
+        }
+        HEEDFUL_UNROLL_BY(kUnrolled)
+        for (int m = 0; m < kPartials && kChanges; ++m) end<kMayBeOnChip>(p, m, ended[m]);
+      }
+    }
+
+    template <bool kMayBeOnChip>
     HEEDFUL_DEVICE void take(const Params& p, float gradient, const ScoreShare<Element>* shares, Run* ended) {
       HEEDFUL_UNROLL_BY(kUnrolled)
       for (int m = 0; m < kPartials; ++m) {
-        if (!is_wanted(Partials::tensor_of(m))) continue;
+        if (!Summer::is_wanted(Partials::tensor_of(m))) continue;
         Run& run = runs_[m];
-        if constexpr (kAlongDiagonals) {
+        if constexpr (kChanges) {
           // Lanes come to the end of a run at different times, and wait with it, so that they add together.
           const bool changes = shares[m].element != run.element;
-          if (changes) end(p, m, ended[m]);
+          if (changes) end<kMayBeOnChip>(p, m, ended[m]);
           ended[m] = changes ? run : ended[m];
           run = {shares[m].element, changes ? 0 : run.sum};
         }
@@ -135,13 +126,14 @@ struct CapturedGradients {
       }
     }
 
+    template <bool kMayBeOnChip = true>
     static HEEDFUL_DEVICE void end(const Params& p, int partial, Run run) {
       const int tensor = Partials::tensor_of(partial);
-      if (!is_wanted(tensor)) return;
-      if constexpr (kUnrolledPartials<Partials> < kPartials) {
-        add_by_call(p.captured_sums[tensor], p.finds_largest, run);
+      if (!Summer::is_wanted(tensor)) return;
+      if constexpr (kAddsByCall) {
+        Summer::add_by_call(p, tensor, run);
       } else {
-        add(p.captured_sums[tensor], p.finds_largest, run);
+        Summer::template add<kMayBeOnChip>(p, tensor, run);
       }
     }
 
@@ -152,6 +144,7 @@ struct CapturedGradients {
     const Shape block;
     const OwnedTile tile = owned_tile<false>(p.problem, p.order, Shape::kRows);
     if (tile.rows.empty()) return;
+    Summer::clear(p);
     const auto& own = keep_in_shared(QueryTile<Config, Pass::kCapturedGradients>(p, tile));
     const Sequence& s = own.sequence;
 
@@ -162,6 +155,7 @@ struct CapturedGradients {
     const RowStatistics<Shape::kFragments> rows(p, s, own.head, own.rows.begin + block.warp_row);
     Shares& shares = shared_at<Shares>(Shape::kMap.shares)[block.warp / Config::kSlices];
     Line<typename ScoreMod::AlongKeys> of_row;
+    Line<typename ScoreMod::AlongSomeKeys> of_part_of_row;
     Line<typename ScoreMod::AlongDiagonals> of_diagonal;
 
     own.stream_keys(block, p, [&](WarpScores<Config, false>& warp, Step step, int stage, auto prefetch) {
@@ -182,6 +176,7 @@ struct CapturedGradients {
       if constexpr (Config::kSoftcap) through_cap(p, place, shares);
       sync_warp();
       of_row.follow(p, shares, place);
+      of_part_of_row.follow(p, shares, place);
       of_diagonal.follow(p, shares, place);
       Line<typename ScoreMod::AlongQueries> of_column;
       of_column.follow(p, shares, place);
@@ -189,7 +184,9 @@ struct CapturedGradients {
     });
     const Place<false> place{p.problem, s, own.head, own.rows.begin + block.warp_row, 0};
     of_row.finish(p, place);
+    of_part_of_row.finish(p, place);
     of_diagonal.finish(p, place);
+    Summer::flush(p, indices_of(place, 0));
   }
 
   static HEEDFUL_DEVICE float& own_element(float (&tile)[16][Shape::kStep + 1], int i) {
@@ -199,8 +196,9 @@ struct CapturedGradients {
   static HEEDFUL_DEVICE void through_cap(const Params& p, const Place<false>& place, Shares& shares) {
     HEEDFUL_UNROLL_BY(ScoreMod::kPatch > 0 ? 1 : kCount)
     for (int i = 0; i < kCount; ++i) {
-      const float value =
-          ScoreMod::modify(p.problem.captured, own_element(shares.scores, i), indices_of(place, i)).value;
+      const float value = ScoreMod::modify(captured_by_score_mod<Config>(p.problem),
+                                           own_element(shares.scores, i), indices_of(place, i))
+                              .value;
       own_element(shares.gradients, i) *=
           maximum(softcap_derivative(tanh_for<Config::kType>(value * p.constants.before)), 0);
     }

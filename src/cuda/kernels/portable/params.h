@@ -89,14 +89,24 @@ struct KernelParams {
   int64_t terms = 0;
 };
 
+// The elements of a captured tensor that one block can reach, `stride` apart, as a table in its shared
+// memory.
+struct OnChip {
+  Divisor stride, span;
+  int32_t first_slot = 0;
+  int32_t copies = 0;  // of each element, so that lanes seldom meet: a power of 2, or 0 without a table
+};
+
 // Where the gradient of a captured tensor is summed: in fp32, or in fixed point if the bits must repeat.
 struct CapturedSums {
   void* sums = nullptr;
   uint32_t* largest = nullptr;
+  OnChip on_chip = {};
 };
 
 struct CapturedParams : KernelParams {
   CapturedSums captured_sums[Captured::kTensors];
+  int32_t on_chip_slots = 0;
   bool finds_largest = false;
 };
 

@@ -188,8 +188,9 @@ class Weights {
   // The score_mod, and then the cap.
   HEEDFUL_DEVICE void differentiate_function(int m, int i) {
     const ScoreConstants& constants = p_.constants;
-    CurvedScore f = Config::ScoreMod::curve(
-        p_.problem.captured, rounded_product(values[m][i], constants.scale), indices_of(warp_.place(m), i));
+    CurvedScore f = Config::ScoreMod::curve(captured_by_score_mod<Config>(p_.problem),
+                                            rounded_product(values[m][i], constants.scale),
+                                            indices_of(warp_.place(m), i));
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(f.value * constants.before);
       f.curvature = softcap_derivative(tanh) *

@@ -2,8 +2,9 @@
 // struct ScoreMod or MaskMod in the kernel's Config.
 #pragma once
 
-#include "cuda/kernels/ptx/math.cuh"
+#include "cuda/kernels/scores/captured.cuh"
 #include "cuda/kernels/scores/function_tables.h"
+#include "cuda/kernels/scores/rough_math.cuh"
 #include "cuda/kernels/scores/store_rows.cuh"
 
 namespace heedful::cuda {
@@ -37,8 +38,9 @@ struct ScoreShare {
   float factor;
 };
 
-// Along which lines of a tile scores share an element. On diagonals that is only likely.
-enum class Sharing : uint8_t { kAlongKeys, kAlongQueries, kAlongDiagonals };
+// Along which lines of a tile scores share an element. Along some keys, and on diagonals, that is only
+// likely.
+enum class Sharing : uint8_t { kAlongKeys, kAlongSomeKeys, kAlongQueries, kAlongDiagonals };
 
 // Of a thread's element i.
 template <class Where>
@@ -59,8 +61,7 @@ HEEDFUL_DEVICE Indices<int32_t> indices_of(const Where& place, int i) {
 // Calls use(i, its Values, those of i + 1) for each even element i, where Values::find() depends on the
 // positions only through their difference. With kShares each lane finds them for one diagonal in 32.
 template <class Values, int kCount, bool kShares, class Where, class Use>
-HEEDFUL_DEVICE void for_each_pair(const Where& place, Use use) {
-  const Captured* const captured = place.problem.captured;
+HEEDFUL_DEVICE void for_each_pair(const Captured* captured, const Where& place, Use use) {
   if constexpr (kShares && !Where::kPacksHeads) {
     // 8 rows by 8 columns lie on 15 diagonals, which the next 8 rows meet 8 columns later. So 32 diagonals
     // serve three such runs of columns.
@@ -94,20 +95,21 @@ HEEDFUL_DEVICE void for_each_pair(const Where& place, Use use) {
 template <class Values, bool kOfKey, class Where, int kCount>
 class SideValues {
  public:
-  HEEDFUL_DEVICE explicit SideValues(const Where& place) : place_(place) {
+  HEEDFUL_DEVICE SideValues(const Captured* captured, const Where& place)
+      : captured_(captured), place_(place) {
     if constexpr (!Where::kPacksHeads) {
       HEEDFUL_UNROLL
       for (int n = 0; n < kHeld; ++n) {
         const int32_t position = kOfRows ? place.raw_row(n) : place.first_column() + 32 * n + lane();
-        held_[n] = Values::find(place.problem.captured,
-                                indices_at(place.sequence.batch.inner, place.head, position, position));
+        held_[n] =
+            Values::find(captured, indices_at(place.sequence.batch.inner, place.head, position, position));
       }
     }
   }
 
   HEEDFUL_DEVICE Values of(int i) const {
     if constexpr (Where::kPacksHeads) {
-      return Values::find(place_.problem.captured, indices_of(place_, i));
+      return Values::find(captured_, indices_of(place_, i));
     } else if constexpr (kOfRows) {
       return held_[half_of(i)];
     } else {
@@ -118,6 +120,7 @@ class SideValues {
  private:
   static constexpr bool kOfRows = kOfKey == Where::kKeyRows;
   static constexpr int kHeld = kOfRows ? 2 : ceil_div(kCount, 16);
+  const Captured* captured_;
   const Where& place_;
   Values held_[kHeld];
 };

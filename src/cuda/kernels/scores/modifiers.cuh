@@ -76,7 +76,8 @@ class HeadValues {
       if constexpr (Config::kAlibi)
         slopes_[half] = *problem.modifiers.alibi.at<float>(place.sequence.batch, place.head_of(half));
       if constexpr (Config::kScoreMod)
-        of_function_[half] = {Config::ScoreMod::OfHead::find(problem.captured, indices_of(place, 2 * half))};
+        of_function_[half] = {Config::ScoreMod::OfHead::find(captured_by_score_mod<Config>(problem),
+                                                             indices_of(place, 2 * half))};
     }
   }
 
@@ -169,6 +170,7 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
                                     const Where& place, const HeadValues<Config, kHeads>& of_heads,
                                     const ScoreConstants& constants) {
   using ScoreMod = typename Config::ScoreMod;
+  const Captured* const captured = captured_by_score_mod<Config>(place.problem);
   const auto derivative_after_taking = [&](int i, ModifiedScore modified) {
     if constexpr (Config::kSoftcap) {
       const float tanh = tanh_for<Config::kType>(modified.value * constants.before);
@@ -187,8 +189,8 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
       Floats<kAtOnce> scaled;
       HEEDFUL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) scaled.at[i] = rounded_product(scores[first + i], constants.scale);
-      const auto results = modify_patch<ScoreMod, Config::kDerivatives>(
-          place.problem.captured, Patch<Where, kAtOnce>(place, first), scaled);
+      const auto results =
+          modify_patch<ScoreMod, Config::kDerivatives>(captured, Patch<Where, kAtOnce>(place, first), scaled);
       HEEDFUL_UNROLL
       for (int n = 0; n < kAtOnce; ++n) {
         const int i = first + n;
@@ -199,15 +201,15 @@ HEEDFUL_DEVICE void apply_score_mod(float (&scores)[kCount], Derivatives<Config,
     }
   } else {
     using OfDiagonal = typename ScoreMod::OfDiagonal;
-    const SideValues<typename ScoreMod::OfQuery, false, Where, kCount> queries(place);
-    const SideValues<typename ScoreMod::OfKey, true, Where, kCount> keys(place);
+    const SideValues<typename ScoreMod::OfQuery, false, Where, kCount> queries(captured, place);
+    const SideValues<typename ScoreMod::OfKey, true, Where, kCount> keys(captured, place);
     const auto derivative_after_applying = [&](int i, OfDiagonal of_diagonal) {
       return derivative_after_taking(
-          i, ScoreMod::modify(place.problem.captured, scores[i], constants.scale, indices_of(place, i),
+          i, ScoreMod::modify(captured, scores[i], constants.scale, indices_of(place, i),
                               of_heads.of_function(i), of_diagonal, queries.of(i), keys.of(i)));
     };
     for_each_pair<OfDiagonal, kCount, ScoreMod::kHasDiagonalValues>(
-        place, [&](int i, OfDiagonal of_first, OfDiagonal of_second) {
+        captured, place, [&](int i, OfDiagonal of_first, OfDiagonal of_second) {
           const float first = derivative_after_applying(i, of_first);
           const float second = derivative_after_applying(i + 1, of_second);
           if constexpr (Config::kDerivatives) derivatives.set(i, first, second);

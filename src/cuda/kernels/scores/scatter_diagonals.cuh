@@ -16,7 +16,7 @@ struct ScatterDiagonals : CellScan {
   static HEEDFUL_DEVICE void add_shares(const Params& params, const Indices<int32_t>& at, float sum) {
     if constexpr (Partials::kCount > 0) {
       ScoreShare<typename ScoreMod::Element> shares[Partials::kCount];
-      Partials::find(params.captured, 0, at, shares);
+      Partials::find(&params.captured, 0, at, shares);
       HEEDFUL_UNROLL_BY(kUnrolledPartials<Partials>)
       for (int n = 0; n < Partials::kCount; ++n) {
         float* const gradient = params.gradients[Partials::tensor_of(n)];

@@ -13,6 +13,11 @@ constexpr uint32_t kSomeBias = 4;    // the bias was scanned, and is not all 0
 // Of a bias's cell only: it holds the lowest finite number, which hides a key from a row that has a better.
 constexpr uint32_t kSomeLowest = 8;
 
+// From the bounds of a mask_mod.
+HEEDFUL_INLINE uint32_t coverage_of(Bounds sees) {
+  return (sees.high != 0 ? kSomeVisible : 0) | (sees.low == 0 ? kSomeHidden : 0);
+}
+
 HEEDFUL_INLINE Range common_part(Range a, Range b) {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
@@ -27,7 +32,8 @@ struct alignas(16) SegmentSpan {
 };
 
 struct TileMap {
-  // A byte for each cell, broadcast as its source is. A mask of large blocks is its own summary.
+  // A byte for each cell, broadcast as its source is. A mask of large blocks is its own summary. Without a
+  // mask, mask_cells may be those of a mask_mod.
   View mask_cells, bias_cells;
   bool cells_are_blocks = false;
   int32_t mask_cell_rows = kCellSize;
@@ -52,8 +58,10 @@ struct TileMap {
     if constexpr (Config::kScansBias) narrow(by_bias(sequence.batch, head, queries, keys));
     if constexpr (Config::kSegments) narrow(by_segments(sequence, queries, keys));
     if constexpr (Config::kMaskMod) {
-      const Bounds sees = mask_bounds<typename Config::MaskMod>(captured, sequence, head, queries, keys);
-      narrow((sees.high != 0 ? kSomeVisible : 0) | (sees.low == 0 ? kSomeHidden : 0));
+      using MaskMod = typename Config::MaskMod;
+      const bool is_scanned = MaskMod::kHidesBounds && !Config::kMask && mask_cells.given();
+      narrow(is_scanned ? by_mask(sequence.batch, head, queries, keys)
+                        : coverage_of(mask_bounds<MaskMod>(captured, sequence, head, queries, keys)));
     }
     return found;
   }

@@ -14,7 +14,7 @@ struct FunctionTablesParams {
 };
 
 struct ScatterDiagonalsParams {
-  const Captured* captured;
+  Captured captured;
   DiagonalSums sums;
   Range diagonals;
   CellCounts counts;                     // the rows are runs of 32 diagonals

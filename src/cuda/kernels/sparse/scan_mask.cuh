@@ -70,8 +70,7 @@ struct ScanMask : CellScan {
 
   static HEEDFUL_DEVICE uint32_t scan_cell(const Params& params, BatchIndex batch, int64_t slice,
                                            int32_t query, int32_t key) {
-    const int64_t corner = key - query;
-    if (corner + kCellSize <= params.seen.begin || corner - kCellSize + 1 >= params.seen.end) return 0;
+    if (!params.may_see(query, key)) return 0;
     const Problem& problem = params.problem;
     if (Config::kLanes > 1 && params.has_words && problem.keys.longest - key >= kCellSize)
       return scan_words(problem, batch, slice, query, key);

@@ -18,8 +18,15 @@ struct MaskScanParams {
   Problem problem;
   View cells;
   CellCounts counts;
-  Range seen;      // the values of key - query that the positions leave visible
-  bool has_words;  // a byte for each score, in rows that are aligned to 16
+  Range seen;              // the values of key - query that the positions leave visible
+  bool has_words = false;  // a byte for each score, in rows that are aligned to 16
+  int32_t run_cells = 1;   // of a mask_mod: how many neighbours a warp takes
+
+  // Of the cell that begins there.
+  HEEDFUL_INLINE bool may_see(int32_t query, int32_t key) const {
+    const int64_t corner = key - query;
+    return corner + kCellSize > seen.begin && corner - kCellSize + 1 < seen.end;
+  }
 };
 
 struct BiasScanParams {
