@@ -28,7 +28,7 @@ uint8_t own_indices_of(const Function& function, int tensor) {
 
 // Lines or lanes that share their elements are summed first. A zero is not added to shared sums: its element
 // may be one that an unused index was clamped to, and so belong to another chain.
-template <class Real, class Sums>
+template <class Element, class Real, class Sums>
 [[gnu::always_inline]] inline void scatter(Lines<Real> terms, Operand elements, Sums&& sums) {
   const auto add = [&](int64_t element, Real term) {
     if constexpr (std::is_pointer_v<std::decay_t<Sums>>) {
@@ -37,24 +37,24 @@ template <class Real, class Sums>
       sums.add(element, term);
     }
   };
-  if (runs_along_row<int64_t>(elements, terms.count, 0) && !are_all_one(elements.line<int64_t>(0))) {
+  if (runs_along_row<Element>(elements, terms.count, 0) && !are_all_one(elements.line<Element>(0))) {
     for (int lane = 0; lane < kStrip; ++lane) {
       if constexpr (std::is_pointer_v<std::decay_t<Sums>>)
-        fetch_next_tile(sums + elements.line<int64_t>(terms.count - 1)[lane]);
+        fetch_next_tile(sums + elements.line<Element>(terms.count - 1)[lane]);
       for (int line = 0; line < terms.count; ++line)
-        add(elements.line<int64_t>(line)[lane], terms.data[line * terms.pitch + lane]);
+        add(elements.line<Element>(line)[lane], terms.data[line * terms.pitch + lane]);
     }
     return;
   }
   for (int line = 0; line < terms.count;) {
-    const int64_t* const at = elements.line<int64_t>(line);
-    const auto repeats = [&](const int64_t* next) {
+    const Element* const at = elements.line<Element>(line);
+    const auto repeats = [&](const Element* next) {
       return next == at || (next[0] == at[0] && std::equal(at, at + kStrip, next));
     };
     Real lanes[kStrip] = {};
     do {
       for (int lane = 0; lane < kStrip; ++lane) lanes[lane] += terms.data[line * terms.pitch + lane];
-    } while (++line < terms.count && repeats(elements.line<int64_t>(line)));
+    } while (++line < terms.count && repeats(elements.line<Element>(line)));
     if (are_all_one(at)) {
       add(at[0], std::reduce(lanes, lanes + kStrip));
     } else {
@@ -84,7 +84,8 @@ CapturedGradients<Real>::CapturedGradients(const Problem& problem, const Gradien
       if (partial.tensor != n) continue;
       tensor.own_indices = own_indices_of(*either, n);
       const Node& factor = either->nodes[partial.factor];
-      Term& term = terms_.emplace_back(Term{tensors_.size(), add_output(partial.element), {}});
+      Term& term = terms_.emplace_back(
+          Term{tensors_.size(), add_output(partial.element), {}, either->nodes[partial.element].is_narrow()});
       if (factor.op != Op::kConstant || std::bit_cast<double>(factor.constant) != 1)
         term.factor = add_output(partial.factor);
     }
@@ -193,18 +194,21 @@ void CapturedGradients<Real>::Worker::pass_back(const Link& link, const Evaluato
     Operand elements = score_mod.output(term.element);
     alignas(kCacheLine) Real diagonals[kKeyTile + kStrip];
     if (elements.pitch < 0) {
-      elements = {elements.line<char>(terms.count - 1), kStrip * sizeof(int64_t)};
+      elements = {elements.line<char>(terms.count - 1), kStrip * -elements.pitch};
       terms = sum_diagonals(terms, diagonals);
     }
     const Tensor& tensor = shared_.tensors_[term.tensor];
+    const auto scatter_to = [&](auto&& sums) __attribute__((always_inline)) {
+      term.is_narrow ? scatter<int32_t>(terms, elements, sums) : scatter<int64_t>(terms, elements, sums);
+    };
     if (tensor.order == Order::kByBlock) {
       Own own = own_[term.tensor];  // a copy stays in registers
-      scatter(terms, elements, own);
+      scatter_to(own);
       own_[term.tensor] = own;
     } else if (tensor.is_large()) {
-      scatter(terms, elements, tensor.result);
+      scatter_to(tensor.result);
     } else {
-      scatter(terms, elements, tensor.sums + link.copy * tensor.elements);
+      scatter_to(tensor.sums + link.copy * tensor.elements);
     }
   }
   if (shared_.has_derivative_)

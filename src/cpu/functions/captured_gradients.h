@@ -46,6 +46,7 @@ class CapturedGradients {
   struct Term {
     size_t tensor, element;
     std::optional<size_t> factor;  // none if it is 1
+    bool is_narrow;                // the element has 32 bits
   };
 
   static constexpr int64_t kMostCopied = 1 << 20;

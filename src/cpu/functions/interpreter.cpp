@@ -122,7 +122,8 @@ void Interpreter::check(const uint16_t* seen) const {
     const unsigned lanes = faulty[line] & seen[line];
     if (lanes == 0) continue;
     const int lane = std::countr_zero(lanes);
-    const std::pair fault(faults_->place_of(line, lane), faults_->output(1).line<int64_t>(line)[lane] - 1);
+    const std::pair fault(faults_->place_of(line, lane),
+                          faults_->output(1).line<int32_t>(line)[lane] - int64_t{1});
     const std::scoped_lock lock(function_.mutex_);
     function_.first_fault_ = std::min(function_.first_fault_.value_or(fault), fault);
     return;

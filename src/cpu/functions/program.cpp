@@ -204,7 +204,8 @@ class Lowering {
   void add_outputs(std::span<const int32_t> wanted) {
     for (const int32_t node : wanted) {
       Value x = node == kNoNode ? Value{} : value_of(node, false);
-      if (node != kNoNode && function_.nodes[node].type == ValueType::kInteger) x = as(DType::kInt64, x);
+      if (node != kNoNode && function_.nodes[node].type == ValueType::kInteger)
+        x = as(integers_for({function_.nodes[node].bounds}), x);
       if (x.place.stage == kInTile && !program_.outputs.empty()) x = apply(Op::kCast, real_, {}, x, x);
       program_.outputs.push_back(spread(x.place));
     }

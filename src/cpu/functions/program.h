@@ -48,8 +48,8 @@ struct Program {
     int64_t bits;  // as in a Node
   };
 
-  // `wanted` are the nodes of the outputs, which may be kNoNode. An integer among them has 64 bits. If the
-  // first is a real, it replaces the scores.
+  // `wanted` are the nodes of the outputs, which may be kNoNode. An integer among them has 32 bits if its
+  // node is narrow, else 64. If the first is a real, it replaces the scores.
   Program(const Function& function, std::span<const int32_t> wanted, const Problem& problem);
 
   DType real;
