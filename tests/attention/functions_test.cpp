@@ -30,7 +30,7 @@ INSTANTIATE_TEST_SUITE_P(
                     "score_mod=sines softcap=3 deterministic=1 B=1 H=2 T=70 S=130",
                     "score_mod=kinds B=2 H=3 Hk=1 T=150 S=200 int64=captured",
                     "score_mod=kinds B=1 H=2 T=130 causal=1 deterministic=1 repeats=1",
-                    "score_mod=own_tables B=1 H=2 T=140 fp32=captured",
+                    "score_mod=own_tables B=1 H=2 T=140 fp32=captured", "score_mod=cancelled B=1 H=2 T=140",
                     "score_mod=delicate dtype=fp16 B=1 H=2 T=130", "score_mod=buckets B=1 H=2 T=130",
                     "mask_mod=table H=2 T=400 S=450 causal=1 deterministic=1",
                     "mask_mod=blocks H=2 T=330 S=400 kv_lengths=random kv_starts=random",

@@ -169,6 +169,11 @@ class Writer {
       const Term second = shared[1][of_query];
       return score + (pair + apart + first * second) * 0.5;
     }
+    // Its first index names the query, but is the same for all, so the gradient follows the diagonals.
+    if (name == "cancelled") {
+      const Term row = reals({2, 41})[q + 1 - q];
+      return score + row[clamp(k - q, -20, 20) + 20];
+    }
     if (name == "own_tables") {
       const Term near = reals({test_.heads, length_, 41})[h][q][clamp(k - q, -20, 20) + 20];
       const Term coarse = reals({length_, length_ / 12 + 1})[q][quotient(k, 12)];

@@ -43,6 +43,7 @@ struct ScatterDiagonals : CellScan {
       const Indices<int32_t> at = indices_at(batch.inner, head, query, query - diagonal);
       const float sum = diagonal < params.diagonals.end ? *params.sums.at(batch, head, diagonal) : 0;
       add_shares<typename ScoreMod::AlongKeys>(params, at, sum);
+      add_shares<typename ScoreMod::AlongSomeKeys>(params, at, sum);
       add_shares<typename ScoreMod::AlongQueries>(params, at, sum);
       add_shares<typename ScoreMod::AlongDiagonals>(params, at, sum);
     });
