@@ -20,7 +20,6 @@ class Elementary {
   }
 
   static HEEDFUL_FORCE_INLINE Vec floor(Vec x) { return round(x) > x ? round(x) - 1 : round(x); }
-  static HEEDFUL_FORCE_INLINE Vec trunc(Vec x) { return signed_like(x, floor(abs(x))); }
 
   static HEEDFUL_FORCE_INLINE Vec sqrt(Vec x) {
     Real lanes[Isa::kWidth];

@@ -95,13 +95,13 @@ class Operations {
   }
 
   // Applies a lambda of two vectors of doubles, or where an operand is huge or NaN, one of two numbers.
-  template <class T, class Result = T, class F, class OfHuge>
+  template <class T, class F, class OfHuge>
   static Operation in_doubles(F /*f*/, OfHuge /*of_huge*/) {
-    return each_vector<T, Result, T, sizeof(double)>([](auto a, auto b) __attribute__((always_inline)) {
+    return each_vector<T, T, T, sizeof(double)>([](auto a, auto b) __attribute__((always_inline)) {
       constexpr double kHuge = 0x1p45;
       const Doubles x = to_doubles(a);
       const Doubles y = to_doubles(b);
-      const auto results = from_doubles<Result>(F()(x, y));
+      const auto results = from_doubles<T>(F()(x, y));
       if constexpr (std::is_same_v<T, int32_t>) return results;
       return or_one_by_one<Wide>(results, WideMath::abs(x) + WideMath::abs(y) < kHuge, a, b, OfHuge());
     });
@@ -278,6 +278,9 @@ class Operations {
     constexpr int kLines = 8;
     const Arguments x = given;
     const auto off_whole = [](Vec z) { return Math::abs(z - Math::round(z)); };
+    const auto is_usual = [&](Vec a, Vec b) {
+      return off_whole(b) + a * 0 > 0;
+    };  // NaN if either is infinite
     for (int first = 0; first < x.lines; first += kLines) {
       typename Math::Exponent exponents[kLines][kStrip / Isa::kWidth];
       const auto stage = [&](auto step) __attribute__((always_inline)) {
@@ -288,13 +291,16 @@ class Operations {
           }
         }
       };
-      stage([](Vec a, Vec b, auto& exponent, Real*) { exponent = Math::exponent_of_power(a, b); });
-      stage([](Vec, Vec, auto& exponent, Real*) { exponent.rounded = exponent.power_of_two(); });
+      bool has_usual = false;
+      stage([&](Vec a, Vec b, auto&, Real*) { has_usual = has_usual || !Isa::all(~is_usual(a, b)); });
+      if (has_usual) {
+        stage([](Vec a, Vec b, auto& exponent, Real*) { exponent = Math::exponent_of_power(a, b); });
+        stage([](Vec, Vec, auto& exponent, Real*) { exponent.rounded = exponent.power_of_two(); });
+      }
       stage([&](Vec a, Vec b, auto& exponent, Real* to) {
-        const Vec result = exponent.rounded;
-        const auto is_usual = off_whole(b) + a * 0 > 0;  // NaN if either is infinite
-        Isa::store(to, or_one_by_one<Isa>(result, is_usual & ~(off_whole(result) < result * 1e-5F), a, b,
-                                          [](Real p, Real q) { return __builtin_powf(p, q); }));
+        const Vec result = has_usual ? exponent.rounded : a;
+        Isa::store(to, or_one_by_one<Isa>(result, is_usual(a, b) & ~(off_whole(result) < result * 1e-5F), a,
+                                          b, [](Real p, Real q) { return __builtin_powf(p, q); }));
       });
     }
     return false;
