@@ -17,6 +17,7 @@ struct Row {
 HEEDFUL_DEVICE Row row_of(const Params& p, const RowTile& tile, int64_t head_set, int32_t row) {
   int32_t index = tile.first_row + row;
   const int64_t head = head_set * p.heads_per_set.value() + p.heads_per_set.peel(index);
+  // Not size(): the compiler would copy the loads of Q for each side of its test.
   const int32_t count = tile.queries.end - tile.queries.begin;
   return {head, tile.queries.begin + greater(lesser(index, count - 1), 0), index < count};
 }

@@ -12,7 +12,7 @@ HEEDFUL_DEVICE float exp2(float x) { return exp2f(x); }
 HEEDFUL_DEVICE float expm1(float x) { return expm1f(x); }
 HEEDFUL_DEVICE float log(float x) { return logf(x); }
 HEEDFUL_DEVICE float log2(float x) { return log2f(x); }
-// log10f is not exact at the powers of ten.
+// log10f may be 2 ulps off, and buckets need it exact at the powers of ten.
 HEEDFUL_DEVICE float log10(float x) { return static_cast<float>(::log10(static_cast<double>(x))); }
 HEEDFUL_DEVICE float log1p(float x) { return log1pf(x); }
 HEEDFUL_DEVICE float sqrt(float x) { return sqrtf(x); }
@@ -23,8 +23,8 @@ HEEDFUL_DEVICE float atan(float x) { return atanf(x); }
 HEEDFUL_DEVICE float erf(float x) { return erff(x); }
 HEEDFUL_DEVICE float power(float x, float y) { return powf(x, y); }
 
-// The hardware's approximations, which unlike those of common.cuh keep subnormal numbers.
-// Near 1 its error is 2^-22, however small the result.
+// The hardware's approximations, which unlike those of common.cuh keep subnormal numbers. Near 1 the
+// logarithm's error is 2^-22, however small the result.
 HEEDFUL_DEVICE float rough_log2(float x) { return __log2f(x); }
 HEEDFUL_DEVICE float rough_sqrt(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
