@@ -270,37 +270,84 @@ class Operations {
     }
   }
 
-  // A floor or a comparison would show the least error in 10^-2 or 9^1.5. So where the exponent is whole, or
-  // the result nearly so, the C library works it out.
+  // Repeated squaring in doubles loses less than a hundredth of a float's ulp, up to this exponent.
+  static constexpr Real kMostSquared = 0x1p20;
+
+  // A line of a^b, which is right where b is whole and at most that.
+  static HEEDFUL_FORCE_INLINE void whole_powers(const Arguments& x, int line, Real* to) {
+    constexpr int kCount = kStrip / Wide::kWidth;
+    const auto doubles = [&](Operand from, int n) {
+      return to_doubles(read<Real, Wide::kWidth>(from, line, n * Wide::kWidth));
+    };
+    Doubles squares[kCount];
+    Doubles products[kCount];
+    Longs exponents[kCount];
+    Longs bits{};
+    HEEDFUL_UNROLLED for (int n = 0; n < kCount; ++n) {
+      const Doubles size = WideMath::abs(doubles(x.b, n));
+      squares[n] = doubles(x.a, n);
+      products[n] = Wide::splat(1);
+      exponents[n] = from_doubles<int64_t>(size <= kMostSquared ? size : Doubles{});
+      bits |= exponents[n];
+    }
+    for (int64_t bit = 1; !Wide::all(bits < bit); bit *= 2) {
+      HEEDFUL_UNROLLED for (int n = 0; n < kCount; ++n) {
+        products[n] *= (exponents[n] & bit) == 0 ? Wide::splat(1) : squares[n];
+        squares[n] *= squares[n];
+      }
+    }
+    HEEDFUL_UNROLLED for (int n = 0; n < kCount; ++n) {
+      Isa::store(to + n * Wide::kWidth,
+                 from_doubles<Real>(doubles(x.b, n) < 0 ? 1 / products[n] : products[n]));
+    }
+  }
+
+  // A floor or a comparison would show the least error in 10^-2 or 9^1.5. So a whole exponent is worked out
+  // in doubles, and a result that is nearly whole by the C library.
   //
   // Each stage takes several lines, since the processor cannot overlap formulas as long as the whole.
   static bool power(const Arguments& given) {
     constexpr int kLines = 8;
     const Arguments x = given;
     const auto off_whole = [](Vec z) { return Math::abs(z - Math::round(z)); };
-    const auto is_usual = [&](Vec a, Vec b) {
-      return off_whole(b) + a * 0 > 0;
-    };  // NaN if either is infinite
+    // The sum is NaN if either is infinite.
+    const auto is_usual = [&](Vec a, Vec b) { return off_whole(b) + a * 0 > 0; };
+    const auto is_whole = [&](Vec b) { return (off_whole(b) == 0) & (Math::abs(b) <= kMostSquared); };
     for (int first = 0; first < x.lines; first += kLines) {
-      typename Math::Exponent exponents[kLines][kStrip / Isa::kWidth];
+      const int lines = lesser(kLines, x.lines - first);
+      typename Math::Exponent exponents[kLines * kStrip / Isa::kWidth];
+      Real wholes[kLines * kStrip];
       const auto stage = [&](auto step) __attribute__((always_inline)) {
-        for (int line = first; line < lesser(first + kLines, x.lines); ++line) {
+        for (int line = 0; line < lines; ++line) {
           for (int lane = 0; lane < kStrip; lane += Isa::kWidth) {
-            step(read<Real, Isa::kWidth>(x.a, line, lane), read<Real, Isa::kWidth>(x.b, line, lane),
-                 exponents[line - first][lane / Isa::kWidth], x.result.line<Real>(line) + lane);
+            const int at = line * kStrip + lane;
+            step(read<Real, Isa::kWidth>(x.a, first + line, lane),
+                 read<Real, Isa::kWidth>(x.b, first + line, lane), exponents[at / Isa::kWidth], wholes + at,
+                 x.result.line<Real>(first + line) + lane);
           }
         }
       };
       bool has_usual = false;
-      stage([&](Vec a, Vec b, auto&, Real*) { has_usual = has_usual || !Isa::all(~is_usual(a, b)); });
+      bool has_whole = false;
+      stage([&](Vec a, Vec b, auto&, auto...) {
+        has_usual = has_usual || !Isa::all(~is_usual(a, b));
+        has_whole = has_whole || !Isa::all(~is_whole(b));
+      });
       if (has_usual) {
-        stage([](Vec a, Vec b, auto& exponent, Real*) { exponent = Math::exponent_of_power(a, b); });
-        stage([](Vec, Vec, auto& exponent, Real*) { exponent.rounded = exponent.power_of_two(); });
+        stage([](Vec a, Vec b, auto& exponent, auto...) { exponent = Math::exponent_of_power(a, b); });
+        stage([](Vec, Vec, auto& exponent, auto...) { exponent.rounded = exponent.power_of_two(); });
       }
-      stage([&](Vec a, Vec b, auto& exponent, Real* to) {
-        const Vec result = has_usual ? exponent.rounded : a;
-        Isa::store(to, or_one_by_one<Isa>(result, is_usual(a, b) & ~(off_whole(result) < result * 1e-5F), a,
-                                          b, [](Real p, Real q) { return __builtin_powf(p, q); }));
+      for (int line = 0; has_whole && line < lines; ++line)
+        whole_powers(x, first + line, wholes + line * kStrip);
+      stage([&](Vec a, Vec b, auto& exponent, const Real* whole, Real* to) {
+        Vec result = has_usual ? exponent.rounded : a;
+        auto is_served = is_usual(a, b) & ~(off_whole(result) < result * 1e-5F);
+        if (has_whole) {
+          result = is_whole(b) ? Isa::load(whole) : result;
+          is_served |= is_whole(b);
+        }
+        Isa::store(to, or_one_by_one<Isa>(result, is_served, a, b,
+                                          [](Real p, Real q) { return __builtin_powf(p, q); }));
       });
     }
     return false;
