@@ -7,6 +7,7 @@
 #include "convert.h"
 #include "heedful/derivatives.h"
 #include "released_gil.h"
+#include "snapshot.h"
 #include "split_options.h"
 #include "workspace.h"
 
@@ -269,6 +270,7 @@ void define(nb::module_& module) {
       .def("scores_backward", scores_backward)
       .def("explain", explain, given, optional);
   module.def("split_options", split_options, given, optional, optional, optional, given);
+  module.def("snapshot", snapshot, given, optional, optional);
   module.def("merge", merge);
   module.def("merge_backward", merge_backward, given, given, given, optional, given, given, given);
   module.def("append", append);

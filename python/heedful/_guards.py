@@ -12,15 +12,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, EllipsisType, FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple
 
+from heedful import _native
+
 _MOST_ENTRIES = 1024
-_LONGEST_KEY = 500
-_BY_VALUE = {type(None), bool, int, str, range, type(Ellipsis)}
-_CONTAINERS = {tuple, list}
-_BUILT_IN = {*_BY_VALUE, *_CONTAINERS, dict, float}  # these count whole, whichever method is called
-_CALLED_AS_THEY_ARE = {FunctionType, MethodType, functools.partial}
+_CONSTANT_TYPES = range, EllipsisType, enum.Enum
+_CALLED_AS_THEY_ARE = {FunctionType, MethodType, functools.partial, NoneType}
 _PURE_BUILTINS = abs, all, any, bool, divmod, enumerate, float, int, isinstance, len, list, max, min, pow
 _PURE = {
     id(function)
@@ -31,18 +30,7 @@ _PURE = {
         *(getattr(operator, name) for name in operator.__all__ if not name.endswith(("getter", "caller"))),
     )
 }
-CELL, GLOBAL = range(2)
 _known_reads: dict[int, "Reads"] = {}  # by the id of their code
-
-
-class Host(NamedTuple):
-    array_types: tuple[type, ...]
-    outline: Callable[[Any], Hashable]  # what a trace may know of an array
-    is_constant: Callable[[Any], bool]  # of the framework's functions, dtypes and the like
-
-
-class _Opaque(Exception):
-    pass
 
 
 def remember(cache: dict[Any, Any], key: Hashable, value: Any) -> Any:
@@ -73,19 +61,19 @@ def _chains(code: CodeType) -> Iterator[tuple[bool, list[str]]]:
 
 
 class Reads:
-    """What a code object takes from outside: where, under which name or place, and which attributes of it."""
+    """What a code object takes from outside: a global by name or a cell by number, and which attributes."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code  # which keeps its id taken
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        self.outer: list[tuple[int, Any, tuple[str, ...]]] = []
+        self.outer: list[tuple[str | int, tuple[str, ...]]] = []
         self.of_parameters: dict[str, list[tuple[str, ...]]] = {name: [] for name in parameters}
         chains = [*_chains(code)]  # each is complete only once the next has begun
         for is_global, (name, *attributes) in dict.fromkeys((kind, tuple(chain)) for kind, chain in chains):
             if is_global:
-                self.outer.append((GLOBAL, name, tuple(attributes)))
+                self.outer.append((name, tuple(attributes)))
             elif name in code.co_freevars:
-                self.outer.append((CELL, code.co_freevars.index(name), tuple(attributes)))
+                self.outer.append((code.co_freevars.index(name), tuple(attributes)))
             elif name in parameters:
                 self.of_parameters[name].append(tuple(attributes))
 
@@ -94,103 +82,75 @@ class Reads:
         return _known_reads.get(id(code)) or remember(_known_reads, id(code), cls(code))
 
 
-class _Snapshot:
-    """Each call of a method here shows in bench/host_cost.py, so the common kinds take few."""
+_Part = tuple[Any, tuple[str, ...]]  # a value, and the attributes that are taken of it
 
-    __slots__ = ("_host", "arrays", "key")
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self.key: list[Any] = []
-        self.arrays: dict[int, Any] = {}
+def _of_parameters(function: Any, given: dict[str, Any]) -> list[_Part]:
+    taken = Reads.of(function.__code__).of_parameters
+    return [part for name, x in given.items() for part in ((name, ()), *((x, a) for a in taken[name]))]
 
-    def add(self, value: Any, attributes: tuple[str, ...] = ()) -> None:
-        kind, host = type(value), self._host
-        for name in attributes:
-            if kind in _BUILT_IN or (kind in host.array_types and hasattr(kind, name)):
-                break
-            value = getattr(value, name)
-            kind = type(value)
-        if kind in _BY_VALUE:
-            self.key += kind, value
-        elif kind in host.array_types:
-            self._add_array(value)
-        elif kind is float:
-            self.key += kind, value.hex()  # NaN is unequal to itself, and 0.0 equals -0.0
-        elif len(self.key) > _LONGEST_KEY:
-            raise _Opaque
-        elif kind in _CONTAINERS and len(value) < _LONGEST_KEY:
-            self.key += kind, len(value)
-            for part in value:
-                self.add(part)
-        elif id(value) in _PURE or host.is_constant(value):
-            self.key += kind, value
-        elif kind is FunctionType:
-            self._add_function(value, ())
-        else:
-            self._add_composite(kind, value)
 
-    def _add_array(self, array: Any) -> None:
-        if id(array) in self.arrays:
-            self.key += "again", list(self.arrays).index(id(array))
-        else:
-            self.arrays[id(array)] = array
-            self.key.append(self._host.outline(array))
-            if attributes := getattr(array, "__dict__", None):  # for a function that it is passed on to
-                self.add({name: x for name, x in attributes.items() if not name.startswith("_")})
-
-    def _add_composite(self, kind: type, value: Any) -> None:
-        if kind is MethodType and type(value.__func__) is FunctionType:
-            return self._add_function(value.__func__, (value.__self__,))
-        if kind is functools.partial:
-            parts = value.func, value.args, value.keywords
-        elif kind is dict and len(value) < _LONGEST_KEY:
-            parts = (*value, *value.values())
-        elif isinstance(value, enum.Enum):
-            return self.key.extend((kind, value))
-        else:
-            raise _Opaque
-        self.key += kind, len(parts)
-        for part in parts:
-            self.add(part)
-
-    def _add_function(self, function: Any, bound: tuple[Any, ...]) -> None:
+def _parts_of(value: Any, array_types: tuple[type, ...]) -> list[_Part]:
+    kind = type(value)
+    if kind is FunctionType:
+        names = value.__code__.co_varnames[: value.__code__.co_argcount]
+        defaults = dict(zip(names[::-1], (value.__defaults__ or ())[::-1], strict=False))
+        own = [(value.__dict__, ())] if value.__dict__ else []
+        return own + _of_parameters(value, defaults | (value.__kwdefaults__ or {}))
+    if kind is MethodType and type(function := value.__func__) is FunctionType:
         code = function.__code__
-        reads = _known_reads.get(id(code)) or Reads.of(code)
-        self.key.append(reads)
-        if function.__dict__:
-            self.add(function.__dict__)
-        for source, place, attributes in reads.outer:
-            if source == CELL:
-                value = function.__closure__[place].cell_contents
-            else:
-                scope = function.__globals__
-                value = scope[place] if place in scope else function.__builtins__[place]
-            kind = type(value)
-            if kind in _BY_VALUE:
-                self.key += kind, value
-            elif not attributes and kind in self._host.array_types:
-                self._add_array(value)
-            else:
-                self.add(value, attributes)
-        if bound or function.__defaults__ or function.__kwdefaults__:
-            names = reads.code.co_varnames[: reads.code.co_argcount]
-            given = dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False))
-            given |= (function.__kwdefaults__ or {}) | ({names[0]: bound[0]} if bound else {})
-            for name, value in given.items():
-                self.key.append(name)
-                for attributes in reads.of_parameters[name]:
-                    self.add(value, attributes)
+        first = code.co_varnames[: code.co_argcount][0]
+        return [(function, ()), *_of_parameters(function, {first: value.__self__})]
+    if kind in array_types:  # for a function that it is passed on to
+        parts = [x for item in vars(value).items() if not item[0].startswith("_") for x in item]
+    elif kind is functools.partial:
+        parts = [value.func, value.args, value.keywords]
+    elif kind is dict and len(value) < _MOST_ENTRIES:
+        parts = [*value, *value.values()]
+    else:
+        raise TypeError(f"a {kind.__name__} may change unseen")
+    return [(part, ()) for part in parts]
 
 
-def snapshot(host: Host, *functions: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
+class Rules(NamedTuple):
+    """What the walk in bindings/python/snapshot.h needs to know."""
+
+    array_types: tuple[type, ...]
+    outline: Callable[[Any], Hashable]  # what a trace may know of an array
+    function_type: type
+    constants: dict[int, Any]  # by their id
+    reads: dict[int, Reads]
+    learn: Callable[[Any], Any]  # of a value that is in neither: itself if it is constant, its Reads, or None
+    parts_of: Callable[[Any], list[_Part]]
+
+    @classmethod
+    def of_host(
+        cls,
+        array_types: tuple[type, ...],
+        outline: Callable[[Any], Hashable],
+        is_constant: Callable[[Any], bool],
+    ) -> "Rules":
+        """`is_constant` tells the framework's functions, dtypes and the like."""
+        constants: dict[int, Any] = {}
+
+        def learn(value: Any) -> Any:
+            if id(value) in _PURE or isinstance(value, _CONSTANT_TYPES) or is_constant(value):
+                return remember(constants, id(value), value)
+            return Reads.of(value.__code__) if type(value) is FunctionType else None
+
+        parts_of = functools.partial(_parts_of, array_types=array_types)
+        return cls(array_types, outline, FunctionType, constants, _known_reads, learn, parts_of)
+
+
+def _as_called(function: Any) -> Any:
+    return function.__call__ if type(function) not in _CALLED_AS_THEY_ARE and callable(function) else function
+
+
+def snapshot(rules: Rules, score_mod: Any, mask_mod: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
     """A key, and the arrays that the functions reach, in an order that the key fixes."""
-    found = _Snapshot(host)
+    if type(score_mod) not in _CALLED_AS_THEY_ARE or type(mask_mod) not in _CALLED_AS_THEY_ARE:
+        score_mod, mask_mod = _as_called(score_mod), _as_called(mask_mod)
     try:
-        for function in functions:
-            if type(function) not in _CALLED_AS_THEY_ARE and callable(function):
-                function = function.__call__
-            found.add(function)
+        return _native.snapshot(rules, score_mod, mask_mod)
     except Exception:  # also a name that only a branch not taken would miss
         return None
-    return tuple(found.key), list(found.arrays.values())

@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from heedful._abi import Context, Layout
+from heedful._guards import Rules
 from heedful._table import Settings
 
 _Array: TypeAlias = Any  # a Layout, or an array whose type has __dlpack_c_exchange_api__
@@ -78,6 +79,9 @@ def split_options(
     `reader` is the arrays' exact types, each keyword's place in an Arrays, and a cached function from the
     other keywords to Settings. None if a value cannot be a key of that cache.
     """
+
+def snapshot(rules: Rules, score_mod: object, mask_mod: object, /) -> tuple[tuple[Any, ...], list[Any]]:
+    """What heedful._guards.snapshot gives. It raises where that gives None."""
 
 def merge(outs: Sequence[_Array], lses: Sequence[_Array], merged: _Results, context: Context, /) -> int: ...
 def merge_backward(

@@ -189,8 +189,8 @@ class _Trace(Trace):
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy = FunctionType(function.__code__, dict(function.__globals__), function.__name__, None, cells)
         self._copies[id(function)] = function, copy
-        for source, place, _ in _guards.Reads.of(function.__code__).outer:
-            if source == _guards.GLOBAL and place in function.__globals__:
+        for place, _ in _guards.Reads.of(function.__code__).outer:
+            if isinstance(place, str) and place in function.__globals__:
                 copy.__globals__[place] = self.seen(function.__globals__[place])
         for cell, original in zip(cells, function.__closure__ or (), strict=True):
             if original != CellType():  # which an unbound name has
@@ -202,14 +202,14 @@ class _Trace(Trace):
         return copy
 
 
-_HOST = _guards.Host((np.ndarray,), lambda array: (array.dtype, array.shape), _is_constant)
+_RULES = _guards.Rules.of_host((np.ndarray,), lambda array: (array.dtype, array.shape), _is_constant)
 _traces: dict[Any, Functions] = {}  # with places among a snapshot's arrays for the captured ones
 
 
 def traced(score_mod: Any, mask_mod: Any) -> Functions:
     if score_mod is None and mask_mod is None:
         return NO_FUNCTIONS
-    key, arrays = _guards.snapshot(_HOST, score_mod, mask_mod) or (None, [])
+    key, arrays = _guards.snapshot(_RULES, score_mod, mask_mod) or (None, [])
     if known := _traces.get(key):
         return Functions(known.score_mod, known.mask_mod, tuple(arrays[place] for place in known.captured))
     captured: list[Any] = []

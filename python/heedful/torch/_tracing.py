@@ -368,7 +368,9 @@ def _is_constant(value: Any) -> bool:
     return module in _PURE_MODULES
 
 
-_HOST = _guards.Host((Tensor, Parameter), operator.attrgetter("dtype", "shape", "device"), _is_constant)
+_RULES = _guards.Rules.of_host(
+    (Tensor, Parameter), operator.attrgetter("dtype", "shape", "device"), _is_constant
+)
 _traces: dict[Any, tuple[Steps, Steps, list[int], list[Any]]] = {}
 
 
@@ -397,7 +399,7 @@ def _traced(extras: Extras, q: Tensor) -> Functions:
         return NO_FUNCTIONS
     key: Any = None
     tensors = None
-    if type(q) in (Tensor, Parameter) and (found := _guards.snapshot(_HOST, score_mod, mask_mod)):
+    if type(q) in (Tensor, Parameter) and (found := _guards.snapshot(_RULES, score_mod, mask_mod)):
         key, tensors = (found[0], q.device, q.dtype, torch.is_grad_enabled()), found[1]
         if known := _traces.get(key):
             score, mask, places, calls = known
