@@ -138,6 +138,11 @@ TEST_P(EachIsa, IsExactAtWholePowers) {
   Operands("fp32", HEEDFUL_FLOAT32, powers).expect_exact(HEEDFUL_OP_LOG2);
   Operands("fp32", HEEDFUL_FLOAT32, powers).expect_exact(HEEDFUL_OP_LOG);
   Operands("fp32", HEEDFUL_FLOAT32, {3, 10, -5}, {0, 1, 2, 3, 7, 10}).expect_exact(HEEDFUL_OP_POWER);
+  // Whole exponents alone, and beside others. The last is too large to be done by squaring.
+  const std::vector<double> bases = {0.5, -2, 10, 0.9999, 1.0000001, 0, -0.0, kInfinity, kNan};
+  Operands("fp32", HEEDFUL_FLOAT32, bases, {-126, -3, -2, 0, 5, 24, 126, 1000, 1 << 20, 3 << 20})
+      .expect_exact(HEEDFUL_OP_POWER);
+  Operands("fp32", HEEDFUL_FLOAT32, {4, 0.25, 100}, {-2, 0.5, 3, 1.5, -1}).expect_exact(HEEDFUL_OP_POWER);
   std::vector<double> tens;
   for (int n = -37; n <= 38; ++n) tens.push_back(std::pow(10, n));
   Operands("fp32", HEEDFUL_FLOAT32, tens).expect_exact(HEEDFUL_OP_LOG10);

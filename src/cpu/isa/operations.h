@@ -283,12 +283,14 @@ class Operations {
     Doubles products[kCount];
     Longs exponents[kCount];
     Longs bits{};
+    Longs signs{};
     HEEDFUL_UNROLLED for (int n = 0; n < kCount; ++n) {
       const Doubles size = WideMath::abs(doubles(x.b, n));
       squares[n] = doubles(x.a, n);
       products[n] = Wide::splat(1);
       exponents[n] = from_doubles<int64_t>(size <= kMostSquared ? size : Doubles{});
       bits |= exponents[n];
+      signs |= doubles(x.b, n) < 0;
     }
     for (int64_t bit = 1; !Wide::all(bits < bit); bit *= 2) {
       HEEDFUL_UNROLLED for (int n = 0; n < kCount; ++n) {
@@ -296,9 +298,10 @@ class Operations {
         squares[n] *= squares[n];
       }
     }
+    const bool divides = !Wide::all(signs == 0);
     HEEDFUL_UNROLLED for (int n = 0; n < kCount; ++n) {
-      Isa::store(to + n * Wide::kWidth,
-                 from_doubles<Real>(doubles(x.b, n) < 0 ? 1 / products[n] : products[n]));
+      if (divides) products[n] = doubles(x.b, n) < 0 ? 1 / products[n] : products[n];
+      Isa::store(to + n * Wide::kWidth, from_doubles<Real>(products[n]));
     }
   }
 
@@ -312,7 +315,11 @@ class Operations {
     const auto off_whole = [](Vec z) { return Math::abs(z - Math::round(z)); };
     // The sum is NaN if either is infinite.
     const auto is_usual = [&](Vec a, Vec b) { return off_whole(b) + a * 0 > 0; };
-    const auto is_whole = [&](Vec b) { return (off_whole(b) == 0) & (Math::abs(b) <= kMostSquared); };
+    const auto is_whole = [](Vec b) {
+      constexpr Real kRounder = 0x1p23;
+      const Vec size = Math::abs(b);
+      return (size + kRounder - kRounder == size) & (size <= kMostSquared);
+    };
     for (int first = 0; first < x.lines; first += kLines) {
       const int lines = lesser(kLines, x.lines - first);
       typename Math::Exponent exponents[kLines * kStrip / Isa::kWidth];
@@ -327,20 +334,17 @@ class Operations {
           }
         }
       };
-      bool has_usual = false;
-      bool has_whole = false;
-      stage([&](Vec a, Vec b, auto&, auto...) {
-        has_usual = has_usual || !Isa::all(~is_usual(a, b));
-        has_whole = has_whole || !Isa::all(~is_whole(b));
-      });
-      if (has_usual) {
-        stage([](Vec a, Vec b, auto& exponent, auto...) { exponent = Math::exponent_of_power(a, b); });
-        stage([](Vec, Vec, auto& exponent, auto...) { exponent.rounded = exponent.power_of_two(); });
-      }
+      decltype(is_whole(Vec{})) whole_counts{};  // negated
+      stage([&](Vec, Vec b, auto&, auto...) { whole_counts += is_whole(b); });
+      const bool has_whole = !Isa::all(whole_counts == 0);
+      const bool all_whole = Isa::all(whole_counts == -lines * kStrip / Isa::kWidth);
       for (int line = 0; has_whole && line < lines; ++line)
-        whole_powers(x, first + line, wholes + line * kStrip);
+        whole_powers(x, first + line, all_whole ? x.result.line<Real>(first + line) : wholes + line * kStrip);
+      if (all_whole) continue;
+      stage([](Vec a, Vec b, auto& exponent, auto...) { exponent = Math::exponent_of_power(a, b); });
+      stage([](Vec, Vec, auto& exponent, auto...) { exponent.rounded = exponent.power_of_two(); });
       stage([&](Vec a, Vec b, auto& exponent, const Real* whole, Real* to) {
-        Vec result = has_usual ? exponent.rounded : a;
+        Vec result = exponent.rounded;
         auto is_served = is_usual(a, b) & ~(off_whole(result) < result * 1e-5F);
         if (has_whole) {
           result = is_whole(b) ? Isa::load(whole) : result;
