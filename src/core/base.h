@@ -33,6 +33,16 @@ using uint64_t = unsigned long;
 
 namespace heedful {
 
+// Kernels have no std::conditional.
+template <bool kFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
 template <class T>
 HEEDFUL_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

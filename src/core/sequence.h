@@ -14,6 +14,11 @@ struct Range {
   HEEDFUL_INLINE int32_t size() const { return empty() ? 0 : end - begin; }
 };
 
+// `count` rows from `first`, as far as they are below `length`.
+HEEDFUL_INLINE Range rows_below(int32_t first, int count, int32_t length) {
+  return {first, first + lesser(count, length - first)};
+}
+
 // The last n below `count` for which holds(n), where it holds up to some point; else 0.
 template <class Index, class Holds>
 HEEDFUL_INLINE Index last_that(Index count, Holds holds) {

@@ -147,8 +147,7 @@ class KeyStream {
     const TilePart& part;
 
     HEEDFUL_DEVICE uint32_t operator()(int32_t step) const {
-      const Range positions =
-          portable::rows_below(part.positions.begin + step * kStep, kStep, part.positions.end);
+      const Range positions = rows_below(part.positions.begin + step * kStep, kStep, part.positions.end);
       if constexpr (Config::kLists) {
         HEEDFUL_NO_UNROLL
         for (int32_t position = positions.begin, run = 0; position < positions.end; position += run) {

@@ -117,7 +117,7 @@ class Split {
     if constexpr (Config::kLists) {
       int32_t list = tile;
       tile = p.tiles_per_list.peel(list);
-      queries = portable::rows_below(list * p.problem.index_rows, p.problem.index_rows, s.q_length);
+      queries = rows_below(list * p.problem.index_rows, p.problem.index_rows, s.q_length);
       part_.list = first_entry(p.problem, s, part_.head_set * p.heads_per_set.value(), queries.begin);
     }
     part_.sequence = s;

@@ -124,15 +124,6 @@ static_assert(statistics_bytes(64, false, false) == sizeof(RowStatistics<64>) &&
               statistics_bytes(64, true, false) == sizeof(StatisticsTile<64>) &&
               statistics_bytes(64, false, true) == sizeof(DropoutStatistics<64>));
 
-template <bool kFirst, class First, class Second>
-struct Either {
-  using Type = First;
-};
-template <class First, class Second>
-struct Either<false, First, Second> {
-  using Type = Second;
-};
-
 template <class Config>
 using Statistics = typename Either<Config::kStatisticsTile, StatisticsTile<Config::kQueryTile>,
                                    typename Either<Config::kDropout, DropoutStatistics<Config::kQueryTile>,

@@ -74,14 +74,8 @@ class CapturedSummer {
   using Shape = Block<Config, Pass::kCapturedGradients>;
   static constexpr int kThreads = Shape::kThreads;
 
-  static HEEDFUL_DEVICE auto zero_slot() {
-    if constexpr (Config::kDeterministic) {
-      return uint64_t{0};  // in fixed point, or the bits of the largest term
-    } else {
-      return 0.0F;
-    }
-  }
-  using Slot = decltype(zero_slot());
+  // An integer is in fixed point, or is the bits of the largest term.
+  using Slot = typename Either<Config::kDeterministic, uint64_t, float>::Type;
 
   static HEEDFUL_DEVICE Slot* slots() { return shared_at<Slot>(Shape::kMap.bytes); }
 

@@ -64,11 +64,6 @@ HEEDFUL_DEVICE const State& keep_in_shared(const State& state) {
   return shared_memory<State>();
 }
 
-// `count` rows from `first`, as far as they are below `length`.
-HEEDFUL_DEVICE Range rows_below(int32_t first, int count, int32_t length) {
-  return {first, first + lesser(count, length - first)};
-}
-
 // The tiles of the other side that an owned tile streams: its list, or else those of a range. Key tiles count
 // from kv_start. They go from the last to the first, but with kAscending as in the decode kernel.
 template <class Config, bool kKeyRows, bool kAscending = false>

@@ -13,10 +13,6 @@ struct ScanMaskMod : CellScan {
   using MaskMod = typename Config::MaskMod;
   static constexpr uint32_t kPartial = kSomeVisible | kSomeHidden;
 
-  static HEEDFUL_DEVICE Range rows_of(int32_t cell, int32_t length) {
-    return {cell * kCellSize, cell * kCellSize + lesser(kCellSize, length - cell * kCellSize)};
-  }
-
   // It stops as soon as it has met both kinds of score.
   static HEEDFUL_DEVICE uint32_t evaluate(const Captured* captured, int64_t batch, int64_t head,
                                           Range queries, Range keys) {
@@ -30,8 +26,7 @@ struct ScanMaskMod : CellScan {
         const int32_t key = keys.begin + lesser((kAtOnce > 1 ? n : first) % 2 * 32 + lane(), keys.size() - 1);
         found |= sees<MaskMod>(captured, indices_at(batch, head, query, key)) ? kSomeVisible : kSomeHidden;
       }
-      found = (any_lane((found & kSomeVisible) != 0) ? kSomeVisible : 0) |
-              (any_lane((found & kSomeHidden) != 0) ? kSomeHidden : 0);
+      found = or_over_warp(found);
     }
     return found;
   }
@@ -40,20 +35,23 @@ struct ScanMaskMod : CellScan {
     follow_previous_kernel();
     const Problem& problem = params.problem;
     for_each_cell<32>(params.counts, [&](BatchIndex batch, int64_t head, int32_t row, int32_t run) {
-      const Range queries = rows_of(row, problem.queries.longest);
+      const Range queries = rows_below(row * kCellSize, kCellSize, problem.queries.longest);
       const int32_t first = run * params.run_cells;
+      const auto keys_of = [&](int cell) {
+        return rows_below((first + cell) * kCellSize, kCellSize, problem.keys.longest);
+      };
       const bool exists =
           lane() < lesser(params.run_cells, ceil_div(problem.keys.longest, kCellSize) - first);
       uint32_t found = 0;
       if (exists && params.may_see(queries.begin, (first + lane()) * kCellSize)) {
-        const Bounds sees = mask_bounds<MaskMod>(problem.captured, Sequence{.batch = batch}, head, queries,
-                                                 rows_of(first + lane(), problem.keys.longest));
+        const Bounds sees =
+            mask_bounds<MaskMod>(problem.captured, Sequence{.batch = batch}, head, queries, keys_of(lane()));
         found = coverage_of(sees);
       }
       HEEDFUL_NO_UNROLL
       for (uint32_t open = ballot(found == kPartial); open != 0; open &= open - 1) {
-        const uint32_t exact = evaluate(problem.captured, batch.inner, head, queries,
-                                        rows_of(first + lowest_bit(open), problem.keys.longest));
+        const uint32_t exact =
+            evaluate(problem.captured, batch.inner, head, queries, keys_of(lowest_bit(open)));
         if (lane() == lowest_bit(open)) found = exact;
       }
       if (exists) *params.cells.at<uint8_t>(batch, head, row, first + lane()) = static_cast<uint8_t>(found);
