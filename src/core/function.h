@@ -68,10 +68,20 @@ struct Partial {
   int32_t tensor, element, factor;
 };
 
-// lowest <= kv_idx - q_idx <= highest
+// A captured tensor's first element, or its entry for each sequence.
+struct Offset {
+  int32_t tensor;
+  bool by_batch;
+  bool operator==(const Offset&) const = default;
+};
+
+// lowest <= kv_idx - q_idx - offset <= highest. With an offset, 0 lies between the two.
 struct Band {
   int64_t lowest = INT64_MIN;
   int64_t highest = INT64_MAX;
+  std::optional<Offset> offset;
+
+  bool is_open() const { return lowest == INT64_MIN && highest == INT64_MAX; }
 };
 
 struct Function {

@@ -6,21 +6,30 @@
 namespace heedful {
 namespace {
 
-// query * q_idx + key * kv_idx + offset
+// query * q_idx + key * kv_idx + constant + offsets * offset
 struct Affine {
   int64_t query = 0;
   int64_t key = 0;
-  int64_t offset = 0;
+  int64_t constant = 0;
+  int64_t offsets = 0;
+  std::optional<Offset> offset = std::nullopt;
 
-  Affine plus(int64_t sign, const Affine& other) const {
-    return {query + sign * other.query, key + sign * other.key, offset + sign * other.offset};
+  Affine times(int64_t sign) const {
+    return {sign * query, sign * key, sign * constant, sign * offsets, offset};
+  }
+
+  // None if that takes two offsets.
+  std::optional<Affine> plus(const Affine& other) const {
+    if (offset && other.offset) return std::nullopt;
+    return Affine{query + other.query, key + other.key, constant + other.constant, offsets + other.offsets,
+                  offset ? offset : other.offset};
   }
 };
 
 class BandFinder {
  public:
-  explicit BandFinder(const std::vector<Node>& nodes) : nodes_(nodes) {
-    for (const Node& node : nodes) forms_.push_back(form_of(node));
+  explicit BandFinder(const Function& function) : signature_(function.signature), nodes_(function.nodes) {
+    for (const Node& node : nodes_) forms_.push_back(form_of(node));
   }
 
   // Narrows the band to where a bool is true, if that is a band.
@@ -38,31 +47,54 @@ class BandFinder {
     if (!x || !b) return false;
     Band narrower = band;
     for (const int64_t sign : {1, is_magnitude ? -1 : 1}) {
-      const Affine difference = Affine{}.plus(sign, *x).plus(-1, *b);
-      if (difference.query != -difference.key || (difference.key != 1 && difference.key != -1)) return false;
-      if (difference.key == 1) narrower.highest = lesser(narrower.highest, limit - difference.offset);
-      if (difference.key == -1) narrower.lowest = greater(narrower.lowest, difference.offset - limit);
+      const std::optional<Affine> difference = x->times(sign).plus(b->times(-1));
+      if (!difference) return false;
+      const auto [query, key, constant, offsets, offset] = *difference;
+      if (query != -key || (key != 1 && key != -1) || (offset && offsets != query)) return false;
+      if (!narrower.is_open() && offset != narrower.offset) return false;
+      narrower.offset = offset;
+      if (key == 1) narrower.highest = lesser(narrower.highest, limit - constant);
+      if (key == -1) narrower.lowest = greater(narrower.lowest, constant - limit);
     }
     if (narrower.lowest > narrower.highest) return false;
+    if (narrower.offset && (narrower.lowest > 0 || narrower.highest < 0)) return false;
     band = narrower;
     return true;
   }
 
  private:
-  // Known bounds say that nothing has wrapped.
+  // Known bounds say that nothing has wrapped. An offset has none, but is added to them only once.
   std::optional<Affine> form_of(const Node& node) const {
-    if (node.type != ValueType::kInteger || !node.bounds.known()) return std::nullopt;
+    if (node.type != ValueType::kInteger) return std::nullopt;
+    const std::optional<Affine> form = node.op == Op::kLoad ? offset_in(node) : sum_in(node);
+    return node.bounds.known() || (form && form->offset) ? form : std::nullopt;
+  }
+
+  std::optional<Affine> offset_in(const Node& load) const {
+    Offset offset{static_cast<int32_t>(load.constant), (load.depends & kOnBatch) != 0};
+    const int32_t rank = signature_.tensors[offset.tensor].rank;
+    if (rank > 1) return std::nullopt;
+    if (rank == 1) {
+      const Node& position = nodes_[nodes_[load.operands[0]].operands[0]];
+      const Node& index = nodes_[position.operands[0]];
+      if (index.op != Op::kBatch && (index.op != Op::kConstant || index.constant != 0)) return std::nullopt;
+    }
+    return Affine{.offsets = 1, .offset = offset};
+  }
+
+  std::optional<Affine> sum_in(const Node& node) const {
     if (node.op == Op::kQuery) return Affine{.query = 1};
     if (node.op == Op::kKey) return Affine{.key = 1};
-    if (node.op == Op::kConstant) return Affine{.offset = node.constant};
+    if (node.op == Op::kConstant) return Affine{.constant = node.constant};
     if (node.op != Op::kAdd && node.op != Op::kSubtract && node.op != Op::kNegate) return std::nullopt;
     const bool negates = node.op == Op::kNegate;
     const std::optional<Affine> a = negates ? Affine{} : forms_[node.operands[0]];
     const std::optional<Affine>& b = forms_[node.operands[negates ? 0 : 1]];
     if (!a || !b) return std::nullopt;
-    return a->plus(node.op == Op::kAdd ? 1 : -1, *b);
+    return a->plus(b->times(node.op == Op::kAdd ? 1 : -1));
   }
 
+  const Signature& signature_;
   const std::vector<Node>& nodes_;
   std::vector<std::optional<Affine>> forms_;
 };
@@ -85,7 +117,7 @@ std::vector<int32_t> conjuncts_of(const std::vector<Node>& nodes, int32_t result
 }  // namespace
 
 void take_out_band(Function& function, FunctionBuilder& builder) {
-  const BandFinder finder(function.nodes);
+  const BandFinder finder(function);
   std::vector<int32_t> rest;
   const std::vector<int32_t> conjuncts = conjuncts_of(function.nodes, function.result);
   for (const int32_t conjunct : conjuncts) {

@@ -114,6 +114,7 @@ HEEDFUL_INLINE Sequence sequence_of(const Problem& problem, BatchIndex batch) {
 // For the host's estimates, which cannot read the device's tensors.
 HEEDFUL_INLINE Sequence sequence_of_lengths(Problem problem, int32_t queries, int32_t keys) {
   problem.queries.lengths = problem.keys.lengths = problem.kv_starts = {};
+  problem.bottom_right |= problem.diagonals.given();  // as in a cache that is mostly full
   problem.diagonals = problem.lookback = {};
   return sequence_in(problem, {}, {0, queries}, {0, keys});
 }

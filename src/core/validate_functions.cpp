@@ -24,17 +24,24 @@ double element_count(const heedful_tensor& tensor) {
   return count;
 }
 
-void use_band_as_window(Problem& problem) {
+void use_band_as_window(Problem& problem, std::span<const heedful_tensor> captured) {
   const Function& mask = *problem.mask_mod;
-  const auto [lowest, highest] = mask.band;
-  problem.bottom_right &= lowest == INT64_MIN && highest == INT64_MAX;
+  const auto [lowest, highest, offset] = mask.band;
+  problem.bottom_right &= mask.band.is_open();
   problem.diagonal = clamped<int64_t>(0, lowest, highest);
   if (lowest != INT64_MIN) problem.window_left = problem.diagonal - lowest;
   if (highest != INT64_MAX) problem.window_right = highest - problem.diagonal;
+  if (offset) {
+    const heedful_tensor& tensor = captured[offset->tensor];
+    problem.diagonals = {tensor.data, dtype_of(tensor), 0, offset->by_batch ? tensor.strides[0] : 0};
+  }
   // Only a back end that serves functions clears the gradients of captured tensors.
-  const bool may_go = problem.captured == nullptr || problem.modifiers.score_mod != nullptr;
+  const bool may_go =
+      problem.modifiers.score_mod != nullptr ||
+      std::ranges::none_of(captured, [](const heedful_tensor& x) { return kFloats.has(x.dtype); });
   const Node& rest = mask.nodes[mask.result];
   if (may_go && rest.op == Op::kConstant && rest.constant != 0) problem.mask_mod = nullptr;
+  if (!problem.has_functions()) problem.captured = nullptr;
 }
 
 int32_t aligned_elements(const heedful_tensor& tensor) {
@@ -106,6 +113,13 @@ void CheckedProblem::read_functions() {
                          !problem_.diagonals.given() && !problem_.lookback.given() &&
                          !problem_.modifiers.use_distance();
   mask_mod_ = checked_function(source_.mask_mod, signature);
+  const std::span captured(source_.captured, source_.captured_count);
+  // The function itself must meet an index that is out of range.
+  if (const std::optional<Offset> offset = mask_mod_ != nullptr ? mask_mod_->band.offset : std::nullopt;
+      offset && offset->by_batch && captured[offset->tensor].sizes[0] < problem_.inner_batch) {
+    signature.takes_band = false;
+    mask_mod_ = checked_function(source_.mask_mod, signature);
+  }
   problem_.mask_mod = mask_mod_.get();
   // The option takes a tenth less time. Only a call with a function clears the gradients of captured tensors.
   const bool is_softcap = score_mod_ != nullptr && score_mod_->softcap > 1e-30 && score_mod_->softcap < 1e30;
@@ -116,7 +130,7 @@ void CheckedProblem::read_functions() {
   }
   problem_.modifiers.score_mod = score_mod_.get();
   problem_.modifiers.score_mod_needs_derivative = score_mod_ != nullptr && score_mod_->derivative != kNoNode;
-  if (mask_mod_ != nullptr && signature.takes_band) use_band_as_window(problem_);
+  if (mask_mod_ != nullptr && signature.takes_band) use_band_as_window(problem_, captured);
 }
 
 // Most of dS cancels along a row. What is left in 16 bits, as in the gradient of a gain for each head, can

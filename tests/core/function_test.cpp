@@ -166,6 +166,46 @@ TEST_F(Functions, AMaskThatBecomesAWindowHidesTheSameKeys) {
   }
 }
 
+TEST_F(Functions, AnOffsetInATensorMovesThatWindow) {
+  options.score_mod = E::key();
+  options.captured = {tensor({}, HEEDFUL_INT64), tensor({2}, HEEDFUL_INT32)};
+  const auto lse_with = [&](const E& mask) {
+    options.mask_mod = mask;
+    EXPECT_EQ(forward(), "");
+    const auto* lse = static_cast<const float*>(results.lse.data);
+    return std::vector(lse, lse + 24);
+  };
+  const E i = E::query();
+  const E j = E::key();
+  const E one = E::captured(0);
+  const E own = E::captured(1)[E::batch()];
+  for (int c = -6; c <= 6; ++c) {
+    *static_cast<int64_t*>(options.captured[0].data) = c;
+    std::ranges::copy(std::array{c / 2, -c}, static_cast<int32_t*>(options.captured[1].data));
+    for (const E& x :
+         {one, own, E::captured(1)[0], E::captured(1)[1], E::captured(1)[1 - E::batch()], -one}) {
+      for (const E& mask : {j <= i + x, j < i + x, (i + x >= j) & (i - j + x < 2), abs(j - x - i) <= 1,
+                            i - j <= x, abs(i - j) <= x, (j <= i + x) & (i + one - j <= 1),
+                            (j <= i + 1) & (i + x - j < 3), j <= i + x + one, j + x <= i + x, j <= x}) {
+        EXPECT_EQ(lse_with(mask), lse_with(mask ^ (i < 0))) << c;
+      }
+    }
+  }
+  // Nothing is then left of the function.
+  context.action = HEEDFUL_MEASURE;
+  const auto workspace_with = [&](const E& mask) {
+    options.mask_mod = mask;
+    return heedful::attention(q, k, v, results, options, context);
+  };
+  EXPECT_EQ(workspace_with((j <= i + own) & (i + own - j < 2)), workspace_with((j <= i) & (i - j < 2)));
+  EXPECT_GT(workspace_with(j <= i - own), workspace_with(j <= i));
+
+  context.action = HEEDFUL_RUN;
+  options.captured[1] = tensor({1}, HEEDFUL_INT32);
+  options.mask_mod = j <= i + own;
+  EXPECT_PRED2(has, forward(), "out of range");
+}
+
 TEST(Expression, HasNoStepTwice) {
   E sum = E::query();
   for (int i = 0; i < 40; ++i) sum = sum + sum;
