@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from formula import assert_accurate, assert_same, qkv, with_gradients
 
 import heedful.numpy
+from heedful._options import Settings
 from heedful.torch import _varying, attention
 from heedful.torch._tracing import Extras, traced
 
@@ -235,9 +236,29 @@ def test_a_number_that_keeps_changing_leaves_the_program(monkeypatch):
         assert_accurate(
             with_gradients(attention, problem | functions), formula.attention, problem | functions
         )
-        found = traced(Extras(**functions), problem["q"])
+        found = traced(Extras(**functions), problem["q"], Settings(), ())
         programs.add(found[:2])
     assert len(programs) == 3 and len(found.captured) == 2
+
+
+@pytest.mark.parametrize(
+    ("mask", "settings", "stays"),
+    [
+        (lambda n: lambda b, h, i, j: (j <= i) & (i - j < n), Settings(), True),
+        (
+            lambda n: lambda b, h, i, j: i.new_ones((), dtype=torch.bool) & ((i - j).abs() <= n),
+            Settings(),
+            True,
+        ),
+        (lambda n: lambda b, h, i, j: j - i < n, Settings(causal=True), False),
+        (lambda n: lambda b, h, i, j: j < n, Settings(), False),
+        (lambda n: lambda b, h, i, j: j <= i + n + h, Settings(), False),
+    ],
+)
+def test_a_changing_number_stays_only_where_it_sets_a_window(monkeypatch, mask, settings, stays):
+    monkeypatch.setattr(_varying, "compiles_kernels", lambda q: True)
+    found = [traced(Extras(None, mask(n)), torch.ones(1), settings, ()) for n in range(40, 44)]
+    assert len(found[-1].captured) == (0 if stays else 1)
 
 
 def test_numpy_sees_new_values_in_an_array_of_a_class():

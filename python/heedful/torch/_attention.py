@@ -163,7 +163,9 @@ def _run_operator(
         like = like[..., :0].to(torch.float64 if like.dtype is torch.float64 else torch.float32)
         rest = wide, like_q, extras.with_max, *arrays, *settings
         return tuple(_subgraphs.call_with_graphs("attention", like, extras.score_mod, extras.mask_mod, *rest))
-    functions = NO_FUNCTIONS if extras is None or not has_functions else traced(extras, arrays.q)
+    functions = NO_FUNCTIONS
+    if extras is not None and has_functions:
+        functions = traced(extras, arrays.q, settings, _eager.places_of(arrays))
     with_max = extras is not None and extras.with_max
     is_plain = not (functions.score_mod or functions.mask_mod or with_max)
 
@@ -320,7 +322,7 @@ def explain(
     arrays, settings = _batch.first_folded(torch, checked(arrays), settings)
     inputs = zip(DIFFERENTIABLE, arrays, strict=False)
     trained = [name for name, x in inputs if x is not None and x.requires_grad and torch.is_grad_enabled()]
-    functions = traced(Extras(score_mod, mask_mod), arrays.q)
+    functions = traced(Extras(score_mod, mask_mod), arrays.q, settings, _eager.places_of(arrays))
     places = [n for n, x in enumerate(functions.captured) if x.requires_grad and torch.is_grad_enabled()]
     extras = _abi.Extras(functions, places, return_max_logits)
     settings = _kernels.with_global_settings(arrays.q, settings)

@@ -162,7 +162,7 @@ def attention(
         return None
     read, steps, with_rows = given, None, with_lse
     if extras is not None:
-        functions, with_rows = traced(extras, q), with_lse or extras.with_max
+        functions, with_rows = traced(extras, q, settings, places), with_lse or extras.with_max
         read, steps = given + functions.captured, functions[:2]
         if plain_tensors(functions.captured) is None:
             return None

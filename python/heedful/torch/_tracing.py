@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from heedful import _guards
 from heedful._function import NO_FUNCTIONS, Functions, Op, Steps
 from heedful._symbol_math import FUNCTIONS, call, detach, narrowed
+from heedful._options import Settings
 from heedful._symbols import BOOL, INTEGER, MOST_CAPTURED, REAL, Symbol, Trace, cast
 from heedful.torch import _dispatcher, _private, _varying
 from heedful.torch._library import refuse_lost_tangents
@@ -386,14 +387,15 @@ def _replayed(calls: list[Any], tensors: list[Tensor]) -> bool:
     return True
 
 
-def traced(extras: Extras, q: Tensor) -> Functions:
-    functions = _traced(extras, q)
+def traced(extras: Extras, q: Tensor, settings: Settings, places: Sequence[int]) -> Functions:
+    """`places` are those of the call's other arrays in an Arrays."""
+    functions = _traced(extras, q, settings, places)
     if not _private.HAS_AUTOGRAD_KERNELS:
         refuse_lost_tangents([x for n, x in enumerate(functions.captured) if functions.has_gradient(n)])
     return functions
 
 
-def _traced(extras: Extras, q: Tensor) -> Functions:
+def _traced(extras: Extras, q: Tensor, settings: Settings, given: Sequence[int]) -> Functions:
     score_mod, mask_mod, _ = extras
     if score_mod is None and mask_mod is None:
         return NO_FUNCTIONS
@@ -421,10 +423,9 @@ def _traced(extras: Extras, q: Tensor) -> Functions:
             captured.append(tape.run(torch.full, (), value, dtype=dtype, device=tape.device))
             return len(captured) - 1
 
-        score, mask = (
-            _varying.without_changing_constants(score, capture),
-            _varying.without_changing_constants(mask, capture),
-        )
+        score = _varying.without_changing_constants(score, capture)
+        if not _varying.becomes_window(mask, settings, given):
+            mask = _varying.without_changing_constants(mask, capture)
     places = [tape.place_of(tensor).number for tensor in captured]
     if tape.is_complete:
         _guards.remember(_traces, key, (score, mask, places, tape.calls))
