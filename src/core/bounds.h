@@ -84,11 +84,10 @@ HEEDFUL_INLINE Bounds of_elementary(Op op, Bounds a, Bounds b) {
   }
 }
 
-HEEDFUL_INLINE constexpr double quotient(double a, double b) {
-  return static_cast<double>(floor_divide(static_cast<int64_t>(a), static_cast<int64_t>(b)));
-}
+// Up to kLimit, rounding never takes a quotient of integers to a whole number that it is not.
+HEEDFUL_INLINE double quotient(double a, double b) { return ::floor(a / b); }
 
-HEEDFUL_INLINE constexpr Bounds remainder(Bounds a, Bounds b) {
+HEEDFUL_INLINE Bounds remainder(Bounds a, Bounds b) {
   if (b.low <= 0) return Bounds::of(lesser(b.low + 1, 0.0), greater(b.high - 1, 0.0));
   if (!a.known() || !b.single()) return {0, b.high - 1};
   const double period = quotient(a.low, b.low);
@@ -107,7 +106,7 @@ HEEDFUL_INLINE constexpr Bounds of_bits(Op op, Bounds a, Bounds b) {
   return Bounds::of(0, op == Op::kAnd ? lesser(a.high, b.high) : a.high + b.high);
 }
 
-HEEDFUL_INLINE constexpr Bounds of_shift(Op op, Bounds a, Bounds count) {
+HEEDFUL_INLINE Bounds of_shift(Op op, Bounds a, Bounds count) {
   if (count.low < 0 || count.high > 62) return {};
   return at_corners(a, count, [op](double x, double n) {
     const auto power = static_cast<double>(int64_t{1} << static_cast<int>(n));

@@ -9,10 +9,13 @@ namespace {
 
 using Sparsity = Served;
 
-// Training, and decoding over pages.
+// Training; and over pages, decoding and a few more queries, which Hopper gives to different kernels.
 void expect_right_in_each_pass(const std::string& words) {
   expect_right("B=2 H=2 Hk=1 T=400 S=530 D=32 " + words);
-  expect_right("B=2 H=4 Hk=2 T=2 S=900 D=32 page=16 kv_lengths=900,500 omit=lse_residual " + words);
+  for (const int queries : {2, 12}) {
+    expect_right(
+        text("B=2 H=4 Hk=2 S=900 D=32 page=16 kv_lengths=900,500 omit=lse_residual T=", queries, " ", words));
+  }
 }
 
 TEST_F(Sparsity, MasksMayHaveBlocks) {
@@ -33,7 +36,8 @@ TEST_F(Sparsity, AllTilesMayBePartial) {
 TEST_F(Sparsity, FewKeysMayHaveLongLists) {
   for (const char* words :
        {"B=2 H=4 Hk=2 T=1700 mask=B,1,T,S pattern=blocks", "H=3 T=3300 mask=1,1,T,S pattern=random",
-        "H=4 Hk=2 T=3300 mask=1,H,T,S pattern=global"}) {
+        "H=4 Hk=2 T=3300 mask=1,H,T,S pattern=global", "H=1 T=1400 mask=1,1,T,S pattern=blocks",
+        "H=1 T=2000 mask=1,1,T,S pattern=global deterministic=1 repeats=1"}) {
     expect_right(text("S=330 D=72 Dv=8 ", words));
   }
 }

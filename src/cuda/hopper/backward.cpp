@@ -96,6 +96,7 @@ Planned plan_key_work(Launcher& launcher, BackwardParams& params, const Backward
   params.lists = list_tiles(launcher, params.problem, params.tiles, tiles.tiling(), true);
   const PieceTables tables = balance_key_tiles(launcher, params, policy);
   const Planned planned = plan(launcher, params.problem, policy, tables);
+  params.lists.are_written |= tables.pieces > 0;
   set_maps(launcher, params, tiles.query_tile, tiles.key_tile);
   params.schedule = planned.schedule;
   params.schedule.by_key_heads = tiles.by_key_heads;

@@ -56,7 +56,9 @@ bool can_initialize_scores(const Problem& problem) {
 
 // The options must leave the registers for that, and blocks of 64 would fill only half of such a tile.
 bool takes_128_queries(const Problem& problem) {
-  const bool has_blocks = problem.kv_indices.given() || (problem.mask.given() && problem.mask_block_rows > 1);
+  const bool has_blocks =
+      problem.kv_indices.given() ||
+      (problem.mask.given() && problem.mask_block_rows > 1 && problem.mask_block_rows % 128 != 0);
   return !has_blocks && !problem.modifiers.need_derivative() && !has_heavy_score_mod(problem, true) &&
          (!problem.bias.given() || bias_is_tiled(problem));
 }
@@ -202,7 +204,8 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Bac
   // A mask usually leaves out half the steps or more.
   policy.most_average_steps = sparse ? 600 : 300;
   policy.bulk_share = 0.3F;
-  policy.tail_share = 0.02F;
+  // A mask's work tiles are shorter than the host can know, so a finer cut would be mostly overhead.
+  policy.tail_share = sparse && !problem.ragged() ? policy.bulk_share : 0.02F;
   policy = swept("backward", policy);
   if (takes_two_kernels(problem)) {
     if (own_lists) return policy;
@@ -234,7 +237,8 @@ int32_t choose_ring_entries(const Problem& problem, const DeviceInfo& device, co
   int64_t heads = 0;
   for (const Band& band : {bin.bulk, bin.tail}) {
     if (band.units == 0) continue;
-    const auto running = static_cast<int64_t>(waves * static_cast<float>(policy.blocks)) / bin.tiles + 1;
+    const auto running =
+        static_cast<int64_t>(waves * static_cast<float>(policy.blocks)) / greater(schedule.key_tiles, 1) + 1;
     const int64_t units = band.group + greater<int64_t>(band.group, running);
     heads = greater(heads, ceil_div<int64_t>(units, band.query_parts) * band.heads_per_unit);
   }

@@ -176,9 +176,9 @@ bool gains_by_head_rows(const Problem& problem, const View& out, ForwardChoices 
 }
 
 // The decode kernel starts soonest, and wastes no rows on a large group. It reads the keys once for each 16
-// rows, and looks at all of them.
+// rows.
 bool prefers_decode(const Problem& problem) {
-  if (problem.batch_invariant || has_tables(problem) || gathers_keys(problem) ||
+  if (problem.batch_invariant || problem.queries.segments.given() || problem.kv_indices.given() ||
       problem.bias.heads_per_slice > 1)
     return false;
   if (!suits_decode(problem)) return false;

@@ -118,6 +118,19 @@ int32_t work_tiles_of(const Problem& problem, const Tiling& tiling) {
   return tiling.work_tiles(sequence_of(problem, {}));
 }
 
+bool may_need_pieces(const Problem& problem, const Tiling& tiling, int32_t unit_heads, int64_t units,
+                     int blocks) {
+  if (units >= int64_t{4} * blocks) return false;
+  const float steps = tiling.cost(sequence_of(problem, {})).longest;
+  if (!tiling.by_keys) return steps >= 2 * kFewestPieceSteps;
+  // Without tables the host cuts a few key tiles of this many steps into equal parts of the queries, most of
+  // which a mask may leave empty. Shorter ones it cuts by heads alone, which serves as well as pieces.
+  constexpr float kFewestCutSteps = 18;
+  const bool are_few = units * work_tiles_of(problem, tiling) < 5 * blocks / 2;
+  return steps >= kFewestCutSteps &&
+         (are_few || steps * static_cast<float>(unit_heads) >= 2 * kFewestPieceSteps);
+}
+
 }  // namespace
 
 int32_t heads_sharing_lists(const Problem& problem, bool scans_bias) {
@@ -136,7 +149,7 @@ ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMa
   if (!problem.mask.given() && !problem.kv_indices.given() && !scans_bias &&
       !problem.queries.segments.given() && problem.mask_mod == nullptr)
     return {};
-  if (problem.sequences() == 0) return {true, {}, {}, {}};
+  if (problem.sequences() == 0) return {true, false, {}, {}, {}};
   Call& call = launcher.call();
   ListParams params;
   params.problem = problem;
@@ -202,7 +215,7 @@ ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMa
     lists.heads_per_slice = heads_per_slice;
   }
 
-  if (tiling.by_keys) params.irregular = call.take<uint32_t>(1);
+  params.findings = call.take<ListFindings>(1);
   if (takes_bits) params.bits = take_bits(launcher, params, tiling, counts[tiling.by_keys ? 1 : 0]);
 
   const int64_t planes = params.sequences * params.slices;
@@ -214,16 +227,15 @@ ListsOfSides list_tiles(Launcher& launcher, const Problem& problem, const TileMa
   if (problem.kv_indices.given()) grid.shared_bytes = kScanThreads / 32 * kListWindow * sizeof(uint32_t);
   launcher.launch(list_kernel("ListTiles", problem, map, tiling), grid, params);
   find_bits(launcher, params, tiling);
-  return {true, of_queries.lists, of_keys.lists, params.bits, params.irregular};
+  const bool has_bits = params.bits.slots_per_list > 0;
+  return {true, has_bits, of_queries.lists, of_keys.lists, params.bits, params.findings};
 }
 
 PieceTables choose_piece_tables(const Problem& problem, const ListsOfSides& lists, const Tiling& tiling,
                                 int32_t unit_heads, int blocks) {
   if (!lists.exist || problem.ragged() || problem.sequences() == 0) return {};
   const int64_t units = problem.sequences() * problem.heads / unit_heads;
-  const float steps =
-      tiling.cost(sequence_of(problem, {})).longest * static_cast<float>(tiling.by_keys ? unit_heads : 1);
-  if (steps < 2 * kFewestPieceSteps || units >= int64_t{4} * blocks) return {};
+  if (!may_need_pieces(problem, tiling, unit_heads, units, blocks)) return {};
   // Among the same tokens, a segment that gives one tile a long list gives as many others one too.
   const bool only_segments = problem.queries.segments.given() && !problem.mask.given() &&
                              !problem.bias.given() && !problem.kv_indices.given() &&
@@ -236,6 +248,7 @@ PieceTables choose_piece_tables(const Problem& problem, const ListsOfSides& list
   const int32_t tiles = work_tiles_of(problem, tiling);
   const auto group = static_cast<int32_t>(problem.group());
   PieceTables tables;
+  tables.findings = lists.findings;
   // So a piece is an eighth of a block's work at most, or a quarter where each needs a slot of its own.
   tables.pieces = tiles + for_each_unit(tiling.by_keys ? 8 : 4);
   tables.slots = tiling.by_keys ? lesser(tiles, for_each_unit(2)) : for_each_unit(5);
@@ -243,7 +256,7 @@ PieceTables choose_piece_tables(const Problem& problem, const ListsOfSides& list
   tables.heads_per_table = greater(own.heads_per_slice, tiling.by_keys ? group : 1);
   tables.per_sequence = static_cast<int32_t>(problem.heads / tables.heads_per_table);
   tables.sequence_step = own.outer != 0 || own.inner != 0 ? tables.per_sequence : 0;
-  if (!problem.deterministic) tables.wanted = lists.irregular;
+  tables.is_optional = tiling.by_keys && !problem.deterministic;
   // Its sums take a slot for each tile, and are added in any order.
   if (tiling.by_keys && !problem.deterministic && tiles <= blocks) tables.tail_cut = 3;
   return tables;
@@ -265,6 +278,8 @@ void balance_lists(Launcher& launcher, const Problem& problem, const ListsOfSide
                                 .tiles = work_tiles_of(problem, tiling),
                                 .fewest_steps = ceil_div(kFewestPieceSteps, tiling.by_keys ? unit_heads : 1),
                                 .by_keys = tiling.by_keys,
+                                .lists_are_written = lists.are_written,
+                                .query_tiles = tiling.query_tiles(problem.queries.longest),
                                 .merge_count = merge_count});
 }
 

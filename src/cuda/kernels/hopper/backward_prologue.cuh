@@ -5,6 +5,7 @@
 #include "cuda/kernels/hopper/params.h"
 #include "cuda/kernels/hopper/steps.cuh"
 #include "cuda/kernels/ptx/ampere.cuh"
+#include "cuda/kernels/schedule/chaining.cuh"
 #include "cuda/kernels/scores/gradient.cuh"
 #include "cuda/kernels/scores/store_rows.cuh"
 #include "cuda/kernels/support/deltas.cuh"
@@ -174,8 +175,12 @@ struct BackwardPrologue {
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    // It needs nothing from the kernels that follow ListTiles, unless one of them makes the plan.
+    const bool is_apart = kIsListed<Config> && params.lists.are_written && params.schedule.planned == nullptr;
+    beside_previous_kernel_if(is_apart, [&] { prepare(params); });
+  }
+
+  static HEEDFUL_DEVICE void prepare(const Params& params) {
     const Schedule& schedule = params.schedule;
     const BackwardScratch& scratch = params.scratch;
     const bool planned = schedule.planned != nullptr;
@@ -216,7 +221,7 @@ struct BackwardPrologue {
     }
     if (contributors == 0) clear_query_gradient(params, sequence, head, queries);
     if (lane() != 0) return;
-    if (first_key_tile < 0) *params.lists.irregular = 1;
+    if (first_key_tile < 0) params.lists.findings->irregular = 1;
     scratch.query_states[entry] = {contributors, huge ? kHugeLse | kOnEdge : 0, first_key_tile, 0, {}};
   }
 };

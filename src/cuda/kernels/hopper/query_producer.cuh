@@ -24,7 +24,7 @@ constexpr uint32_t kDrawnRank = ~0U;
 
 template <class Config>
 HEEDFUL_DEVICE bool draws_ranks(const BackwardParams& params) {
-  return kMayDrawRanks<Config> && (!kIsListed<Config> || *params.lists.irregular != 0);
+  return kMayDrawRanks<Config> && (!kIsListed<Config> || params.lists.findings->irregular != 0);
 }
 
 // Keys whose second panel begins at column kHalf, so that each half of dQ's columns reads one panel.

@@ -140,6 +140,15 @@ struct Piece {
   int32_t steps;  // for each head
 };
 
+// What the device learns from a call's tile lists.
+struct ListFindings {
+  // It stays 0 if the lists are like a triangle's: no query tile's has a gap, and BalanceLists finds them
+  // neither short nor in need of cutting. The backward pass then orders its sums as a dense one does, which
+  // spares it waiting.
+  uint32_t irregular = 0;
+  uint32_t most_pieces = 0;  // that a table uses. To draw each of the rest would take a microsecond
+};
+
 // Each unit takes its work tiles from a table, in order. Units with the same lists share one.
 struct PieceTables {
   Piece* data = nullptr;
@@ -150,9 +159,10 @@ struct PieceTables {
   int32_t sequence_step = 0;  // per_sequence, or 0 if they all share
   int32_t tail_cut = 0;       // into at least how many the tail's work tiles are cut again, if they are long
   int32_t first_tail_slot = 0;  // from which each of those has its own
-  uint32_t* wanted = nullptr;   // if given and 0, the units take their tiles as if there were no tables
+  bool is_optional = false;  // unless the lists are irregular, the units take their tiles as without tables
+  ListFindings* findings = nullptr;
 
-  HEEDFUL_INLINE bool used() const { return data != nullptr && (wanted == nullptr || *wanted != 0); }
+  HEEDFUL_INLINE bool used() const { return data != nullptr && (!is_optional || findings->irregular != 0); }
 };
 
 struct Schedule {

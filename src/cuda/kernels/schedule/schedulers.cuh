@@ -37,13 +37,25 @@ class BinScheduler {
   }
 
  private:
+  HEEDFUL_DEVICE bool takes_pieces() const { return kTakesPieces && schedule_.tables.used(); }
+
+  // The host's, with as many tile indices for each unit as the device has found.
+  HEEDFUL_DEVICE Bin only_bin() const {
+    Bin bin = schedule_.bin;
+    if (kTakesPieces && schedule_.tables.data != nullptr) {
+      const auto pieces = static_cast<int32_t>(schedule_.tables.findings->most_pieces);
+      bin.set_tiles(takes_pieces() ? pieces : schedule_.key_tiles);
+    }
+    return bin;
+  }
+
   HEEDFUL_DEVICE uint32_t draw() const {
     constexpr bool kOwnFirst = kDrawing == Drawing::kOwnFirst;
     if (kOwnFirst && schedule_.stream_place >= 0) {
       // Each block has one tile index without a draw, and draws one past the end. So there are as many draws
       // as work tiles, and the last leaves the counter at 0 for the next launch.
       static uint32_t counters[kStreamPlaces];
-      return atomic_count(counters + schedule_.stream_place, schedule_.bin.work_tiles() - 1) + block_count();
+      return atomic_count(counters + schedule_.stream_place, only_bin().work_tiles() - 1) + block_count();
     }
     if (schedule_.next_tile_index == nullptr) return ~0U;
     return atomic_add(schedule_.next_tile_index, 1U) + (kOwnFirst ? block_count() : 0);
@@ -52,7 +64,7 @@ class BinScheduler {
   // False for an index that stands for nothing: a tile that only other sequences of its bin have.
   HEEDFUL_DEVICE bool decode(WorkTile& work, uint32_t index) const {
     work.heads = 0;
-    Bin bin = schedule_.bin;
+    Bin bin = only_bin();
     if (schedule_.planned != nullptr) {
       const uint32_t* ends = schedule_.planned->ends;
       int found = 0;
@@ -62,9 +74,6 @@ class BinScheduler {
       index -= ends[found] - bin.work_tiles();
     }
     const PieceTables& tables = schedule_.tables;
-    const bool takes_pieces = kTakesPieces && (tiling_.by_keys ? tables.used() : tables.data != nullptr);
-    if (kTakesPieces && tiling_.by_keys && tables.data != nullptr && !takes_pieces)
-      bin.set_tiles(schedule_.key_tiles);
     if (index >= bin.work_tiles()) return true;
 
     const bool in_tail = index >= bin.bulk.work_tiles;
@@ -89,7 +98,7 @@ class BinScheduler {
     work.heads = band.heads_per_unit;
     work.kv_head = in_sequence / schedule_.group;
     schedule_.place(work, problem_, bin.first_sequence + head / schedule_.heads);
-    if (takes_pieces) {
+    if (takes_pieces()) {
       if (!take_piece(work, head, rank, in_tail && tiling_.by_keys)) return false;
     } else {
       // Under a causal mask the first keys and the last queries have the most steps.

@@ -58,6 +58,7 @@ struct TileMap {
     if constexpr (Config::kScansBias) narrow(by_bias(sequence.batch, head, queries, keys));
     if constexpr (Config::kSegments) narrow(by_segments(sequence, queries, keys));
     if constexpr (Config::kMaskMod) {
+      if ((found & kSomeVisible) == 0) return found;
       using MaskMod = typename Config::MaskMod;
       const bool is_scanned = MaskMod::kHidesBounds && !Config::kMask && mask_cells.given();
       narrow(is_scanned ? by_mask(sequence.batch, head, queries, keys)

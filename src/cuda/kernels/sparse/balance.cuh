@@ -1,6 +1,7 @@
 // Fills the PieceTables, a block for each. A thread takes a run of tiles, and they keep their order.
 #pragma once
 
+#include "cuda/kernels/schedule/chaining.cuh"
 #include "cuda/kernels/scores/fragment.cuh"
 #include "cuda/kernels/sparse/balance.h"
 
@@ -35,8 +36,10 @@ struct BalanceLists {
   }
 
   static HEEDFUL_DEVICE void run(const Params& params) {
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    beside_previous_kernel_if(params.lists_are_written, [&] { fill(params); });
+  }
+
+  static HEEDFUL_DEVICE void fill(const Params& params) {
     const PieceTables& tables = params.tables;
     if (params.merge_count != nullptr && block_index() == 0 && thread_index() == 0) *params.merge_count = 0;
     const int32_t sequence = block_index() / tables.per_sequence;
@@ -58,14 +61,18 @@ struct BalanceLists {
     steps = sum_over_block(steps, 0).all;
     const int64_t share = ceil_div<int64_t>(steps, tables.pieces - params.tiles);
     // The schedule's tail evens out lists that are no longer than a triangle's, and keeps more in L2.
-    const int64_t ordinary = params.by_keys ? lesser(9 * steps / (4 * params.tiles), 3 * share) : 0;
-    const int64_t longest = greater<int64_t>(greater(share, ordinary), params.fewest_steps);
+    // Query tiles have no such tail, so only those that begin early may be that long.
+    const int64_t ordinary = lesser(9 * steps / (4 * params.tiles), 3 * share);
+    const auto longest_at = [&](int32_t rank) {
+      const bool may_be_long = params.by_keys || rank < params.tiles / 2;
+      return greater<int64_t>(greater(share, may_be_long ? ordinary : 0), params.fewest_steps);
+    };
 
     // The pieces of a key tile share one slot for their sums; those of a query tile take one each.
     const auto for_each_tile = [&](int64_t slot, int64_t slots, auto visit) {
       for (int32_t rank = own.begin; rank < own.end; ++rank) {
         const auto parts =
-            static_cast<int32_t>(greater<int64_t>(ceil_div<int64_t>(steps_at(rank), longest), 1));
+            static_cast<int32_t>(greater<int64_t>(ceil_div<int64_t>(steps_at(rank), longest_at(rank)), 1));
         const int32_t needed = parts == 1 ? 0 : (params.by_keys ? 1 : parts);
         visit(tile_at(rank), slot + needed <= slots ? parts : 1, static_cast<int32_t>(slot));
         slot += needed;
@@ -78,10 +85,12 @@ struct BalanceLists {
     for_each_tile(first_slot, tables.slots, [&](int32_t, int32_t parts, int32_t) { count += parts; });
     const Sums pieces = sum_over_block(count, 2);
 
-    // Short lists cannot lag behind each other as ordered sums need.
-    constexpr int64_t kFewestOrderedSteps = 24;
-    const bool irregular = pieces.all > params.tiles || steps < kFewestOrderedSteps * params.tiles;
-    if (irregular && tables.wanted != nullptr && thread_index() == 0) *tables.wanted = 1;
+    // Short lists cannot lag behind each other as ordered sums need. And lists that hold much less than a
+    // triangle's half of the queries would leave most parts of a regular tail empty, and waiting.
+    const int64_t fewest_ordered = greater(24, params.query_tiles * 2 / 5);
+    const bool irregular = pieces.all > params.tiles || steps < fewest_ordered * params.tiles;
+    if (irregular && thread_index() == 0) tables.findings->irregular = 1;
+    if (thread_index() == 0) atomic_raise(&tables.findings->most_pieces, static_cast<uint32_t>(pieces.all));
 
     Piece* table = tables.data + int64_t{block_index()} * tables.pieces;
     Piece* next = table + pieces.before;

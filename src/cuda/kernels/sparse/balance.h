@@ -17,6 +17,8 @@ struct BalanceParams {
   int32_t tiles;
   int32_t fewest_steps;  // of a piece
   bool by_keys;
+  bool lists_are_written;
+  int32_t query_tiles;
   uint32_t* merge_count;  // is cleared; may be null
 };
 

@@ -232,7 +232,7 @@ struct ListTiles : ListKernel<Config> {
       sync_warp();
     }
     Base::follow_previous_kernel();
-    if (Config::kByKeys && block_index() == 0 && thread_index() == 0) *params.irregular = 0;
+    if (block_index() == 0 && thread_index() == 0) *params.findings = {};
     const int32_t of_queries = params.sides[0].warps;
     const int32_t of_keys = params.sides[1].warps;
     const CellCounts counts{1, 1, params.sequences * params.slices, 1, of_queries + of_keys};

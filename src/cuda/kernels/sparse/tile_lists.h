@@ -2,7 +2,7 @@
 // score with. A kernel that walks these takes time that follows the tiles kept.
 #pragma once
 
-#include "cuda/kernels/schedule/tiling.h"
+#include "cuda/kernels/schedule/bins.h"
 #include "cuda/kernels/scores/tile_map.h"
 
 namespace heedful::cuda {
@@ -112,13 +112,11 @@ struct TileLists {
 
 struct ListsOfSides {
   bool exist = false;
+  bool are_written = false;  // a kernel has followed ListTiles, so the next can read them without waiting
   TileLists of_queries;
   TileLists of_keys;  // only if the work tiles are key tiles
   TileBits bits;
-  // With of_keys. It stays 0 if the lists are like a window's: no query tile's has a gap, and BalanceLists
-  // finds them neither short nor in need of cutting. The backward pass then orders its sums as a dense one
-  // does, which spares it waiting.
-  uint32_t* irregular = nullptr;
+  ListFindings* findings = nullptr;
 };
 
 // Each key tile has this many chains, so that a warp's lanes can follow them side by side.
@@ -138,7 +136,7 @@ struct ListParams {
   OfSide sides[2];        // the lists of query tiles, and of key tiles
   int64_t sequences = 1;  // that have lists of their own
   int64_t slices = 1;
-  uint32_t* irregular = nullptr;  // is cleared
+  ListFindings* findings = nullptr;  // is cleared
   TileBits bits;
   int32_t bit_parts = 1;  // into which each list's slots are dealt, to be filled side by side
 

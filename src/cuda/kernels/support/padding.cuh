@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/sequence.h"
+#include "cuda/kernels/schedule/chaining.cuh"
 #include "cuda/kernels/support/elements.cuh"
 
 namespace heedful::cuda::support {
@@ -70,11 +71,8 @@ struct FillPadding {
   static constexpr int kBlocksPerMultiprocessor = 4;
 
   static HEEDFUL_DEVICE void run(const Params& p) {
-    run_beside_previous_kernel();
-    let_next_kernel_start();
-    PaddingFiller<kThreads>::fill(p.problem, p.padding, block_index());
-    // If it has started early, it must not end before that kernel: the next waits only for this one.
-    if (block_index() == block_count() - 1) wait_for_previous_kernel();
+    beside_previous_kernel_if(true,
+                              [&] { PaddingFiller<kThreads>::fill(p.problem, p.padding, block_index()); });
   }
 };
 
