@@ -20,6 +20,13 @@ class Functions : public SmallCall {
     gradients.d_captured = {tensor({4, 5})};
   }
 
+  std::vector<float> lse_with(const E& mask) {
+    options.mask_mod = mask;
+    EXPECT_EQ(forward(), "");
+    const auto* lse = static_cast<const float*>(results.lse.data);
+    return {lse, lse + 24};
+  }
+
   // For what the C++ face cannot get wrong.
   std::string described(const std::function<void(heedful_problem&)>& spoil) {
     heedful_problem problem = heedful::detail::to_c(q, k, v, options);
@@ -148,12 +155,6 @@ TEST_F(Functions, TheCppFaceGivesTheGradientOfACapturedTensor) {
 // The core makes a window of such masks, but not of the same behind ^. Each set of keys has its own lse.
 TEST_F(Functions, AMaskThatBecomesAWindowHidesTheSameKeys) {
   options.score_mod = E::key() + E::captured(0)[0][0];
-  const auto lse_with = [&](const E& mask) {
-    options.mask_mod = mask;
-    EXPECT_EQ(forward(), "");
-    const auto* lse = static_cast<const float*>(results.lse.data);
-    return std::vector(lse, lse + 24);
-  };
   const E i = E::query();
   const E j = E::key();
   for (int c = -6; c <= 6; ++c) {
@@ -169,12 +170,6 @@ TEST_F(Functions, AMaskThatBecomesAWindowHidesTheSameKeys) {
 TEST_F(Functions, AnOffsetInATensorMovesThatWindow) {
   options.score_mod = E::key();
   options.captured = {tensor({}, HEEDFUL_INT64), tensor({2}, HEEDFUL_INT32)};
-  const auto lse_with = [&](const E& mask) {
-    options.mask_mod = mask;
-    EXPECT_EQ(forward(), "");
-    const auto* lse = static_cast<const float*>(results.lse.data);
-    return std::vector(lse, lse + 24);
-  };
   const E i = E::query();
   const E j = E::key();
   const E one = E::captured(0);

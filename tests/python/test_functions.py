@@ -291,6 +291,16 @@ def test_export(tmp_path, strict):
     assert_same(with_gradients(program, problem), with_gradients(ours, problem))
 
 
+@pytest.mark.parametrize("queries", [1, 150])
+def test_an_offset_for_each_sequence_moves_a_window(device, queries):
+    offsets = torch.zeros(2, 3, dtype=torch.int64, device=device)[:, 1]
+    problem = qkv(device, batch=(2,), queries=queries, keys=700, dim=64)
+    problem["mask_mod"] = lambda b, h, i, j: (i + offsets[b] >= j) & (i + offsets[b] - j < 300)
+    for values in ([500, 0], [-20, 1100]):
+        offsets.copy_(torch.tensor(values))
+        assert_accurate(with_gradients(attention, problem), formula.attention, problem)
+
+
 def test_a_graph_replays_functions_on_new_values(cuda):
     problem, offset = problem_on(cuda, queries=150, dim=64), torch.tensor(0, device=cuda)
     ours(**problem, shift=offset)

@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from heedful import _guards
 from heedful._function import NO_FUNCTIONS, Functions, Op, Steps
-from heedful._symbol_math import FUNCTIONS, call, detach, narrowed
 from heedful._options import Settings
+from heedful._symbol_math import FUNCTIONS, call, detach, narrowed
 from heedful._symbols import BOOL, INTEGER, MOST_CAPTURED, REAL, Symbol, Trace, cast
 from heedful.torch import _dispatcher, _private, _varying
 from heedful.torch._library import refuse_lost_tangents
