@@ -28,8 +28,8 @@ class Snapshot {
     // NaN is unequal to itself, and 0.0 equals -0.0.
     if (PyFloat_CheckExact(object))
       return note(value.type(), nb::int_(std::bit_cast<int64_t>(PyFloat_AsDouble(object))));
-    if (is_array(value)) return add_array(value);
     if (key_.size() > kLongestKey) throw nb::value_error("the function reads too much");
+    if (is_array(value)) return add_array(value);
     if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) {
       if (nb::len(value) >= kLongestKey) throw nb::value_error("the function reads too much");
       note(value.type(), nb::int_(nb::len(value)));

@@ -1,6 +1,7 @@
 """What the tracers of NumPy and PyTorch make of a function, and when they may remember it."""
 
 import functools
+import itertools
 import math
 import random
 import types
@@ -13,8 +14,9 @@ import torch.nn.functional as F
 from formula import assert_accurate, assert_same, qkv, with_gradients
 
 import heedful.numpy
+from heedful import _guards
 from heedful._options import Settings
-from heedful.torch import _varying, attention
+from heedful.torch import _tracing, _varying, attention
 from heedful.torch._tracing import Extras, traced
 
 IDS = torch.tensor([2, 0, 1, 1, 0, 2, 2, 1, 0], dtype=torch.int16)
@@ -203,6 +205,15 @@ def test_no_change_gives_a_stale_result(monkeypatch):
         expected = attention(**problem, window=(value - 1, value - 1))
         for function in (*functions, functools.partial(by_default, width=value)):
             assert_same(attention(**problem, mask_mod=function), expected)
+
+
+def test_the_walk_gives_up_on_a_long_chain_before_the_stack_does():
+    chain = [torch.ones(9) for _ in range(1000)]
+    for tensor, following in itertools.pairwise(chain):
+        tensor.following = following
+    for first, is_remembered in ((chain[0], False), (chain[-3], True)):
+        found = _guards.snapshot(_tracing._RULES, None, lambda b, h, i, j, first=first: first[j] > 0)
+        assert (found is not None) == is_remembered
 
 
 def test_a_new_closure_over_new_tensors_is_not_run_again(monkeypatch):
