@@ -204,8 +204,7 @@ Policy choose_policy(const Problem& problem, const DeviceInfo& device, const Bac
   // A mask usually leaves out half the steps or more.
   policy.most_average_steps = sparse ? 600 : 300;
   policy.bulk_share = 0.3F;
-  // A mask's work tiles are shorter than the host can know, so a finer cut would be mostly overhead.
-  policy.tail_share = sparse && !problem.ragged() ? policy.bulk_share : 0.02F;
+  policy.tail_share = 0.02F;
   policy = swept("backward", policy);
   if (takes_two_kernels(problem)) {
     if (own_lists) return policy;

@@ -84,9 +84,14 @@ HEEDFUL_INLINE Band cut_work(const Policy& policy, const BinLoad& load, float sh
   band.query_parts = policy.fixed_parts;
   if (band.heads_per_unit != 0) return band;
   const WorkCost& cost = load.cost;
-  const float heads = greater(share * load.all_steps / static_cast<float>(policy.blocks) / cost.longest,
-                              policy.fewest_steps / cost.average);
-  band.heads_per_unit = heads_within(policy.group, lesser(heads, policy.most_average_steps / cost.average));
+  const auto heads_for = [&](float of_block) {
+    return greater(of_block * load.all_steps / static_cast<float>(policy.blocks) / cost.longest,
+                   policy.fewest_steps / cost.average);
+  };
+  band.heads_per_unit =
+      heads_within(policy.group, lesser(heads_for(share), policy.most_average_steps / cost.average));
+  // A mask may leave most parts of the queries empty, and waiting. So its tail has no more than the bulk.
+  const float heads = heads_for(policy.cut_steps > 0 ? share : policy.bulk_share);
   if (cost.is_even()) band.query_parts = static_cast<uint32_t>(clamped(1 / heads + 0.5F, 1.0F, 32.0F));
   return band;
 }
