@@ -264,6 +264,9 @@ def test_a_number_that_keeps_changing_leaves_the_program(monkeypatch):
         (lambda n: lambda b, h, i, j: j - i < n, Settings(causal=True), False),
         (lambda n: lambda b, h, i, j: j < n, Settings(), False),
         (lambda n: lambda b, h, i, j: j <= i + n + h, Settings(), False),
+        (lambda n: lambda b, h, i, j: (i - j).abs() > n, Settings(), False),
+        (lambda n: lambda b, h, i, j: (i & n) < (j & 7), Settings(), False),
+        (lambda n: lambda b, h, i, j: i + i - j - j < n, Settings(), False),
     ],
 )
 def test_a_changing_number_stays_only_where_it_sets_a_window(monkeypatch, mask, settings, stays):

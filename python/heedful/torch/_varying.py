@@ -4,7 +4,6 @@ A constant is part of a GPU kernel, so each new value would compile one. From it
 reads it from a tensor instead.
 """
 
-import math
 import struct
 from collections.abc import Callable, Sequence
 
@@ -28,24 +27,31 @@ def becomes_window(mask: Steps, settings: Settings, places: Sequence[int]) -> bo
         return False
     if any(ARRAY_PLACES[name] in places for name in ("alibi", "diagonal", "lookback")):
         return False
-    drifts: list[float] = []  # how much each step grows when the query and the key both grow by 1
-    for operation, a, b in zip(mask[::4], mask[1::4], mask[2::4], strict=True):
+    # These are the usual forms among those that core/function_band.cpp takes.
+    distances = 1 - 1j, 1j - 1
+    sums: dict[int, complex] = {}  # by step: how many times it counts the query, and as 1j the key
+    magnitudes, bands = set[int](), set[int]()
+    for step, (operation, a, b) in enumerate(zip(mask[::4], mask[1::4], mask[2::4], strict=True)):
+        of_sums = a in sums and b in sums
         match operation:
+            case Op.INTEGER:
+                sums[step] = 0
             case Op.QUERY | Op.KEY:
-                drifts.append(1)
-            case Op.ADD | Op.SUBTRACT:
-                drifts.append(drifts[a] + (drifts[b] if operation == Op.ADD else -drifts[b]))
-            case Op.BATCH | Op.HEAD:  # which are steps even if nothing uses them
-                drifts.append(math.nan)
-            case Op.LESS | Op.LESS_EQUAL if drifts[a] == drifts[b]:
-                drifts.append(0)
-            case Op.ABS | Op.TO_BOOL if drifts[a] == 0:
-                drifts.append(0)
-            case Op.INTEGER | Op.BOOL | Op.AND:
-                drifts.append(0)
-            case _:
-                return False
-    return True
+                sums[step] = 1 if operation == Op.QUERY else 1j
+            case Op.ADD | Op.SUBTRACT if of_sums:
+                sums[step] = sums[a] + (sums[b] if operation == Op.ADD else -sums[b])
+            case Op.ABS if sums.get(a) in distances:
+                magnitudes.add(step)
+            case Op.LESS | Op.LESS_EQUAL:
+                if (of_sums and sums[a] - sums[b] in distances) or (a in magnitudes and sums.get(b) == 0):
+                    bands.add(step)
+            case Op.BOOL:
+                bands.add(step)
+            case Op.TO_BOOL if sums.get(a) == 0:
+                bands.add(step)
+            case Op.AND if a in bands and b in bands:
+                bands.add(step)
+    return len(mask) // 4 - 1 in bands
 
 
 def without_changing_constants(steps: Steps, capture: Callable[[float], int | None]) -> Steps:
