@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from heedful import _native
 
 _MOST_ENTRIES = 1024
+_LONGEST_DICT = 500
 _CONSTANT_TYPES = range, EllipsisType, enum.Enum
 _CALLED_AS_THEY_ARE = {FunctionType, MethodType, functools.partial, NoneType}
 _PURE_BUILTINS = abs, all, any, bool, divmod, enumerate, float, int, isinstance, len, list, max, min, pow
@@ -105,7 +106,7 @@ def _parts_of(value: Any, array_types: tuple[type, ...]) -> list[_Part]:
         parts = [x for item in vars(value).items() if not item[0].startswith("_") for x in item]
     elif kind is functools.partial:
         parts = [value.func, value.args, value.keywords]
-    elif kind is dict and len(value) < _MOST_ENTRIES:
+    elif kind is dict and len(value) < _LONGEST_DICT:
         parts = [*value, *value.values()]
     else:
         raise TypeError(f"a {kind.__name__} may change unseen")
